@@ -1,0 +1,53 @@
+"""Mixed precision for NumPy.
+
+Weights live in float32. Inside a scope they read as float16, bfloat16 or float8, and plain NumPy
+code computes on them with one rounding per operation.
+
+>>> import numpy as np
+>>> w = create_autocast_variable(Variable(np.ones((4096, 2), np.float32)))
+>>> with enable_auto_cast_variables("bfloat16"):
+...     np.ones((1, 4096)) @ w
+Array([[4096, 4096]], dtype=bfloat16)
+"""
+
+from autocast import distribute
+from autocast._checkpoint.reading import load, load_metadata, restore
+from autocast._checkpoint.writing import save
+from autocast._numerics.array import Array
+from autocast._numerics.casting import cast
+from autocast._numerics.config import get_num_threads, set_num_threads, show_config
+from autocast._numerics.formats import is_floating
+from autocast._variables.factory import as_variables, create_autocast_variable
+from autocast._variables.policy import Policy, global_policy, set_global_policy
+from autocast._variables.scope import current_dtype, enable_auto_cast_variables, full_precision
+from autocast._variables.values import IndexedSlices, convert_to_array
+from autocast._variables.variable import Variable
+from autocast._variables.wrapper import AutoCastVariable
+
+__version__ = "0.1.0.dev0"
+
+__all__ = [
+    "Array",
+    "AutoCastVariable",
+    "IndexedSlices",
+    "Policy",
+    "Variable",
+    "as_variables",
+    "cast",
+    "convert_to_array",
+    "create_autocast_variable",
+    "current_dtype",
+    "distribute",
+    "enable_auto_cast_variables",
+    "full_precision",
+    "get_num_threads",
+    "global_policy",
+    "is_floating",
+    "load",
+    "load_metadata",
+    "restore",
+    "save",
+    "set_global_policy",
+    "set_num_threads",
+    "show_config",
+]

@@ -1,0 +1,95 @@
+"""`load`, `load_metadata` and `restore`."""
+
+import os
+from typing import Any
+
+from autocast._checkpoint.model_files import Model, open_model
+from autocast._checkpoint.writing import named_leaves
+from autocast._numerics.array import wrap
+from autocast._numerics.formats import FORMATS, DType, NDArray, as_float_dtype
+from autocast._variables.values import replacement
+from autocast._variables.variable import Variable
+
+_SHOWN = 5
+
+
+def load(path: str | os.PathLike[str], *, dtype: Any = None) -> dict[str, NDArray]:
+    """Return the arrays of a safetensors file, a sharded model's index file or a model's folder.
+
+    With `dtype`, floats are cast as they are read, so the stored precision is never all in memory.
+    Narrow arrays are `Array`.
+
+    Raises
+    ------
+    ValueError
+        If the file is truncated, damaged or of another format.
+    """
+    target = None if dtype is None else as_float_dtype(dtype)
+    with open_model(path) as model:
+        return {name: wrap(file.read(name, target)) for name, file in model.files.items()}
+
+
+def load_metadata(path: str | os.PathLike[str]) -> dict[str, str]:
+    """Return the ``metadata`` that a file, or all the shards of a model, were saved with."""
+    with open_model(path) as model:
+        return model.metadata
+
+
+def _family(dtype: DType) -> str:
+    return "f" if dtype.type in FORMATS else dtype.kind.replace("u", "i")
+
+
+def _mismatches(model: Model, variables: dict[str, Variable]) -> list[str]:
+    found = []
+    for name, variable in variables.items():
+        if name not in model.files:
+            found.append(f"{name!r} is missing from the file")
+            continue
+        shape, dtype = model.files[name].entries[name].shape, model.files[name].dtype(name)
+        if shape != variable.shape:
+            found.append(f"{name!r} has shape {shape} in the file, {variable.shape} in the nest")
+        elif _family(dtype) != _family(variable.dtype):
+            found.append(f"{name!r} is {dtype} in the file, {variable.dtype} in the nest")
+    return found
+
+
+def restore(path: str | os.PathLike[str], nest: Any, *, partial: bool = False) -> None:
+    """Assign to each variable of `nest` the array that has its dotted path in the file.
+
+    Floats are converted to each master's dtype. Leaves that are not variables are left alone.
+    Either every variable is assigned, or none.
+
+    Raises
+    ------
+    ValueError
+        If the file cannot be read, lacks a variable, or has it in another shape or kind of dtype.
+        Also if it has an array that the nest has no place for, unless `partial` is true.
+    """
+    leaves = named_leaves(nest)
+    variables = {name: leaf for name, leaf in leaves.items() if isinstance(leaf, Variable)}
+    if leaves and not variables:
+        raise ValueError(
+            f"cannot restore '{path}' into a nest with no variables: make them with "
+            "autocast.as_variables, or get arrays with autocast.load"
+        )
+    with open_model(path) as model:
+        faults = _mismatches(model, variables)
+        if not partial:
+            extra = (name for name in model.files if name not in leaves)
+            faults += [f"{name!r} is not in the nest (partial=True skips it)" for name in extra]
+        if faults:
+            more = [f"and {len(faults) - _SHOWN} more"] if len(faults) > _SHOWN else []
+            raise ValueError(
+                f"cannot restore '{path}', so no variable was changed: "
+                f"{'; '.join(faults[:_SHOWN] + more)}. Use a nest like the one that was saved."
+            )
+        arrays = {}
+        for name, variable in variables.items():
+            floats = variable.dtype if variable.dtype.type in FORMATS else None
+            stored = model.files[name].read(name, floats)
+            try:
+                arrays[name] = replacement(stored, variable.dtype, name)
+            except ValueError as error:
+                raise ValueError(f"cannot restore '{path}': {error}") from None
+    for name, variable in variables.items():
+        variable.assign(arrays.pop(name))

@@ -1,0 +1,67 @@
+"""Nests: dicts, lists and tuples in any arrangement. Everything else is a leaf."""
+
+import copy
+from collections.abc import Callable, Iterator
+from typing import Any
+
+CONTAINERS = (dict, list, tuple)
+
+
+def _items(container: Any) -> Any:
+    if isinstance(container, dict):
+        return container.items()
+    if hasattr(container, "_fields"):
+        return zip(container._fields, container, strict=True)
+    return enumerate(container)
+
+
+def _rebuild(container: Any, children: list[Any]) -> Any:
+    if isinstance(container, dict):
+        rebuilt = copy.copy(container)  # keeps a subclass's state, such as a default factory
+        for key, child in zip(container, children, strict=True):
+            rebuilt[key] = child
+        return rebuilt
+    if hasattr(container, "_fields"):
+        return container._make(children)
+    return type(container)(children)
+
+
+def _children(container: Any) -> Any:
+    return container.values() if isinstance(container, dict) else container
+
+
+def leaves(nest: Any) -> list[Any]:
+    if not isinstance(nest, CONTAINERS):
+        return [nest]
+    found: list[Any] = []
+    for child in _children(nest):
+        if isinstance(child, CONTAINERS):
+            found += leaves(child)
+        else:
+            found.append(child)
+    return found
+
+
+def map_leaves(function: Callable[[Any], Any], nest: Any) -> Any:
+    """Return a nest of the same shape and types, with `function` applied to each leaf."""
+    if not isinstance(nest, CONTAINERS):
+        return function(nest)
+    return _rebuild(nest, [map_leaves(function, child) for child in _children(nest)])
+
+
+def substitute(function: Callable[[Any], Any], nest: Any) -> Any:
+    """Like `map_leaves`, but a container in which nothing changes is kept, not copied."""
+    if not isinstance(nest, CONTAINERS):
+        return function(nest)
+    children = [substitute(function, child) for child in _children(nest)]
+    same = all(new is old for new, old in zip(children, _children(nest), strict=True))
+    return nest if same else _rebuild(nest, children)
+
+
+def leaves_with_paths(nest: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Any]]:
+    """Yield each leaf, in the order of `leaves`, after its dotted path such as ``"h.0.bias"``."""
+    if isinstance(nest, CONTAINERS):
+        for key, child in _items(nest):
+            yield from leaves_with_paths(child, (*path, str(key)))
+    else:
+        yield ".".join(path), nest

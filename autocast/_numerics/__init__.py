@@ -1,0 +1,1 @@
+"""Narrow values: formats, casts, `Array` and the kernels under them."""

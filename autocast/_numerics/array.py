@@ -1,0 +1,168 @@
+"""`Array`: the ndarray subclass that carries the rules."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from autocast import _nest
+from autocast._numerics import functions, ufunc_table, ufuncs
+from autocast._numerics.backend import NATIVE, native
+from autocast._numerics.formats import FORMATS, NARROW, NDArray
+from autocast._numerics.function_table import METHODS, respell
+from autocast._numerics.operands import NUMPY_VALUES, is_special
+from autocast._numerics.promotion import require_castable, storable
+from autocast._numerics.rounding import widen
+from autocast._numerics.state import SCOPE, Readable
+
+_view: Callable[..., Any] = np.ndarray.view
+_getitem: Callable[[Any, Any], Any] = np.ndarray.__getitem__
+
+
+def wrap(value: Any) -> Any:
+    """Return a narrow array or scalar as an Array, and no other value as one."""
+    if type(value) is Array:
+        return value if value.dtype.type in NARROW else np.asarray(value)
+    if isinstance(value, NUMPY_VALUES) and value.dtype.type in NARROW and not is_special(value):
+        return _view(np.asarray(value), Array)
+    return value
+
+
+def _wrap_results(results: Any, outs: Iterable[Any]) -> Any:
+    return _nest.map_leaves(lambda x: x if any(x is out for out in outs) else wrap(x), results)
+
+
+def _overrides(cls: type, hook: str) -> bool:
+    """Return whether `cls` has its own idea of a NumPy hook, and so must be asked first."""
+    default = getattr(np.ndarray, hook)
+    return getattr(cls, hook, default) is not default and not issubclass(cls, Array)
+
+
+class Array(np.ndarray[Any, np.dtype[Any]]):
+    """An array of float16, bfloat16 or float8 values on which NumPy rounds only once.
+
+    Every ufunc, array function and method widens it to float32, computes there, and rounds the
+    result. Narrow results are Arrays again, and all others are plain NumPy. A single value is a
+    0-d Array. Make one with `autocast.cast`.
+
+    >>> autocast.cast(np.ones(1000), "bfloat16").sum()
+    Array(1000, dtype=bfloat16)
+    """
+
+    __module__ = "autocast"
+    __slots__ = ()
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> "Array":
+        raise TypeError(
+            "Array cannot be called, because ndarray's constructor would take the values for a "
+            "shape. Use autocast.cast(np.asarray(values), dtype)."
+        )
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        outs = kwargs.get("out", ())
+        for value in (*inputs, *outs, kwargs.get("where")):
+            if _overrides(type(value), "__array_ufunc__"):
+                return NotImplemented
+        return _wrap_results(ufuncs.apply(ufunc, method, inputs, kwargs), outs)
+
+    def __array_function__(
+        self, func: Callable[..., Any], types: Any, args: Any, kwargs: Any
+    ) -> Any:
+        if len(types) > 1 and any(_overrides(cls, "__array_function__") for cls in types):
+            return NotImplemented
+        args, kwargs = respell(func, args, kwargs)
+        outs = (kwargs.get("out"),)
+        return _wrap_results(functions.apply(func, args, kwargs), outs)
+
+    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+        return wrap(np.asarray(array)[()] if return_scalar else np.asarray(array))
+
+    def __getitem__(self, key: Any) -> Any:
+        item = _getitem(self, key)
+        return item if type(item) is Array else wrap(item)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        if type(value) is not Array or value.dtype is not self.dtype:
+            value = storable(value, self.dtype)
+        super().__setitem__(key, value)
+
+    def astype(
+        self,
+        dtype: Any,
+        order: Any = "K",
+        casting: Any = "unsafe",
+        subok: bool = True,
+        copy: Any = True,
+    ) -> Any:
+        dtype, source = np.dtype(dtype), np.asarray(self)
+        if dtype != self.dtype:
+            if dtype.type in FORMATS and casting in ("safe", "same_kind"):
+                require_castable(self.dtype, np.empty(0, dtype), casting)
+            elif casting != "unsafe":
+                np.empty(0, self.dtype).astype(dtype, casting=casting)  # raises if it should
+            if dtype.type in FORMATS or dtype.kind in "biuc":
+                source = storable(source, dtype)
+                copy = copy and np.may_share_memory(source, self)
+        result = source.astype(dtype, order, copy=copy)
+        if not subok:
+            return result
+        return self if result is source and dtype == self.dtype else wrap(result)
+
+    def view(self, *args: Any, **kwargs: Any) -> Any:
+        view = _view(self, *args, **kwargs)
+        return wrap(view) if type(view) is Array else view
+
+    def getfield(self, dtype: Any, offset: Any = 0) -> Any:
+        return wrap(np.asarray(self).getfield(dtype, offset))
+
+    def fill(self, value: Any) -> None:
+        np.asarray(self).fill(storable(value, self.dtype))
+
+    def sort(self, *args: Any, **kwargs: Any) -> None:
+        self._rearrange("sort", args, kwargs)
+
+    def partition(self, *args: Any, **kwargs: Any) -> None:
+        self._rearrange("partition", args, kwargs)
+
+    def _rearrange(self, method: str, args: Any, kwargs: Any) -> None:
+        wide = widen(np.asarray(self))  # ml_dtypes' own ordering goes wrong at NaN
+        getattr(wide, method)(*args, **kwargs)
+        self[...] = wide
+
+    def compress(self, condition: Any, axis: Any = None, out: Any = None) -> Any:
+        return np.compress(condition, self, axis, out)
+
+    def __repr__(self) -> str:
+        text = "Array" + repr(np.asarray(self)).removeprefix("array")
+        return text.replace(f"dtype=dtype({self.dtype.name})", f"dtype={self.dtype.name}")
+
+    def __format__(self, spec: str) -> str:
+        if not spec:
+            return str(self)
+        return format(self.item(), spec) if self.ndim == 0 else super().__format__(spec)
+
+    def __round__(self, ndigits: int | None = None) -> Any:
+        if self.ndim:
+            raise TypeError(
+                f"round() takes a single value, not an Array of shape {self.shape}: use np.round"
+            )
+        return round(self.item()) if ndigits is None else self.round(ndigits)
+
+
+def _as_method(function: Callable[..., Any]) -> Callable[..., Any]:
+    def method(self: NDArray, /, *args: Any, **kwargs: Any) -> Any:
+        return function(self, *args, **kwargs)
+
+    method.__name__ = function.__name__
+    method.__qualname__ = f"Array.{function.__name__}"
+    method.__doc__ = f"As `numpy.{function.__name__}`."
+    return method
+
+
+for _name in METHODS["function"].split():
+    setattr(Array, _name, _as_method(getattr(np, _name)))
+
+if NATIVE:
+    Array.__array_ufunc__ = native.install_dispatch(  # type: ignore[method-assign]
+        Array, Readable, Array.__array_ufunc__, SCOPE, ufunc_table.shortcuts()
+    )

@@ -1,0 +1,66 @@
+"""Loads the C extension, and chooses its instruction set."""
+
+import os
+import warnings
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from autocast._numerics.formats import FORMATS, NARROW, Format
+
+_CHOICES = ("avx2", "portable", "numpy")
+
+
+def _register(format: Format) -> None:
+    dtype = format.dtype
+    probes = np.array([format.max, np.nan, np.inf, -0.0]).astype(dtype)
+    max_code, nan_code, inf_code, minus_zero = probes.view(f"u{dtype.itemsize}").tolist()
+    bias = 1 - format.min_exponent
+    encoding = (format.mantissa_bits, bias, max_code, nan_code, inf_code, minus_zero != 0)
+    codes = np.arange(256 if dtype.itemsize == 1 else 0, dtype=np.uint8)
+    with np.errstate(invalid="ignore"):
+        values = codes.view(dtype).astype(np.float32)
+    native.register_format(dtype, dtype.name, encoding, values.tobytes())
+
+
+def _choose(import_error: ImportError | None) -> str:
+    wanted = os.environ.get("AUTOCAST_KERNELS", "").strip().lower() or None
+    if wanted is not None and wanted not in _CHOICES:
+        raise ValueError(f"AUTOCAST_KERNELS is {wanted!r}: unset it, or use one of {_CHOICES}")
+    if wanted == "numpy":
+        return wanted
+    chosen = None if import_error else native.use_instruction_set(wanted)
+    if chosen:
+        for scalar_type in NARROW:
+            _register(FORMATS[scalar_type])
+        return chosen
+    cause = (
+        f"the C extension did not load ({import_error})" if import_error else "this CPU lacks it"
+    )
+    if wanted:
+        raise ValueError(f"AUTOCAST_KERNELS asks for {wanted!r}, but {cause}: unset it")
+    warnings.warn(
+        f"autocast is running on its NumPy kernels, which are right but much slower: {cause}. "
+        "Install a C compiler and reinstall autocast, or set AUTOCAST_KERNELS=numpy.",
+        RuntimeWarning,
+        stacklevel=2,
+    )
+    return "numpy"
+
+
+if TYPE_CHECKING:
+    from autocast._numerics import _native as native
+
+    KERNELS: str
+else:
+    try:
+        import autocast._numerics._native as native
+    except ImportError as error:
+        native = None
+        KERNELS = _choose(error)
+    else:
+        KERNELS = _choose(None)
+
+NATIVE = KERNELS != "numpy"
+
+__all__ = ["KERNELS", "NATIVE", "native"]

@@ -1,0 +1,92 @@
+"""`cast`."""
+
+from typing import Any, Literal, overload
+
+import numpy as np
+
+from autocast import _nest
+from autocast._numerics.array import wrap
+from autocast._numerics.formats import NDArray, as_float_dtype
+from autocast._numerics.operands import is_float, refuse_masked
+from autocast._numerics.rounding import convert, report_overflow, round_stochastically
+from autocast._numerics.state import Readable, read
+
+Rounding = Literal["nearest", "stochastic"]
+
+
+@overload
+def cast(
+    x: NDArray | Readable,
+    dtype: Any,
+    *,
+    saturate: bool = ...,
+    rounding: Rounding = ...,
+    rng: np.random.Generator | None = ...,
+) -> NDArray: ...
+@overload
+def cast(
+    x: object,
+    dtype: Any,
+    *,
+    saturate: bool = ...,
+    rounding: Rounding = ...,
+    rng: np.random.Generator | None = ...,
+) -> Any: ...
+def cast(
+    x: object,
+    dtype: Any,
+    *,
+    saturate: bool = False,
+    rounding: Rounding = "nearest",
+    rng: np.random.Generator | None = None,
+) -> Any:
+    """Return a copy of `x` with its floats in `dtype`.
+
+    By default the bits are those of ``astype``, NaN payloads aside: ties go to even, and a value
+    too large becomes infinite, or NaN in a format without infinity. That overflow is reported as
+    `np.errstate` says.
+
+    Parameters
+    ----------
+    x
+        An array, a number, a variable (as it reads now), or a nest of dicts, lists and tuples.
+        Integers, booleans and other leaves pass through. A list is a nest, not an array.
+    dtype
+        A floating-point dtype or its name. A narrow one gives `Array`.
+    saturate
+        Clamp finite values to the format's range. Infinities and NaN stay non-finite.
+    rounding
+        ``"stochastic"`` rounds up or down, with the odds that make the expected value exact.
+    rng
+        The source of those draws; a fresh one by default.
+
+    Examples
+    --------
+    >>> cast(np.array([0.1, 1000.0]), "float8_e4m3fn", saturate=True)
+    Array([0.101562, 448], dtype=float8_e4m3fn)
+    """
+    target = as_float_dtype(dtype)
+    if rounding not in ("nearest", "stochastic"):
+        raise ValueError(f"rounding must be 'nearest' or 'stochastic', got {rounding!r}")
+    if rng is not None and rounding == "nearest":
+        raise ValueError("rng is not used when rounding to nearest: pass rounding='stochastic' too")
+    if rng is not None and not isinstance(rng, np.random.Generator):
+        raise TypeError(f"rng must be a Generator, got {rng!r}: pass np.random.default_rng(seed)")
+    generator = np.random.default_rng(rng) if rounding == "stochastic" else None
+
+    def cast_leaf(leaf: Any) -> Any:
+        leaf = read(leaf)
+        if not (is_float(leaf) or isinstance(leaf, float)):
+            return leaf
+        refuse_masked(leaf)
+        if generator is None:
+            result, overflowed = convert(np.asarray(leaf), target, bool(saturate))
+        else:
+            result, overflowed = round_stochastically(
+                np.asarray(leaf), target, bool(saturate), generator
+            )
+        if overflowed:
+            report_overflow()
+        return wrap(result if isinstance(leaf, np.ndarray) else result[()])
+
+    return _nest.map_leaves(cast_leaf, x)

@@ -1,0 +1,85 @@
+"""How many threads the kernels use, and a report of the whole configuration."""
+
+import operator
+import os
+import platform
+
+import ml_dtypes
+import numpy as np
+
+from autocast._numerics.backend import KERNELS, NATIVE, native
+
+_MAX_THREADS = 256
+_DESCRIPTIONS = {
+    "avx2": "native, avx2 (AVX2, F16C and FMA)",
+    "portable": "native, portable (plain C)",
+    "numpy": "numpy (the slow twins of the C kernels)",
+}
+
+
+def _available_cpus() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def _environment_limit() -> int:
+    # OpenMP allows a list, one count for each level of nesting, and ignores what is no count.
+    first = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
+    return min(int(first) if first.isdecimal() else 0, _MAX_THREADS) or _MAX_THREADS
+
+
+_default_limit = min(_environment_limit(), os.cpu_count() or 1)
+_chosen: int | None = None
+if NATIVE:
+    native.set_threads(_default_limit, True)
+
+
+def get_num_threads() -> int:
+    """Return how many threads a kernel may use, the calling thread included.
+
+    Until `set_num_threads` is called, that is the number of CPUs in the affinity mask, but no more
+    than ``OMP_NUM_THREADS`` was when autocast was imported.
+    """
+    return _chosen or min(_default_limit, _available_cpus())
+
+
+def set_num_threads(count: int) -> None:
+    """Use `count` threads from now on, in the whole process.
+
+    This also sets NumPy's BLAS, which does the large products, though to no more threads than
+    there are CPUs. The kernels give the same bits for any count.
+    """
+    global _chosen
+    if isinstance(count, bool) or not hasattr(count, "__index__"):
+        raise TypeError(f"the number of threads must be an integer, got {count!r}")
+    count = operator.index(count)
+    if not 1 <= count <= _MAX_THREADS:
+        raise ValueError(f"the number of threads must be from 1 to {_MAX_THREADS}, got {count}")
+    import threadpoolctl
+
+    threadpoolctl.threadpool_limits(min(count, _available_cpus()), user_api="blas")
+    if NATIVE:
+        native.set_threads(count, False)
+    _chosen = count
+
+
+def show_config() -> None:
+    """Print which kernels are in use, on how many threads, and with which libraries."""
+    import threadpoolctl
+
+    blas = [
+        f"{pool['internal_api']} {pool['version']}, {pool['num_threads']} threads"
+        for pool in threadpoolctl.threadpool_info()
+        if pool["user_api"] == "blas"
+    ]
+    rows = {
+        "kernels": _DESCRIPTIONS[KERNELS],
+        "threads": get_num_threads(),
+        "blas": "; ".join(blas) or "unknown",
+        "numpy": np.__version__,
+        "ml_dtypes": ml_dtypes.__version__,
+        "python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
+    }
+    for name, value in rows.items():
+        print(f"{name + ':':<11}{value}")

@@ -1,0 +1,149 @@
+/* Number formats, and the conversion of one value to and from float32. */
+#ifndef AUTOCAST_FORMAT_H
+#define AUTOCAST_FORMAT_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <string.h>
+
+#define ALWAYS_INLINE static inline __attribute__((always_inline))
+
+typedef enum {
+    /* The kinds that a product kernel may read in place come first. */
+    KIND_FLOAT32,
+    KIND_FLOAT16,
+    KIND_BFLOAT16,
+    KIND_E4M3FN,
+    KIND_E5M2,
+    KIND_OTHER_FLOAT8,
+    KIND_FLOAT64,
+    KIND_BOOL,
+    KIND_SIGNED,
+    KIND_UNSIGNED,
+    KIND_COUNT
+} Kind;
+
+/* How a narrow format spends its bits. Codes are given without their sign. */
+typedef struct {
+    uint32_t mantissa_bits, bias;
+    uint32_t max_code, nan_code;
+    uint32_t inf_code; /* nan_code where the format has no infinity */
+    uint32_t signed_zero;
+} Encoding;
+
+typedef struct {
+    Kind kind;
+    int size;            /* bytes per value */
+    Encoding encoding;   /* narrow formats only */
+    const float *values; /* float8 only: the value of each of the 256 codes */
+} Format;
+
+#define FLOAT32_SIGN 0x80000000u
+#define FLOAT32_INF 0x7f800000u
+
+ALWAYS_INLINE ptrdiff_t lesser(ptrdiff_t a, ptrdiff_t b) { return a < b ? a : b; }
+ALWAYS_INLINE ptrdiff_t greater(ptrdiff_t a, ptrdiff_t b) { return a > b ? a : b; }
+ALWAYS_INLINE ptrdiff_t divide_up(ptrdiff_t a, ptrdiff_t b) { return (a + b - 1) / b; }
+
+ALWAYS_INLINE bool is_narrow(const Format *format)
+{
+    return format->kind >= KIND_FLOAT16 && format->kind <= KIND_OTHER_FLOAT8;
+}
+
+ALWAYS_INLINE uint32_t bits_of(float value)
+{
+    uint32_t bits;
+    memcpy(&bits, &value, sizeof bits);
+    return bits;
+}
+
+ALWAYS_INLINE float float_of(uint32_t bits)
+{
+    float value;
+    memcpy(&value, &bits, sizeof value);
+    return value;
+}
+
+/* A choice with no branch, so that compilers vectorise the loops around it. */
+ALWAYS_INLINE uint32_t choose(bool condition, uint32_t yes, uint32_t no)
+{
+    uint32_t mask = -(uint32_t)condition;
+    return (yes & mask) | (no & ~mask);
+}
+
+ALWAYS_INLINE float decode_float16(uint32_t code)
+{
+    uint32_t magnitude = code & 0x7fff;
+    uint32_t normal = (magnitude << 13) + choose(magnitude >= 0x7c00, 224u << 23, 112u << 23);
+    uint32_t subnormal = bits_of((float)(int32_t)magnitude * 0x1p-24f);
+    return float_of(choose(magnitude < 0x400, subnormal, normal) | (code & 0x8000) << 16);
+}
+
+/* Round to nearest, ties to even. Sets *overflow if a finite value is out of range. */
+ALWAYS_INLINE uint32_t encode(Encoding e, int size, bool saturate, float value, uint32_t *overflow)
+{
+    uint32_t magnitude = bits_of(value) & ~FLOAT32_SIGN;
+    uint32_t dropped = 23 - e.mantissa_bits;
+    uint32_t rebiased = magnitude - ((127 - e.bias) << 23);
+    uint32_t code = (rebiased + (1u << (dropped - 1)) - 1 + (rebiased >> dropped & 1)) >> dropped;
+
+    /* Adding a number whose last place is the smallest subnormal rounds to that place.
+       bfloat16 needs none of this: its subnormals are float32's. */
+    uint32_t anchor = (128 - e.bias + dropped) << 23;
+    uint32_t subnormal = bits_of(float_of(magnitude) + float_of(anchor)) - anchor;
+    int32_t smallest_normal = e.bias == 127 ? 0 : (int32_t)(128 - e.bias) << 23;
+    code = choose((int32_t)magnitude < smallest_normal, subnormal, code);
+
+    bool finite = (int32_t)magnitude < (int32_t)FLOAT32_INF;
+    bool too_large = finite & ((int32_t)code > (int32_t)e.max_code);
+    *overflow |= too_large;
+    code = choose(too_large, saturate ? e.max_code : e.inf_code, code);
+    code = choose(finite, code, choose(magnitude == FLOAT32_INF, e.inf_code, e.nan_code));
+
+    uint32_t sign = bits_of(value) >> 31 << (8 * size - 1);
+    return code | choose((code | e.signed_zero) != 0, sign, 0);
+}
+
+/* Returns whether a value overflowed; saturating is not overflowing. */
+ALWAYS_INLINE bool encode_run(const Format *format, const float *restrict values, ptrdiff_t count,
+                              void *restrict codes, bool saturate)
+{
+    const Encoding encoding = format->encoding;
+    uint32_t overflow = 0;
+    if (format->size == 1) {
+        for (ptrdiff_t i = 0; i < count; i++)
+            ((uint8_t *)codes)[i] = (uint8_t)encode(encoding, 1, saturate, values[i], &overflow);
+    } else {
+        for (ptrdiff_t i = 0; i < count; i++)
+            ((uint16_t *)codes)[i] = (uint16_t)encode(encoding, 2, saturate, values[i], &overflow);
+    }
+    return overflow && !saturate;
+}
+
+ALWAYS_INLINE void decode_run(const Format *format, const void *restrict codes, ptrdiff_t count,
+                              float *restrict values)
+{
+    if (format->kind == KIND_FLOAT16) {
+        for (ptrdiff_t i = 0; i < count; i++)
+            values[i] = decode_float16(((const uint16_t *)codes)[i]);
+    } else if (format->kind == KIND_BFLOAT16) {
+        for (ptrdiff_t i = 0; i < count; i++)
+            values[i] = float_of((uint32_t)((const uint16_t *)codes)[i] << 16);
+    } else {
+        for (ptrdiff_t i = 0; i < count; i++)
+            values[i] = format->values[((const uint8_t *)codes)[i]];
+    }
+}
+
+/* The float32 next to `value` whose last bit is set, or `value` itself if it fits. Rounding
+   that to a narrow format gives what rounding `value` directly would. */
+ALWAYS_INLINE float round_to_odd(double value)
+{
+    float nearest = (float)value;
+    double back = nearest;
+    uint32_t toward_zero = bits_of(nearest) - (__builtin_fabs(back) > __builtin_fabs(value));
+    return float_of(toward_zero | (back != value));
+}
+
+#endif

@@ -1,0 +1,144 @@
+"""Floating-point formats, and the arguments that name them."""
+
+import dataclasses
+import functools
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+import numpy.typing as npt
+
+DType: TypeAlias = np.dtype[Any]
+NDArray: TypeAlias = npt.NDArray[Any]
+
+FLOAT32 = np.dtype(np.float32)
+FLOAT64 = np.dtype(np.float64)
+
+
+@dataclasses.dataclass(frozen=True)
+class Format:
+    """What a floating-point dtype can represent."""
+
+    dtype: DType
+    mantissa_bits: int
+    min_exponent: int  # of the smallest normal value
+    max: Any
+    has_infinity: bool
+    lacks: str  # what keeps it from being a target, or ""
+
+    @classmethod
+    def of(cls, scalar_type: type[Any]) -> "Format":
+        info = ml_dtypes.finfo(scalar_type)  # type: ignore[no-untyped-call]
+        inf, nan, zero, minus = np.array([np.inf, np.nan, 0, -1]).astype(scalar_type).tolist()
+        needs = {"NaN": nan != nan, "zero": zero == 0, "sign": minus == -1}
+        return cls(
+            dtype=np.dtype(scalar_type),
+            mantissa_bits=int(info.nmant),
+            min_exponent=int(info.minexp),
+            max=info.max.item(),
+            has_infinity=bool(inf == np.inf),
+            lacks=" and no ".join(name for name, present in needs.items() if not present),
+        )
+
+    @property
+    def quantum_exponent(self) -> int:
+        """The smallest positive value is 2 to this power."""
+        return self.min_exponent - self.mantissa_bits
+
+
+_ML_FLOATS = [
+    getattr(ml_dtypes, name) for name in ml_dtypes.__all__ if name.startswith(("float", "bfloat"))
+]
+
+# Keyed by scalar type, which a dtype keeps in either byte order.
+FORMATS: dict[type[Any], Format] = {
+    scalar_type: Format.of(scalar_type)
+    for scalar_type in (np.float16, np.float32, np.float64, np.longdouble, *_ML_FLOATS)
+}
+NARROW = frozenset(t for t, f in FORMATS.items() if f.dtype.itemsize <= 2 and not f.lacks)
+
+_FLOAT8_NAMES = sorted(t.__name__ for t in NARROW if FORMATS[t].dtype.itemsize == 1)
+_ALIASES = {
+    "bfloat16": ("bf16",),
+    "float16": ("f16", "fp16"),
+    "float32": ("f32", "fp32"),
+    "float64": ("f64", "fp64"),
+    **{
+        name: tuple(prefix + name.removeprefix("float8_") for prefix in ("", "f8_", "fp8_"))
+        for name in _FLOAT8_NAMES
+        if name != "float8_e4m3"
+    },
+}
+# Outside ml_dtypes (in the OCP standard, safetensors and on GPUs) "E4M3" has no infinity.
+_ALIASES["float8_e4m3fn"] += ("e4m3", "f8_e4m3", "fp8_e4m3")
+_NAMES = {alias: name for name, aliases in _ALIASES.items() for alias in aliases}
+
+
+def _dtype_named(name: str) -> DType:
+    lower = name.lower()
+    if lower in ("f8", "fp8", "float8"):
+        raise ValueError(
+            f"the dtype {name!r} is ambiguous: name one of {', '.join(_FLOAT8_NAMES)} "
+            "(or float64, if you meant NumPy's eight bytes)"
+        )
+    try:
+        return np.dtype(_NAMES.get(lower, lower if lower in np.sctypeDict else name))
+    except (TypeError, ValueError, SyntaxError):
+        raise ValueError(
+            f"{name!r} is not a dtype: expected a name such as 'float32', 'float16', 'bfloat16' "
+            "or 'float8_e4m3fn'"
+        ) from None
+
+
+def as_dtype(dtype: Any) -> DType:
+    """Return the dtype, in native byte order, that a dtype argument names."""
+    if isinstance(dtype, str):
+        dtype = _dtype_named(dtype)
+    elif isinstance(dtype, type) and not np.dtype(dtype).hasobject:  # as any class would be
+        dtype = np.dtype(dtype)
+    if not isinstance(dtype, np.dtype):
+        raise TypeError(
+            f"expected a dtype, got {dtype!r:.80}: pass a NumPy or ml_dtypes type, or a name such "
+            "as 'bfloat16'"
+        )
+    return dtype if dtype.isnative else dtype.newbyteorder("=")
+
+
+def as_float_dtype(dtype: Any) -> DType:
+    """Like `as_dtype`, for the dtype that values are cast to."""
+    found = as_dtype(dtype)
+    if found.type not in FORMATS:
+        raise ValueError(
+            f"cannot cast to {found}: expected a floating-point dtype such as 'float32', "
+            "'float16' or 'bfloat16'"
+        )
+    if lacks := FORMATS[found.type].lacks:
+        raise ValueError(
+            f"cannot cast to {found}: it has no {lacks}, so some values would silently become "
+            "others. Use a signed float8 format such as 'float8_e4m3fn', or a wider one"
+        )
+    return FORMATS[found.type].dtype
+
+
+def is_floating(dtype: Any) -> bool:
+    """Return whether `dtype` is a real floating-point dtype, NumPy's or ml_dtypes'.
+
+    `np.issubdtype` and `dtype.kind` do not know most of ml_dtypes' formats.
+
+    >>> is_floating("bf16"), is_floating("float8_e4m3fn"), is_floating("complex64")
+    (True, True, False)
+    """
+    return as_dtype(dtype).type in FORMATS
+
+
+@functools.cache
+def holds(outer: DType, inner: DType) -> bool:
+    """Return whether every value of the float dtype `inner` is also a value of `outer`."""
+    a, b = FORMATS[outer.type], FORMATS[inner.type]
+    return a is b or bool(
+        not a.lacks
+        and a.mantissa_bits >= b.mantissa_bits
+        and a.quantum_exponent <= b.quantum_exponent
+        and a.max >= b.max
+        and a.has_infinity >= b.has_infinity
+    )

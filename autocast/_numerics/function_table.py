@@ -1,0 +1,180 @@
+"""What each of NumPy's array functions and ndarray's methods does with narrow operands.
+
+Functions are listed by name, because which exist depends on NumPy's version and on the submodules
+imported. One that is not listed is treated as `COMPUTE`.
+"""
+
+import enum
+import functools
+import inspect
+from collections import UserList, deque
+from collections.abc import Callable
+from typing import Any
+
+
+class Kind(enum.Enum):
+    COMPUTE = enum.auto()  # widen, compute, round once
+    PRODUCT = enum.auto()  # the same, as a matrix product where it is one
+    THROUGH = enum.auto()  # NumPy's code only calls ufuncs or methods, which have the rules
+    INSPECT = enum.auto()  # widen; the result is an index, a count, a bin edge or a truth
+    COMPARE = enum.auto()  # the same, with numbers first rounded to the format
+    MOVE = enum.auto()  # no arithmetic: NumPy works on the narrow values, and views stay views
+    JOIN = enum.auto()  # moves values from several arrays, in their promoted dtype
+    LIKE = enum.auto()  # makes an array with another's shape and dtype
+    SHAPE = enum.auto()  # needs no values
+    WRITE = enum.auto()  # changes its first argument
+    SAVE = enum.auto()  # writes NumPy's file format, which cannot name ml_dtypes' formats
+    FORMAT = enum.auto()  # answers for the format itself
+
+
+_TABLE = {
+    Kind.COMPUTE: {
+        "numpy": """
+            angle apply_along_axis apply_over_axes around average bincount choose convolve corrcoef
+            correlate cov cross cumprod cumsum cumulative_prod cumulative_sum diff ediff1d fix
+            geomspace gradient i0 insert interp intersect1d kron linspace logspace mean median
+            nancumprod nancumsum nanmax nanmean nanmedian nanmin nanpercentile nanprod nanquantile
+            nanstd nansum nanvar outer pad partition percentile piecewise poly polyadd polyder
+            polydiv polyfit polyint polymul polysub polyval ptp quantile roots round select
+            setdiff1d setxor1d sinc sort sort_complex std trace trapezoid trapz union1d unique
+            unique_all unique_counts unique_inverse unique_values unwrap vander var vdot
+        """,
+        "numpy.fft": """
+            fft fft2 fftn hfft ifft ifft2 ifftn ihfft irfft irfft2 irfftn rfft rfft2 rfftn
+        """,
+        "numpy.lib.scimath": "arccos arcsin arctanh log log10 log2 logn power sqrt",
+        "numpy.linalg": """
+            cholesky cond cross det eig eigh eigvals eigvalsh inv lstsq matrix_norm matrix_power
+            multi_dot norm outer pinv qr slogdet solve svd svdvals tensorinv tensorsolve trace
+            vecdot vector_norm
+        """,
+        "numpy.polynomial.polynomial": "polygrid2d polyval2d",
+    },
+    Kind.PRODUCT: {"numpy": "dot einsum inner tensordot", "numpy.linalg": "tensordot"},
+    Kind.THROUGH: {
+        "numpy": "all amax amin any astype clip max min prod sum",
+        "numpy.linalg": "matmul",
+    },
+    Kind.INSPECT: {
+        "numpy": """
+            argmax argmin argpartition argsort argwhere busday_count busday_offset count_nonzero
+            datetime_as_string einsum_path flatnonzero histogram histogram2d histogram_bin_edges
+            histogramdd is_busday iscomplex isneginf isposinf isreal lexsort nanargmax nanargmin
+            nonzero packbits ravel_multi_index savetxt unpackbits unravel_index
+        """,
+        "numpy.linalg": "matrix_rank",
+    },
+    Kind.COMPARE: {
+        "numpy": "allclose array_equal array_equiv digitize in1d isclose isin searchsorted"
+    },
+    Kind.MOVE: {
+        "numpy": """
+            array2string array_repr array_split array_str atleast_1d atleast_2d atleast_3d
+            broadcast_arrays broadcast_to can_cast compress copy delete diag diagflat diagonal
+            dsplit expand_dims extract flip fliplr flipud hsplit imag iscomplexobj isrealobj ix_
+            matrix_transpose may_share_memory meshgrid min_scalar_type moveaxis ravel real
+            real_if_close repeat reshape resize roll rollaxis rot90 shares_memory split squeeze
+            swapaxes take take_along_axis tile transpose tril trim_zeros triu unstack vsplit
+
+            arange array asanyarray asarray ascontiguousarray asfortranarray empty eye frombuffer
+            fromfile fromfunction fromiter fromstring full genfromtxt identity loadtxt ones require
+            tri zeros
+        """,  # the second group comes here through like=
+        "numpy.fft": "fftshift ifftshift",
+        "numpy.lib.recfunctions": """
+            append_fields apply_along_fields assign_fields_by_name drop_fields find_duplicates
+            join_by merge_arrays rec_append_fields rec_drop_fields rec_join recursive_fill_fields
+            rename_fields repack_fields require_fields stack_arrays structured_to_unstructured
+            unstructured_to_structured
+        """,
+        "numpy.lib.stride_tricks": "sliding_window_view",
+        "numpy.linalg": "diagonal matrix_transpose",
+    },
+    Kind.JOIN: {"numpy": "append block column_stack concatenate dstack hstack stack vstack where"},
+    Kind.LIKE: {"numpy": "empty_like full_like ones_like zeros_like"},
+    Kind.SHAPE: {"numpy": "diag_indices_from ndim shape size tril_indices_from triu_indices_from"},
+    Kind.WRITE: {"numpy": "copyto fill_diagonal place put put_along_axis putmask"},
+    Kind.SAVE: {"numpy": "save savez savez_compressed"},
+    Kind.FORMAT: {"numpy": "common_type nan_to_num result_type"},
+}
+KINDS = {
+    (module, name): kind
+    for kind, modules in _TABLE.items()
+    for module, names in modules.items()
+    for name in names.split()
+}
+
+# Everything in these modules is about text, and is left to refuse floats as it usually does.
+TEXT_MODULES = ("numpy.char", "numpy.strings")
+
+# How each of ndarray's public members comes to follow the rules on an Array.
+METHODS = {
+    # NumPy's own, which describes the array, moves its values, or refuses floats.
+    "inherited": """
+        T base byteswap choose conj conjugate copy ctypes data device diagonal dtype dump dumps
+        flags flat flatten imag item itemset itemsize mT nbytes ndim newbyteorder nonzero ptp ravel
+        real repeat reshape resize setfield setflags shape size squeeze strides swapaxes to_device
+        tobytes tofile tolist tostring transpose
+    """,
+    # NumPy's own, which is a single call of a ufunc.
+    "ufunc": "all any clip max min prod sum",
+    # The function of the same name, because NumPy's method goes round the hooks or rounds in steps.
+    "function": """
+        argmax argmin argpartition argsort cumprod cumsum dot mean put round searchsorted std take
+        trace var
+    """,
+    # Written out in array.py.
+    "own": "astype compress fill getfield partition sort view",
+}
+
+# The parameters of functions written in C, which have no signature before NumPy 2.4.
+_C_PARAMETERS = {
+    "concatenate": "arrays axis out",
+    "copyto": "dst src casting where",
+    "dot": "a b out",
+    "empty_like": "prototype dtype order subok shape",
+    "putmask": "a mask values",
+}
+
+
+@functools.cache
+def kind_of(function: Callable[..., Any]) -> Kind:
+    module = getattr(function, "__module__", "")
+    default = Kind.MOVE if module in TEXT_MODULES else Kind.COMPUTE
+    return KINDS.get((module, function.__name__), default)
+
+
+@functools.cache
+def parameters_of(function: Callable[..., Any]) -> tuple[str, ...]:
+    """Return the names of the parameters that can be given by position."""
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except ValueError:
+        return tuple(_C_PARAMETERS.get(function.__name__, "").split())
+    return tuple(p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD)
+
+
+def implementation_of(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Return NumPy's own code for a function, which does not dispatch again."""
+    return getattr(function, "__wrapped__", function)
+
+
+def respell(
+    function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Respell a call: ``dtype`` and ``out`` as keywords, no ``out=None``, sequences as lists."""
+    args = tuple([list(arg) if isinstance(arg, (deque, UserList)) else arg for arg in args])
+    names = parameters_of(function)[: len(args)]
+    if "dtype" in names or "out" in names:
+        first = min(names.index(name) for name in ("dtype", "out") if name in names)
+        args, kwargs = args[:first], dict(zip(names[first:], args[first:], strict=True), **kwargs)
+    return args, {key: value for key, value in kwargs.items() if key != "out" or value is not None}
+
+
+def arguments_of(
+    function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> dict[str, Any]:
+    """Return a call's arguments by name, in the order of the parameters."""
+    names = parameters_of(function)
+    given = dict(zip(names, args, strict=False), **kwargs)
+    return {name: given[name] for name in names if name in given} | given

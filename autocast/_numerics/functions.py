@@ -1,0 +1,250 @@
+"""NumPy's array functions on narrow operands: a handler for each kind in function_table.py."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from autocast import _nest
+from autocast._numerics import products
+from autocast._numerics.backend import NATIVE, native
+from autocast._numerics.formats import FLOAT32, FORMATS, NARROW, DType
+from autocast._numerics.function_table import (
+    Kind,
+    arguments_of,
+    implementation_of,
+    kind_of,
+    parameters_of,
+)
+from autocast._numerics.operands import NUMPY_VALUES, is_float, is_narrow, is_special, plain
+from autocast._numerics.promotion import (
+    Plan,
+    comparable,
+    join,
+    promote,
+    require_castable,
+    require_writeable,
+    storable,
+)
+from autocast._numerics.rounding import widen
+
+Function = Callable[..., Any]
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+
+
+def _call(function: Function, prepare: Callable[[Any], Any], args: Args, kwargs: Kwargs) -> Any:
+    return implementation_of(function)(
+        *[_nest.map_leaves(prepare, arg) for arg in args],
+        **{key: _nest.map_leaves(prepare, value) for key, value in kwargs.items()},
+    )
+
+
+def _call_changed(function: Function, args: Args, kwargs: Kwargs, changes: Kwargs) -> Any:
+    """Call with the arguments named in `changes` replaced, however they were given."""
+    changed = dict(enumerate(args))
+    names = parameters_of(function)[: len(args)]
+    for name, value in changes.items():
+        if name in names:
+            changed[names.index(name)] = value
+        else:
+            kwargs[name] = value
+    return _move(function, tuple(changed.values()), kwargs)
+
+
+def _compute(function: Function, args: Args, kwargs: Kwargs) -> Any:
+    out = kwargs.get("out")
+    operands = _nest.leaves([args, [value for key, value in kwargs.items() if key != "out"]])
+    plan = Plan.make(function.__name__, operands, kwargs)
+
+    def enter(value: Any) -> Any:
+        # As a Python float, a number keeps its digits where it is a setting, like a quantile's q.
+        if isinstance(value, NUMPY_VALUES) and value.ndim == 0 and value.dtype.type is np.float64:
+            return float(value) if plan.compute == FLOAT32 else value
+        return plan.enter(value)
+
+    if "casting" in kwargs:
+        require_castable(promote(operands), out, kwargs["casting"])
+    elif kwargs.get("dtype") is not None and function is np.einsum and plan.compute is not None:
+        kwargs["casting"] = "same_kind"  # so that integers and numbers may enter
+    if out is None:
+        return _nest.map_leaves(plan.leave, _call(function, enter, args, kwargs))
+    del kwargs["out"]
+    stand_in = plan.stand_in(out)
+    _call(functools.partial(implementation_of(function), out=stand_in), enter, args, kwargs)
+    return plan.deliver(stand_in, out)
+
+
+def _mean(function: Function, args: Args, kwargs: Kwargs) -> Any:
+    if NATIVE and args and kwargs.keys() <= {"axis", "keepdims"}:
+        axis = args[1] if len(args) > 1 else kwargs.get("axis")
+        mean = native.mean(args[0], axis, kwargs.get("keepdims", False))
+        if mean is not NotImplemented:
+            return mean
+    return _compute(function, args, kwargs)
+
+
+def _product(function: Function, args: Args, kwargs: Kwargs) -> Any:
+    result = products.as_matmul(function.__name__, args, kwargs)
+    return _compute(function, args, kwargs) if result is NotImplemented else result
+
+
+def _einsum(function: Function, args: Args, kwargs: Kwargs) -> Any:
+    arrays = [arg for arg in args if isinstance(arg, np.ndarray)]
+    if len(arrays) == 1 and arrays[0].ndim and kwargs.keys() <= {"optimize"}:
+        # Subscripts that only rearrange give a view. A single value shows whether these do.
+        probe = np.zeros((1,) * arrays[0].ndim)
+        trial = function(*(probe if arg is arrays[0] else arg for arg in args))
+        if np.shares_memory(trial, probe):
+            return _move(function, args, {})
+    return _product(function, args, kwargs)
+
+
+def _through(function: Function, args: Args, kwargs: Kwargs) -> Any:
+    return implementation_of(function)(*args, **kwargs)
+
+
+def _inspect(function: Function, args: Args, kwargs: Kwargs) -> Any:
+    return _call(function, lambda value: widen(plain(value)), args, kwargs)
+
+
+def _compare(function: Function, args: Args, kwargs: Kwargs) -> Any:
+    arguments = arguments_of(function, args, kwargs)
+    sides = list(arguments)[:2]
+    dtype = promote(_nest.leaves([arguments[name] for name in sides]))
+    changes = {
+        name: comparable(value, dtype) if name in sides else widen(value)
+        for name, value in arguments.items()
+    }
+    return _call_changed(function, args, kwargs, changes)
+
+
+def _move(function: Function, args: Args, kwargs: Kwargs) -> Any:
+    if "out" in kwargs:
+        return _compute(function, args, kwargs)
+    return _call(function, plain, args, kwargs)
+
+
+def _in_dtype(part: Any, dtype: DType) -> Any:
+    """Return an array that has `dtype`, or a number within its range, as a plain array of it."""
+    if isinstance(part, int | float):
+        fits = abs(part) <= FORMATS[dtype.type].max or (
+            not math.isfinite(part) and FORMATS[dtype.type].has_infinity
+        )
+        return storable(np.float32(part), dtype) if fits else None
+    return plain(part) if is_narrow(part) and part.dtype == dtype and not is_special(part) else None
+
+
+def _join(function: Function, args: Args, kwargs: Kwargs) -> Any:
+    first, last = {"where": (1, 3), "append": (0, 2)}.get(function.__name__, (0, 1))
+    before = [np.asarray(widen(condition), bool) for condition in args[:first]]
+    parts, after = args[first:last], args[last:]
+    dtype = promote(_nest.leaves(parts))
+    if dtype is not None and dtype.type in NARROW and kwargs.keys() <= {"axis"}:
+        ready = _nest.map_leaves(lambda part: _in_dtype(part, dtype), parts)
+        if all(part is not None for part in _nest.leaves(ready)):  # so there is nothing to round
+            return implementation_of(function)(*before, *ready, *after, **kwargs)
+    if function is np.where and dtype is None:  # only the condition is narrow
+        return _inspect(function, args, kwargs)
+    return _compute(function, (*before, *parts, *after), kwargs)
+
+
+def _full_like(function: Function, args: Args, kwargs: Kwargs) -> Any:
+    arguments = arguments_of(function, args, kwargs)
+    dtype = arguments["a"].dtype if kwargs.get("dtype") is None else np.dtype(kwargs["dtype"])
+    fill_value = storable(arguments["fill_value"], dtype)
+    return _call_changed(function, args, kwargs, {"fill_value": fill_value})
+
+
+def _write(function: Function, args: Args, kwargs: Kwargs) -> Any:
+    arguments = arguments_of(function, args, kwargs)
+    target = next(iter(arguments.values()))
+    name = next(name for name in arguments if name in ("src", "v", "val", "vals", "values"))
+    values = arguments[name]
+    if isinstance(target, np.ndarray):
+        require_writeable(target)
+        if is_float(values):
+            require_castable(values.dtype, target, arguments.get("casting"))
+        values = storable(values, target.dtype)
+        if function is np.putmask and is_narrow(target):  # it insists on the same byte order
+            values = np.asarray(values, target.dtype)
+    return _call_changed(function, args, kwargs, {name: values})
+
+
+def _save(function: Function, args: Args, kwargs: Kwargs) -> Any:
+    for value in _nest.leaves([args, kwargs]):
+        if is_narrow(value) and value.dtype.type is not np.float16:
+            raise TypeError(
+                f"np.{function.__name__} cannot record the dtype {value.dtype}, so the file would "
+                "not load as numbers. Use autocast.save, or widen with astype(np.float32)."
+            )
+    return _call(function, plain, args, kwargs)
+
+
+def _nan_to_num(function: Function, args: Args, kwargs: Kwargs) -> Any:
+    arguments = arguments_of(function, args, kwargs)
+    array = arguments.pop("x")
+    if not is_narrow(array):
+        return _move(function, args, kwargs)
+    limit = FORMATS[array.dtype.type].max
+    for name, default in (("posinf", limit), ("neginf", -limit)):
+        if arguments.get(name) is None:
+            arguments[name] = default
+    in_place = not arguments.pop("copy", True)
+    result = storable(_inspect(function, (array,), arguments), array.dtype)
+    return Plan(None, None, "nan_to_num").deliver(result, array) if in_place else result
+
+
+def _result_type(function: Function, args: Args, kwargs: Kwargs) -> Any:
+    """`np.result_type`. A dtype counts as an array of that dtype does outside any scope."""
+    values = [arg for arg in args if isinstance(arg, (*NUMPY_VALUES, int, float, complex))]
+    dtypes = [np.dtype(arg) for arg in args if not any(arg is value for value in values)]
+    promoted = promote(values)
+    if promoted is None:
+        return _move(function, args, kwargs)
+    floats = {dtype.type for dtype in (promoted, *dtypes) if dtype.type in FORMATS}
+    others = [arg for arg in (*values, *dtypes) if _kind(arg) not in "biuf"]
+    joined = join(frozenset(floats))
+    if not others:
+        return joined
+    return np.result_type(FLOAT32 if joined.type in NARROW else joined, *map(plain, others))
+
+
+def _kind(value: Any) -> str:
+    dtype = np.result_type(plain(value))
+    return "f" if dtype.type in FORMATS else dtype.kind
+
+
+def _common_type(function: Function, args: Args, kwargs: Kwargs) -> Any:
+    return np.result_type(*args).type
+
+
+_BY_KIND = {
+    Kind.COMPUTE: _compute,
+    Kind.PRODUCT: _product,
+    Kind.THROUGH: _through,
+    Kind.INSPECT: _inspect,
+    Kind.COMPARE: _compare,
+    Kind.MOVE: _move,
+    Kind.JOIN: _join,
+    Kind.LIKE: _move,
+    Kind.SHAPE: _move,
+    Kind.WRITE: _write,
+    Kind.SAVE: _save,
+}
+_BY_FUNCTION: dict[Function, Callable[[Function, Args, Kwargs], Any]] = {
+    np.common_type: _common_type,
+    np.einsum: _einsum,
+    np.full_like: _full_like,
+    np.mean: _mean,
+    np.nan_to_num: _nan_to_num,
+    np.result_type: _result_type,
+}
+
+
+def apply(function: Function, args: Args, kwargs: Kwargs) -> Any:
+    """Return the result of an array function, for a call that has been through `respell`."""
+    handler = _BY_FUNCTION.get(function) or _BY_KIND[kind_of(function)]
+    return handler(function, args, kwargs)

@@ -1,0 +1,213 @@
+"""Ufuncs and their methods on narrow operands: the general path, of which C has a shortcut."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from autocast import _nest
+from autocast._numerics import products
+from autocast._numerics.formats import FLOAT32, FORMATS, NARROW, DType
+from autocast._numerics.operands import NUMPY_VALUES, is_narrow, is_special, plain
+from autocast._numerics.promotion import (
+    Plan,
+    as_array,
+    comparable,
+    promote,
+    require_castable,
+    require_writeable,
+)
+from autocast._numerics.rounding import round_to, widen
+from autocast._numerics.ufunc_table import Role, role_of
+
+_BLOCK = 1 << 15
+_UNPLANNED = (Role.WIDE, Role.NOT_FOR_FLOATS)
+
+
+def _as_operand(value: Any) -> Any:
+    """Return `value` as something whose dtype, or lack of one, promotion can see."""
+    if isinstance(value, (*NUMPY_VALUES, int, float, complex)):
+        return value
+    if isinstance(value, list | tuple) and all(
+        isinstance(leaf, int | float) for leaf in _nest.leaves(value)
+    ):
+        return value
+    return as_array(value)
+
+
+def _enter(operand: Any, plan: Plan, role: Role) -> Any:
+    if isinstance(operand, list | tuple):
+        operand = np.asarray(operand)
+    integers = isinstance(operand, NUMPY_VALUES) and operand.dtype.kind in "biu"
+    if integers and plan.compute is not None and role is not Role.SCALING:
+        return operand.astype(plan.compute)
+    return plan.enter(operand)
+
+
+def _step(name: str, dtype: DType, *operands: Any, **kwargs: Any) -> Any:
+    """`nextafter` or `spacing` in the format `dtype`, on operands that have been widened."""
+    value = np.asarray(operands[0])
+    targets = []
+    if name == "nextafter":
+        # Only the direction counts: the target itself may not exist in the format.
+        format, target = FORMATS[dtype.type], operands[1]
+        limit = np.inf if format.has_infinity else format.max
+        targets = [np.where(target > value, limit, np.where(target < value, -limit, target))]
+    narrow = [round_to(operand, dtype) for operand in (value, *targets)]
+    stepped = widen(getattr(np, name)(*narrow))
+    return np.positive(stepped, **kwargs)
+
+
+def _evaluate(
+    function: Callable[..., Any],
+    operands: Sequence[Any],
+    outs: Sequence[Any],
+    plan: Plan,
+    kwargs: dict[str, Any],
+    elementwise: bool,
+) -> tuple[Any, ...]:
+    """Call `function` on operands that have entered, and round its results."""
+    where = kwargs.get("where", True) if elementwise else True
+    results = function(*operands, out=tuple(map(plan.stand_in, outs)), **kwargs)
+    rounded = []
+    for result, out in zip(results if len(outs) > 1 else [results], outs, strict=True):
+        if out is not None:
+            rounded.append(plan.deliver(result, out, where))
+        elif where is True or is_special(result):
+            rounded.append(plan.leave(result))
+        else:  # the rest is uninitialised, and must not be seen to overflow
+            rounded.append(plan.leave(np.where(where, result, np.zeros((), result.dtype))))
+    return tuple(rounded)
+
+
+def _in_blocks(
+    call: Callable[[Sequence[Any], Sequence[Any], Any], tuple[Any, ...]],
+    operands: Sequence[Any],
+    outs: Sequence[Any],
+    where: Any,
+    order: Any,
+) -> tuple[Any, ...]:
+    """Do an elementwise `call` on one block after another, so that no operand is widened whole."""
+    values = [*operands, where]
+    moving = [i for i, value in enumerate(values) if np.ndim(value)]
+
+    def on_block(blocks: Sequence[Any], outs: Sequence[Any]) -> tuple[Any, ...]:
+        parts = values.copy()
+        for i, block in zip(moving, blocks, strict=False):
+            parts[i] = block
+        return call(parts[:-1], outs, parts[-1])
+
+    inputs = [np.asarray(values[i]) for i in moving]
+    with np.errstate(all="ignore"):
+        empty = [None if out is None else np.empty(0, out.dtype) for out in outs]
+        samples = on_block([np.empty(0, array.dtype) for array in inputs], empty)
+    same = "overlap_assume_elementwise"
+    flags: Any = [["readonly", same]] * len(inputs) + [
+        ["writeonly", "allocate", "no_subtype"] if out is None else ["readwrite", same]
+        for out in outs
+    ]
+    with np.nditer(
+        [*inputs, *map(plain, outs)],
+        flags=["external_loop", "buffered", "copy_if_overlap", "zerosize_ok"],
+        op_flags=flags,
+        op_dtypes=[array.dtype for array in (*inputs, *samples)],
+        order=order,
+        buffersize=_BLOCK,
+    ) as iterator:
+        for blocks in iterator:
+            on_block(blocks, blocks[len(inputs) :])
+        made = iterator.operands[len(inputs) :]
+    return tuple(new if out is None else out for new, out in zip(made, outs, strict=True))
+
+
+def _is_large(values: Sequence[Any]) -> bool:
+    arrays = [value for value in values if isinstance(value, np.ndarray)]
+    return any(array.size > _BLOCK for array in arrays) and not any(
+        is_special(array) or array.dtype.kind in "OSUT" for array in arrays
+    )
+
+
+def _call(
+    ufunc: np.ufunc, operands: list[Any], outs: Sequence[Any], plan: Plan, kwargs: dict[str, Any]
+) -> tuple[Any, ...]:
+    role, promoted = role_of(ufunc), promote(operands)
+    function: Callable[..., Any] = ufunc
+    enter = functools.partial(_enter, plan=plan, role=role)
+    direct = role is Role.PRODUCT and plan.compute == FLOAT32 and set(kwargs) <= {"dtype"}
+    if direct and all(map(products.is_factor, operands)):
+        product = products.multiply(ufunc.__name__, *operands)
+        if outs[0] is None:
+            return (plan.leave(product[()]),)
+        if outs[0].shape == product.shape:
+            return (plan.deliver(product, outs[0]),)
+    if role in (Role.COMPARISON, Role.STEP) and promoted is not None and promoted.type in NARROW:
+        enter = functools.partial(comparable, dtype=promoted)
+        if role is Role.STEP:
+            function = functools.partial(_step, ufunc.__name__, promoted)
+    if ufunc.signature:
+        return _evaluate(function, [*map(enter, operands)], outs, plan, kwargs, elementwise=False)
+
+    def call(operands: Sequence[Any], outs: Sequence[Any], where: Any) -> tuple[Any, ...]:
+        options = kwargs if where is True else {**kwargs, "where": where}
+        return _evaluate(function, [*map(enter, operands)], outs, plan, options, elementwise=True)
+
+    where = kwargs.get("where", True)
+    if _is_large([*operands, *outs]):
+        return _in_blocks(call, operands, outs, where, kwargs.get("order", "K"))
+    return call(operands, outs, where)
+
+
+def _at(ufunc: np.ufunc, target: Any, indices: Any, *others: Any) -> None:
+    operands, role = [*map(_as_operand, others)], role_of(ufunc)
+    if isinstance(target, np.ndarray):
+        require_writeable(target)  # ufunc.at does not look
+    if not is_narrow(target):
+        ufunc.at(plain(target), indices, *(widen(plain(operand)) for operand in operands))
+        return
+    plan = Plan.make(ufunc.__name__, [target, *operands], {})
+    target = np.asarray(target)
+    # Only the chosen places of this buffer are touched, so the rest costs no time.
+    wide = np.empty(target.shape, plan.compute)
+    wide[indices] = widen(target[indices])
+    ufunc.at(wide, indices, *(_enter(operand, plan, role) for operand in operands))
+    target[indices] = round_to(wide[indices], FORMATS[target.dtype.type].dtype, plan.name)
+
+
+def apply(ufunc: np.ufunc, method: str, inputs: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Return the plain result of ``getattr(ufunc, method)(*inputs, **kwargs)``."""
+    name, role = ufunc.__name__, role_of(ufunc)
+    if role is Role.STEP and method not in ("__call__", "outer"):
+        raise TypeError(f"{name}.{method} is not defined for narrow arrays: call {name} in a loop")
+    if "signature" in kwargs:
+        raise TypeError(f"{name} takes no signature= with narrow arrays: choose with dtype=")
+    if method == "at":
+        return _at(ufunc, *inputs)
+
+    data = inputs[:1] if method == "reduceat" else inputs
+    operands = [*map(_as_operand, data)]
+    if method == "outer":
+        left, right = operands
+        if np.ndim(left):
+            left = np.asarray(left).reshape(np.shape(left) + (1,) * np.ndim(right))
+            left = left.tolist() if isinstance(operands[0], list | tuple) else left
+        operands, method = [left, right], "__call__"
+
+    outs = kwargs.get("out", (None,) * ufunc.nout)
+    if any(out is None for out in outs):
+        kwargs.pop("out", None)
+    plan = Plan.make(name if method == "__call__" else method, operands, kwargs)
+    if role in _UNPLANNED and kwargs.get("dtype") is None:
+        plan = Plan(None, None, name)
+    for out in outs:
+        require_castable(
+            promote(operands) if plan.result is None else plan.result, out, kwargs.get("casting")
+        )
+    kwargs = {key: widen(plain(value)) for key, value in kwargs.items() if key != "out"}
+
+    if method == "__call__":
+        results = _call(ufunc, operands, outs, plan, kwargs)
+    else:
+        entered = [_enter(operands[0], plan, role), *inputs[1:]]
+        results = _evaluate(getattr(ufunc, method), entered, outs, plan, kwargs, elementwise=False)
+    return results if len(results) > 1 else results[0]

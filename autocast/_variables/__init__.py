@@ -1,0 +1,1 @@
+"""The scope, and the variables that obey it."""

@@ -1,0 +1,241 @@
+"""Makes something that can be read act, in every use, as the array that it reads as."""
+
+import math
+import operator
+from collections.abc import Callable, Collection, Iterator
+from typing import Any, NoReturn
+
+import numpy as np
+
+from autocast import _nest
+from autocast._numerics.array import wrap
+from autocast._numerics.formats import DType, NDArray
+from autocast._numerics.function_table import (
+    Kind,
+    arguments_of,
+    implementation_of,
+    kind_of,
+    respell,
+)
+from autocast._numerics.state import Readable, read
+
+
+def refuse_change(how: str) -> NoReturn:
+    raise TypeError(
+        f"cannot change a variable through {how}, which would only reach the value read from it. "
+        "Use its assign, assign_add or scatter_* methods, or v[i] = x."
+    )
+
+
+def read_key(key: Any) -> Any:
+    return tuple(map(read, key)) if isinstance(key, tuple) else read(key)
+
+
+def _unary(function: Callable[[Any], Any]) -> Callable[["ArrayLike"], Any]:
+    return lambda self: function(self.read_value())
+
+
+def _binary(function: Callable[[Any, Any], Any]) -> Callable[["ArrayLike", Any], Any]:
+    return lambda self, other: function(self.read_value(), read(other))
+
+
+def _reflected(function: Callable[[Any, Any], Any]) -> Callable[["ArrayLike", Any], Any]:
+    return lambda self, other: function(other, self.read_value())
+
+
+def _attribute(name: str) -> Any:
+    return property(lambda self: getattr(self.read_value(), name), doc=f"`{name}` of the value.")
+
+
+def _method(name: str) -> Callable[..., Any]:
+    def method(self: "ArrayLike", /, *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = _nest.map_leaves(read, (args, kwargs))
+        return getattr(self.read_value(), name)(*args, **kwargs)
+
+    method.__name__, method.__doc__ = name, f"`ndarray.{name}` of the value that is read."
+    return method
+
+
+def _function(name: str) -> Callable[..., Any]:
+    """Make a method of the NumPy function that does the same, and can look at ``out``."""
+    function = getattr(np, name)
+
+    def method(self: "ArrayLike", /, *args: Any, **kwargs: Any) -> Any:
+        return function(self, *args, **kwargs)
+
+    method.__name__, method.__doc__ = name, f"`numpy.{name}` of the value that is read."
+    return method
+
+
+def _refused(name: str) -> Callable[..., NoReturn]:
+    return lambda self, *args, **kwargs: refuse_change(f"{name}()")
+
+
+class ArrayLike(Readable):
+    """Subclasses give `read_value`, `dtype`, `shape` and `_select`."""
+
+    __slots__ = ()
+
+    @property
+    def dtype(self) -> DType:
+        raise NotImplementedError
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        raise NotImplementedError
+
+    def _select(self, pick: Callable[[NDArray], Any]) -> Any:
+        """Return a copy of ``pick(self.read_value())``, having cast no more than that."""
+        raise NotImplementedError
+
+    # What needs no read
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.itemsize
+
+    @property
+    def device(self) -> str:
+        return "cpu"
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("len() of a variable with no axes")
+        return self.shape[0]
+
+    # Partial reads
+
+    def __getitem__(self, key: Any) -> Any:
+        key = read_key(key)
+        return self._select(lambda array: array[key])
+
+    # NumPy's protocols
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray:
+        value = self.read_value()
+        if dtype is None or value.dtype == dtype:
+            return value.copy() if copy else value
+        if copy is False:
+            raise ValueError(f"cannot read {value.dtype} as {dtype} without a copy: allow one")
+        return value.astype(dtype)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        if method == "at" and isinstance(inputs[0], Readable):
+            refuse_change(f"{ufunc.__name__}.at")
+        if kwargs:
+            if any(isinstance(out, Readable) for out in kwargs.get("out", ())):
+                refuse_change("out=")
+            kwargs = {key: read(value) for key, value in kwargs.items()}
+        return getattr(ufunc, method)(*map(read, inputs), **kwargs)
+
+    def __array_function__(
+        self,
+        function: Callable[..., Any],
+        types: Collection[type],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> Any:
+        args, kwargs = respell(function, args, kwargs)
+        arguments = arguments_of(function, args, kwargs)
+        first, kind = next(iter(arguments.values()), None), kind_of(function)
+        if isinstance(kwargs.get("out"), Readable):
+            refuse_change("out=")
+        if not any(isinstance(leaf, Readable) for leaf in _nest.leaves([args, kwargs])):
+            return wrap(implementation_of(function)(*args, **kwargs))  # called with like=
+
+        def call(value: Any) -> Any:
+            """Call with `value` for the first argument, and other variables read."""
+            named = {key: kwargs[key] for key in list(arguments)[1:] if key in kwargs}
+            rest, named = _nest.map_leaves(read, (args[1:], named))
+            return function(value, *rest, **named)
+
+        if isinstance(first, ArrayLike):
+            if kind is Kind.WRITE or (function is np.nan_to_num and arguments.get("copy") is False):
+                refuse_change(f"np.{function.__name__}")
+            if kind in (Kind.LIKE, Kind.SHAPE):
+                return wrap(call(wrap(np.broadcast_to(np.zeros((), first.dtype), first.shape))))
+            if function is np.take and "out" not in kwargs:
+                return first._select(call)
+        args, kwargs = _nest.map_leaves(read, (args, kwargs))
+        return function(*args, **kwargs)
+
+    # Python's protocols
+
+    __hash__ = None  # type: ignore[assignment]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.read_value())
+
+    def __format__(self, spec: str) -> str:
+        return format(self.read_value(), spec) if spec else str(self)
+
+    def __round__(self, ndigits: int | None = None) -> Any:
+        value: Any = self.read_value()
+        return round(value[()], ndigits)
+
+    __bool__, __int__, __float__ = _unary(bool), _unary(int), _unary(float)
+    __complex__, __index__ = _unary(complex), _unary(operator.index)
+    __neg__, __pos__ = _unary(operator.neg), _unary(operator.pos)
+    __abs__, __invert__ = _unary(abs), _unary(operator.invert)
+    __contains__ = _binary(operator.contains)
+
+    __add__, __radd__ = _binary(operator.add), _reflected(operator.add)
+    __sub__, __rsub__ = _binary(operator.sub), _reflected(operator.sub)
+    __mul__, __rmul__ = _binary(operator.mul), _reflected(operator.mul)
+    __truediv__, __rtruediv__ = _binary(operator.truediv), _reflected(operator.truediv)
+    __floordiv__, __rfloordiv__ = _binary(operator.floordiv), _reflected(operator.floordiv)
+    __mod__, __rmod__ = _binary(operator.mod), _reflected(operator.mod)
+    __divmod__, __rdivmod__ = _binary(divmod), _reflected(divmod)
+    __pow__, __rpow__ = _binary(operator.pow), _reflected(operator.pow)
+    __matmul__, __rmatmul__ = _binary(operator.matmul), _reflected(operator.matmul)
+    __and__, __rand__ = _binary(operator.and_), _reflected(operator.and_)
+    __or__, __ror__ = _binary(operator.or_), _reflected(operator.or_)
+    __xor__, __rxor__ = _binary(operator.xor), _reflected(operator.xor)
+    __lshift__, __rlshift__ = _binary(operator.lshift), _reflected(operator.lshift)
+    __rshift__, __rrshift__ = _binary(operator.rshift), _reflected(operator.rshift)
+
+    __lt__, __le__ = _binary(operator.lt), _binary(operator.le)
+    __gt__, __ge__ = _binary(operator.gt), _binary(operator.ge)
+    __eq__, __ne__ = _binary(operator.eq), _binary(operator.ne)
+
+    # ndarray's other members. They are spelled out so that editors and type checkers see them.
+
+    real, imag, flat = map(_attribute, ("real", "imag", "flat"))
+    flags, strides = map(_attribute, ("flags", "strides"))
+
+    all, any, max, min = map(_function, ("all", "any", "max", "min"))
+    sum, prod, cumsum, cumprod = map(_function, ("sum", "prod", "cumsum", "cumprod"))
+    mean, var, std, trace = map(_function, ("mean", "var", "std", "trace"))
+    argmax, argmin, dot, round = map(_function, ("argmax", "argmin", "dot", "round"))
+    take, conj, conjugate = _function("take"), _method("conj"), _method("conjugate")
+
+    def clip(self, min: Any = None, max: Any = None, out: Any = None, **kwargs: Any) -> Any:
+        """`numpy.clip` of the value that is read."""
+        return np.clip(self, min, max, out, **kwargs)
+
+    def compress(self, condition: Any, axis: Any = None, out: Any = None) -> Any:
+        """`numpy.compress` of the value that is read."""
+        return np.compress(condition, self, axis, out)
+
+    argsort, argpartition, nonzero = map(_method, ("argsort", "argpartition", "nonzero"))
+    searchsorted, choose, repeat = map(_method, ("searchsorted", "choose", "repeat"))
+    ravel, flatten, squeeze = map(_method, ("ravel", "flatten", "squeeze"))
+    swapaxes, diagonal, view = map(_method, ("swapaxes", "diagonal", "view"))
+    astype, copy, byteswap, getfield = map(_method, ("astype", "copy", "byteswap", "getfield"))
+    item, tolist, tobytes, tofile = map(_method, ("item", "tolist", "tobytes", "tofile"))
+    dump, dumps, to_device = map(_method, ("dump", "dumps", "to_device"))
+
+    fill, put, sort, partition = map(_refused, ("fill", "put", "sort", "partition"))
+    resize, setfield, setflags = map(_refused, ("resize", "setfield", "setflags"))

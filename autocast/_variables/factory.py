@@ -1,0 +1,117 @@
+"""Makes AutoCastVariables: of a variable of any kind, and of the arrays in a nest."""
+
+import copy
+import inspect
+import types
+from collections import ChainMap
+from typing import Any, SupportsIndex
+
+import numpy as np
+
+from autocast import _nest
+from autocast._numerics.formats import as_float_dtype, is_floating
+from autocast._numerics.operands import is_float
+from autocast._variables.distributed import DistributedVariable
+from autocast._variables.variable import Variable
+from autocast._variables.wrapper import AutoCastVariable, Delegated, unwrap
+
+_WRAPPER_CLASSES: dict[type[DistributedVariable], type[AutoCastVariable]] = {}
+
+
+class _DistributedWrapper(AutoCastVariable):
+    """The first base of each wrapper class, ahead of the class that it wraps."""
+
+    def __init_subclass__(cls) -> None:
+        """Keep the wrapped class's hook, which may register subclasses, from seeing this one."""
+
+    def __del__(self) -> None:
+        """Keep the wrapped class's finaliser for the wrapped variable."""
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> AutoCastVariable:
+        duplicate = memo[id(self)] = object.__new__(type(self))
+        vars(duplicate).update(copy.deepcopy(vars(self), memo))
+        return duplicate
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        return _blank_wrapper, (type(self._variable),), vars(self)
+
+    def __repr__(self) -> str:
+        return (
+            f"<{type(self).__name__} dtype={self.dtype} dtype_to_cast_to={self.cast_dtype} "
+            f"inner_variable={self._variable!r}>"
+        )
+
+
+def _hiding_members(wrapped_class: type[DistributedVariable]) -> dict[str, Any]:
+    """Return a member to hide each of the wrapped class's.
+
+    A wrapper inherits from that class for `isinstance` alone. Its code must not run with a wrapper
+    for `self`, or what it reads would be cast, and what it returns would not.
+    """
+    ours = ChainMap(*(dict(vars(cls)) for cls in _DistributedWrapper.__mro__))
+    theirs = ChainMap(*(dict(vars(cls)) for cls in wrapped_class.__mro__))
+    return {
+        name: ours[name] if name in ours else Delegated(name, wrapped_class)
+        for name, member in theirs.items()
+        if inspect.isfunction(member) or not name.startswith(("__", "_abc_"))
+    }
+
+
+def _wrapper_class(wrapped_class: type[DistributedVariable]) -> type[AutoCastVariable]:
+    """Return the one class that is both an AutoCastVariable and a `wrapped_class`."""
+    if wrapped_class not in _WRAPPER_CLASSES:
+        members = _hiding_members(wrapped_class) | {"__module__": "autocast"}
+        made = types.new_class(
+            "AutoCastDistributedVariable",
+            (_DistributedWrapper, wrapped_class),
+            exec_body=lambda namespace: namespace.update(members),
+        )
+        _WRAPPER_CLASSES.setdefault(wrapped_class, made)  # if threads race, all use the first
+    return _WRAPPER_CLASSES[wrapped_class]
+
+
+def _blank_wrapper(wrapped_class: type[DistributedVariable]) -> AutoCastVariable:
+    """Return a wrapper with no variable yet. Pickles name this function: do not move it."""
+    return object.__new__(_wrapper_class(wrapped_class))
+
+
+def create_autocast_variable(variable: Variable) -> AutoCastVariable:
+    """Return an `AutoCastVariable` that shares the storage of a floating-point `variable`.
+
+    The wrapper of a `DistributedVariable` is also an instance of that variable's class, so code
+    that asks what kind of variable it has gets the same answer.
+
+    Raises
+    ------
+    ValueError
+        If `variable` is not a variable, or is not floating-point.
+    """
+    variable = unwrap(variable)
+    if not isinstance(variable, DistributedVariable):
+        return AutoCastVariable(variable)
+    wrapper = _blank_wrapper(type(variable))
+    AutoCastVariable.__init__(wrapper, variable)
+    return wrapper
+
+
+def as_variables(nest: Any, *, dtype: Any = "float32") -> Any:
+    """Return `nest` with each float array as an `AutoCastVariable`, named by its dotted path.
+
+    The masters are copies in `dtype`. An array that stands in several places, as tied weights do,
+    becomes one variable, named by the first. A floating-point `Variable` is wrapped as it is, and
+    all other leaves pass through.
+
+    >>> params = as_variables({"dense": [np.zeros((2, 3)), np.zeros(3)], "heads": 12})
+    >>> params["dense"][1].name, params["heads"]
+    ('dense.1', 12)
+    """
+    dtype = as_float_dtype(dtype)
+    made: dict[int, AutoCastVariable] = {}
+    for path, leaf in _nest.leaves_with_paths(nest):
+        if id(leaf) in made or isinstance(leaf, AutoCastVariable):
+            continue
+        if isinstance(leaf, np.ndarray) and is_float(leaf):
+            made[id(leaf)] = create_autocast_variable(Variable(leaf, dtype=dtype, name=path))
+        elif isinstance(leaf, Variable) and is_floating(leaf.dtype):
+            made[id(leaf)] = create_autocast_variable(leaf)
+    return _nest.map_leaves(lambda leaf: made.get(id(leaf), leaf), nest)

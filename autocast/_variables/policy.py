@@ -1,0 +1,93 @@
+"""`Policy`: the dtype to compute in and the dtype to store in, under one name."""
+
+import dataclasses
+from typing import Any
+
+from autocast._numerics.casting import cast
+from autocast._numerics.formats import FLOAT32, DType, as_dtype, is_floating
+from autocast._variables.scope import enable_auto_cast_variables
+from autocast._variables.values import storable_dtype
+
+_MIXED = {"mixed_float16": "float16", "mixed_bfloat16": "bfloat16"}
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Policy:
+    """A compute dtype and a variable dtype.
+
+    ``"mixed_float16"`` and ``"mixed_bfloat16"`` compute in that dtype with float32 variables. The
+    name of a dtype gives that dtype for both. Policies are immutable, and equal if their names are.
+
+    >>> policy = Policy("mixed_bfloat16")
+    >>> policy.compute_dtype, policy.variable_dtype
+    (dtype(bfloat16), dtype('float32'))
+    """
+
+    __module__ = "autocast"
+
+    name: str
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str):
+            raise TypeError(
+                f"a Policy takes a name, got {self.name!r}: pass a string such as 'mixed_float16' "
+                "or 'float32'"
+            )
+        name = self.name.lower()
+        if name not in _MIXED:
+            try:
+                name = storable_dtype(self.name).name
+            except (TypeError, ValueError) as error:
+                raise ValueError(
+                    f"{self.name!r} is not a policy: expected 'mixed_float16', 'mixed_bfloat16' or "
+                    f"the name of a dtype ({error})"
+                ) from None
+        object.__setattr__(self, "name", name)
+
+    @property
+    def compute_dtype(self) -> DType:
+        return as_dtype(_MIXED.get(self.name, self.name))
+
+    @property
+    def variable_dtype(self) -> DType:
+        return FLOAT32 if self.name in _MIXED else self.compute_dtype
+
+    def cast_to_compute(self, nest: Any) -> Any:
+        """Return `nest` with its floats cast to the compute dtype, if that is a float."""
+        return cast(nest, self.compute_dtype) if is_floating(self.compute_dtype) else nest
+
+    def scope(self) -> enable_auto_cast_variables:
+        """Return a scope in which AutoCastVariables read as the compute dtype."""
+        return enable_auto_cast_variables(self.compute_dtype)
+
+    def get_config(self) -> dict[str, str]:
+        return {"name": self.name}
+
+    @classmethod
+    def from_config(cls, config: dict[str, str]) -> "Policy":
+        return cls(**config)
+
+    def __repr__(self) -> str:
+        return f'<Policy "{self.name}">'
+
+
+_DEFAULT = Policy("float32")
+_global_policy = _DEFAULT
+
+
+def global_policy() -> Policy:
+    """Return the policy that all threads share; at first, float32."""
+    return _global_policy
+
+
+def set_global_policy(policy: Policy | str | None) -> None:
+    """Set the policy that `global_policy` returns; None restores float32. This opens no scope."""
+    global _global_policy
+    if not isinstance(policy, Policy):
+        policy = _DEFAULT if policy is None else Policy(policy)
+    if not is_floating(policy.compute_dtype):
+        raise ValueError(
+            f"the global policy must be floating-point, got {policy.name!r}: use one such as "
+            "'float32' or 'mixed_bfloat16'"
+        )
+    _global_policy = policy

@@ -1,0 +1,143 @@
+"""A master array that threads share: snapshots, cached casts and atomic writes."""
+
+import contextlib
+import os
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from autocast._numerics.array import wrap
+from autocast._numerics.formats import DType, NDArray
+from autocast._numerics.rounding import convert, report_overflow
+
+WHOLE = object()
+
+_view = np.ndarray.view
+
+
+class _Cast(NamedTuple):
+    dtype: DType
+    array: NDArray
+    overflowed: bool
+
+
+def _freeze(array: NDArray) -> tuple[NDArray, "weakref.ref[NDArray]"]:
+    """Return a view that cannot be made writeable, and a reference that dies with its last view."""
+    memory = array.reshape(-1).view(np.uint8).data.toreadonly()
+    root = np.frombuffer(memory, array.dtype)  # NumPy makes this the base of all further views
+    return wrap(root.reshape(array.shape)), weakref.ref(root)
+
+
+class Storage:
+    """Owns a master array.
+
+    A whole read shares the master's memory. So that it never changes, a write replaces the master,
+    or, if it is partial, goes in place only when no such read is still alive.
+
+    Cached reads take no lock: each fetches one attribute, and a write clears those first.
+    """
+
+    __slots__ = ("__weakref__", "_casts", "_lent", "_lock", "_master", "_snapshot")
+
+    def __init__(self, master: NDArray) -> None:
+        self._master = np.asarray(master, order="C")
+        self._snapshot: NDArray | None = None
+        self._lent: weakref.ref[NDArray] | None = None
+        self._casts: tuple[_Cast, ...] = ()  # the latest first
+        self._lock = threading.RLock()  # a warning's handler may read the variable
+        _ALL.add(self)
+
+    @property
+    def dtype(self) -> DType:
+        return self._master.dtype
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._master.shape
+
+    def read(self, dtype: DType | None) -> NDArray:
+        """Return a read-only snapshot in `dtype`, or with None in the master's own."""
+        casts = self._casts
+        if casts and casts[0].dtype is dtype:
+            cast = casts[0]
+        elif dtype is None or dtype == self._master.dtype:
+            snapshot = self._snapshot
+            return _view(self._lend() if snapshot is None else snapshot)
+        else:
+            cast = self._cast(dtype)
+        if cast.overflowed:  # on every read, so that the cache cannot be told from a fresh cast
+            report_overflow()
+        return _view(cast.array)  # of the reader's own, who may set its shape
+
+    def _lend(self) -> NDArray:
+        with self._lock:
+            if self._snapshot is None:
+                self._snapshot, self._lent = _freeze(self._master)
+            return self._snapshot
+
+    def _cast(self, dtype: DType) -> _Cast:
+        with self._lock:
+            found = next((cast for cast in self._casts if cast.dtype == dtype), None)
+            self._casts = tuple(cast for cast in self._casts if cast is not found)[:1]
+            if found is None:
+                array, overflowed = convert(self._master, dtype)
+                found = _Cast(dtype, _freeze(array)[0], overflowed)
+            self._casts = (found, *self._casts)
+            return found
+
+    def select(self, pick: Callable[[NDArray], Any], dtype: DType | None) -> Any:
+        """Return a copy of ``pick(master)`` in `dtype`. Only what is picked is cast."""
+        with self._lock:
+            picked = pick(self._master)
+            if dtype is None or dtype == picked.dtype:
+                is_view = isinstance(picked, np.ndarray) and np.may_share_memory(
+                    picked, self._master
+                )
+                return wrap(picked.copy() if is_view else picked)
+            array, overflowed = convert(np.asarray(picked), dtype)
+        if overflowed:
+            report_overflow()
+        return wrap(array if isinstance(picked, np.ndarray) else array[()])
+
+    def _write(self, key: Any, values: NDArray) -> None:
+        self._casts, self._snapshot = (), None
+        if key is WHOLE:
+            self._master, self._lent = np.asarray(values, order="C"), None
+            return
+        if self._lent is not None and self._lent() is not None:
+            self._master, self._lent = self._master.copy(), None
+        self._master[key] = values  # NumPy checks the key and the shapes before it writes
+
+    def clear_cache(self) -> None:
+        with self._lock:
+            self._casts = ()
+
+
+def commit(change: Callable[[NDArray], tuple[Any, NDArray]], *storages: Storage) -> None:
+    """Write to all of `storages`, which have one shape and dtype, in one step, or to none.
+
+    ``change(master)`` returns a key and values of the master's dtype to put there. With the key
+    `WHOLE`, they are a new array that becomes the master.
+    """
+    with contextlib.ExitStack() as locks:
+        for storage in sorted(storages, key=id):
+            locks.enter_context(storage._lock)
+        writes = [change(storage._master) for storage in storages]
+        for storage, (key, values) in zip(storages, writes, strict=True):
+            storage._write(key, values)
+
+
+_ALL: "weakref.WeakSet[Storage]" = weakref.WeakSet()
+
+
+def _renew_locks() -> None:
+    """Free a forked child of locks held by threads that it does not have."""
+    for storage in _ALL:
+        storage._lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_locks)

@@ -1,0 +1,143 @@
+"""Turns what a user passes into values that a variable can hold."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from autocast import _nest
+from autocast._numerics.array import Array, wrap
+from autocast._numerics.formats import (
+    FLOAT32,
+    FLOAT64,
+    FORMATS,
+    NARROW,
+    DType,
+    NDArray,
+    as_dtype,
+    as_float_dtype,
+    holds,
+)
+from autocast._numerics.operands import refuse_masked
+from autocast._numerics.promotion import as_array
+from autocast._numerics.rounding import round_to
+from autocast._numerics.state import read
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class IndexedSlices:
+    """Some rows of a larger array: ``values[i]`` belongs to row ``indices[i]``.
+
+    This is what a variable's ``scatter_*`` methods take. A row may be named more than once.
+    """
+
+    __module__ = "autocast"
+
+    values: Any
+    indices: Any
+
+
+def storable_dtype(dtype: Any) -> DType:
+    found = as_dtype(dtype)
+    if found.type in FORMATS:
+        return as_float_dtype(found)
+    if found.kind not in "biuc":
+        raise TypeError(
+            f"a variable holds numbers or booleans, not {found}: convert the value first"
+        )
+    return found
+
+
+def _numbers(value: Any, purpose: str) -> tuple[NDArray, list[Any]]:
+    """Return `value` as an array of numbers, and its leaves."""
+    value = _nest.map_leaves(read, value) if isinstance(value, list | tuple) else read(value)
+    leaves = _nest.leaves(value)
+    for leaf in leaves:
+        refuse_masked(leaf)
+    array = as_array(value)
+    if array.dtype.hasobject and all(isinstance(x, int | float) for x in array.flat):
+        array = array.astype(FLOAT64)  # integers beyond 64 bits
+    if array.dtype.type not in FORMATS and array.dtype.kind not in "biuc":
+        raise TypeError(f"{purpose} must be numbers, got {value!r:.80}: pass an array or a number")
+    return array, leaves
+
+
+def _is_python(leaves: list[Any]) -> bool:
+    return not any(hasattr(leaf, "dtype") or hasattr(leaf, "__array__") for leaf in leaves)
+
+
+def _in_dtype(array: NDArray, leaves: list[Any], dtype: DType, purpose: str) -> NDArray:
+    """Convert, and refuse whatever would lose more than a float's last digits."""
+    if array.dtype.kind == "c" and dtype.kind != "c":
+        raise TypeError(
+            f"{purpose} must be real, got {array.dtype}: take its real part if you mean to"
+        )
+    if dtype.type in FORMATS:
+        return round_to(array if array.dtype.type in FORMATS else array.astype(FLOAT64), dtype)
+    array = round_to(array, FLOAT64) if array.dtype.type in FORMATS else array
+    if dtype.kind == "c" or np.can_cast(array.dtype, dtype):
+        return array.astype(dtype, copy=False)
+    if any(type(leaf) is float for leaf in leaves):
+        raise TypeError(f"{purpose} must be {dtype}, got a Python float: pass integers")
+    with np.errstate(invalid="ignore"):
+        converted = array.astype(dtype)
+    if (changed := converted != array).any():
+        raise ValueError(
+            f"{purpose} must fit {dtype}, but has {array[changed][0]}: round or clip it first"
+        )
+    return converted
+
+
+def initial_array(value: Any, dtype: Any, purpose: str) -> NDArray:
+    """Return `value` in `dtype`, or in its own: for Python's numbers, float32 or int32."""
+    array, leaves = _numbers(value, purpose)
+    if dtype is None:
+        dtype = array.dtype
+        if _is_python(leaves) and dtype.kind == "f":
+            dtype = FLOAT32
+        elif _is_python(leaves) and dtype.kind == "i" and (array.astype(np.int32) == array).all():
+            dtype = np.int32
+    return _in_dtype(array, leaves, storable_dtype(dtype), purpose)
+
+
+def replacement(value: Any, dtype: DType, name: str) -> NDArray:
+    """Return what replaces values of the variable `name`, in its `dtype`."""
+    purpose = f"a value for {dtype} variable {name!r}"
+    array, leaves = _numbers(value, purpose)
+    for leaf in leaves if dtype.type in FORMATS else ():
+        if isinstance(leaf, Array) and leaf.dtype.type in NARROW and not holds(leaf.dtype, dtype):
+            raise ValueError(
+                f"cannot assign a {leaf.dtype.name} value to {dtype} variable {name!r}: it was "
+                "computed in reduced precision and would round the master. Use assign_add or "
+                "scatter_add for an update, or convert it on purpose with "
+                f'autocast.cast(value, "{dtype}").'
+            )
+    return _in_dtype(array, leaves, dtype, purpose)
+
+
+def operand(value: Any, dtype: DType, name: str) -> NDArray:
+    """Return what is combined with values of the variable `name`, in the dtype to do that in."""
+    purpose = f"an update of {dtype} variable {name!r}"
+    return _in_dtype(*_numbers(value, purpose), FLOAT32 if dtype.type in NARROW else dtype, purpose)
+
+
+def convert_to_array(x: Any, dtype: Any = None) -> NDArray:
+    """Return `x` as an array, never changing the dtype that it reads as.
+
+    A variable gives what it reads as now. Python's numbers and lists of them have no dtype of their
+    own: they take `dtype`, or else float32 or int32.
+
+    Raises
+    ------
+    ValueError
+        If `dtype` is given, and is not the one that `x` reads as.
+    """
+    array, leaves = _numbers(x, "the value to convert")
+    if _is_python(leaves):
+        array = initial_array(x, dtype, "the value to convert")
+    elif dtype is not None and as_dtype(dtype) != as_dtype(array.dtype):
+        raise ValueError(
+            f"asked for {as_dtype(dtype)}, but the value reads as {array.dtype}: leave dtype out, "
+            "or change it on purpose with autocast.cast"
+        )
+    return wrap(array)  # type: ignore[no-any-return]

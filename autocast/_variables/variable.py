@@ -1,0 +1,351 @@
+"""`Variable`: a named array that is read in snapshots and changed only by its own methods."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+
+from autocast._numerics.formats import DType, NDArray
+from autocast._variables import updates, values
+from autocast._variables.array_like import read_key
+from autocast._variables.storage import Storage, commit
+from autocast._variables.updates import split_coordinates
+from autocast._variables.values import IndexedSlices
+from autocast._variables.views import Viewable
+
+V = TypeVar("V", bound="Variable")
+
+_SYNCHRONIZATIONS = ("auto", "none", "on_write", "on_read")
+_AGGREGATIONS = ("none", "sum", "mean", "only_first_replica")
+
+
+def _option(name: str, value: Any, choices: tuple[str, ...]) -> str:
+    if not isinstance(value, str) or value.lower() not in choices:
+        raise ValueError(f"{name} must be one of {choices}, got {value!r}")
+    return value.lower()
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Reference:
+    """A hashable key that stands for one variable object."""
+
+    _variable: "Variable"
+
+    def deref(self) -> "Variable":
+        return self._variable
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Reference) and self._variable is other._variable
+
+    def __hash__(self) -> int:
+        return id(self._variable)
+
+
+def _in_place(ufunc: np.ufunc) -> Callable[[V, Any], V]:
+    def method(self: V, other: Any) -> V:
+        operand = self._values(ufunc, other)
+        fits = operand.ndim <= self.ndim and all(
+            n in (1, own) for n, own in zip(operand.shape[::-1], self.shape[::-1], strict=False)
+        )
+        if not fits and ufunc is not np.matmul:
+            raise ValueError(
+                f"cannot update variable {self.name!r} of shape {self.shape} with a value of shape "
+                f"{operand.shape}: it must broadcast to the variable's shape"
+            )
+        self._apply(updates.Update(ufunc, operand))
+        return self
+
+    return method
+
+
+def _scatter_rows(ufunc: np.ufunc | None, verb: str) -> Callable[[V, IndexedSlices], V]:
+    def method(self: V, sparse_delta: IndexedSlices) -> V:
+        rows = updates.as_indices(_checked(sparse_delta).indices)
+        return self._scatter(ufunc, sparse_delta.values, (rows,), broadcast_scalar=True)
+
+    method.__doc__ = f"{verb} the rows that `sparse_delta` names, once for each mention, in order."
+    return method
+
+
+def _scatter_nd(ufunc: np.ufunc | None, verb: str) -> Callable[[V, Any, Any], V]:
+    def method(self: V, indices: Any, updates: Any) -> V:
+        return self._scatter(ufunc, updates, split_coordinates(indices), broadcast_scalar=False)
+
+    method.__doc__ = f"{verb} the slices whose coordinates are the last axis of `indices`."
+    return method
+
+
+def _checked(sparse_delta: Any) -> IndexedSlices:
+    if not isinstance(sparse_delta, IndexedSlices):
+        raise TypeError(
+            f"expected IndexedSlices, got {type(sparse_delta).__name__}: pass "
+            "autocast.IndexedSlices(values, indices)"
+        )
+    return sparse_delta
+
+
+class Variable(Viewable):
+    """A named array of fixed shape and dtype, which threads can share.
+
+    In operators, NumPy calls, ndarray methods and indexing, a variable acts as its `read_value()`.
+    It changes only through ``assign*``, ``scatter_*``, ``v[i] = x`` and ``v += x`` with its kin.
+    Each write is atomic, happens in the variable's own dtype, and changes nothing if it fails.
+
+    Parameters
+    ----------
+    initial_value
+        An array or numbers, which are copied, or a function that returns them.
+    dtype
+        By default an array's own, float32 for Python floats and int32 for Python integers.
+    name
+        For messages and reports.
+    trainable
+        True by default, unless `synchronization` is ``"on_read"``.
+    constraint
+        A function for an optimizer to apply after each update. Writes ignore it.
+    synchronization, aggregation
+        How the copies of a distributed variable are kept in step. A plain one only records them.
+
+    Examples
+    --------
+    >>> v = Variable([1.0, 2.0], name="v")
+    >>> v.assign_add([0.5, 0.5]) * 2
+    array([3., 5.], dtype=float32)
+    """
+
+    __module__ = "autocast"
+
+    def __init__(
+        self,
+        initial_value: Any = None,
+        *,
+        dtype: Any = None,
+        name: str | None = None,
+        trainable: bool | None = None,
+        constraint: Callable[..., Any] | None = None,
+        synchronization: str = "auto",
+        aggregation: str = "none",
+    ) -> None:
+        if initial_value is None:
+            raise ValueError("a Variable needs an initial value: pass an array or a number")
+        if not isinstance(name, str | None):
+            raise TypeError(f"name must be a string or None, got {name!r}")
+        if constraint is not None and not callable(constraint):
+            raise ValueError(f"constraint must be a function or None, got {constraint!r}")
+        self._name = name or "Variable"
+        self._constraint = constraint
+        self._synchronization = _option("synchronization", synchronization, _SYNCHRONIZATIONS)
+        self._aggregation = _option("aggregation", aggregation, _AGGREGATIONS)
+        self._trainable = (
+            self._synchronization != "on_read" if trainable is None else bool(trainable)
+        )
+        value = initial_value() if callable(initial_value) else initial_value
+        master = values.initial_array(value, dtype, f"the initial value of {self._name!r}")
+        self._storage = Storage(master.copy())
+
+    # All reads and writes rest on these four, which other kinds of variable override.
+
+    def _source(self) -> Storage:
+        """Return the storage that a read comes from now."""
+        return self._storage
+
+    def _read_dtype(self) -> DType | None:
+        """Return the dtype that reads are cast to now, if any."""
+        return None
+
+    def _apply(self, update: updates.Update) -> None:
+        commit(update.change, self._storage)
+
+    def clear_cache(self) -> None:
+        """Free the cached casts. The next read in a scope makes its cast again."""
+        self._storage.clear_cache()
+
+    # Description
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    @property
+    def trainable(self) -> bool:
+        return self._trainable
+
+    @property
+    def constraint(self) -> Callable[..., Any] | None:
+        return self._constraint
+
+    @property
+    def synchronization(self) -> str:
+        return self._synchronization
+
+    @property
+    def aggregation(self) -> str:
+        return self._aggregation
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._storage.shape
+
+    @property
+    def dtype(self) -> DType:
+        """The dtype of the master, in any scope."""
+        return self._storage.dtype
+
+    @property
+    def true_dtype(self) -> DType:
+        """Keras's other name for `dtype`."""
+        return self.dtype
+
+    @property
+    def cast_dtype(self) -> DType:
+        """The dtype that the variable reads as now."""
+        dtype = self._read_dtype()
+        return self.dtype if dtype is None else dtype
+
+    def get_shape(self) -> tuple[int, ...]:
+        return self.shape
+
+    def set_shape(self, shape: Any) -> None:
+        """Check that the variable has `shape`, in which None matches anything."""
+        if shape is not None and (
+            len(shape) != self.ndim
+            or any(n not in (None, own) for n, own in zip(shape, self.shape, strict=True))
+        ):
+            raise ValueError(
+                f"variable {self.name!r} has shape {self.shape}, not {tuple(shape)}, and cannot "
+                "change it: use reshape for a view in another shape"
+            )
+
+    def ref(self) -> Reference:
+        """Return a key for dicts and sets, since variables compare elementwise and have no hash."""
+        return Reference(self)
+
+    experimental_ref = ref
+
+    # Reading
+
+    def read_value(self) -> NDArray:
+        """Return the value as a read-only array, which no later write changes."""
+        return self._source().read(None)
+
+    def _master(self) -> Storage:
+        """Return `_source`, or what stands for it if a subclass has its own way to read."""
+        if type(self).read_value is Variable.read_value:
+            return self._source()
+        return Storage(self.read_value())
+
+    def _select(self, pick: Callable[[NDArray], Any]) -> Any:
+        return self._master().select(pick, self._read_dtype())
+
+    def value(self) -> NDArray:
+        """The same as `read_value`."""
+        return self.read_value()
+
+    def numpy(self) -> NDArray:
+        """Return a writeable copy of the master, whatever the scope."""
+        return self._master().select(lambda master: master, None)  # type: ignore[no-any-return]
+
+    def sparse_read(self, indices: Any) -> Any:
+        """Return a copy of the rows at `indices`. Only those are cast."""
+        return self[updates.check_coordinates((updates.as_indices(indices),), self.shape)]
+
+    def gather_nd(self, indices: Any) -> Any:
+        """Return a copy of the slices whose coordinates are the last axis of `indices`."""
+        return self[updates.check_coordinates(split_coordinates(indices), self.shape)]
+
+    # Writing
+
+    def _values(self, ufunc: np.ufunc | None, value: Any) -> NDArray:
+        return (values.operand if ufunc else values.replacement)(value, self.dtype, self.name)
+
+    def _assign(self: V, ufunc: np.ufunc | None, value: Any, read_value: bool) -> V | None:
+        array = self._values(ufunc, value)
+        if array.shape != self.shape:
+            raise ValueError(
+                f"variable {self.name!r} has shape {self.shape}, but the value has shape "
+                f"{array.shape}: reshape it, or broadcast with v[...] = x or v += x"
+            )
+        self._apply(updates.Update(ufunc, array))
+        return self if read_value else None
+
+    def _scatter(
+        self: V,
+        ufunc: np.ufunc | None,
+        value: Any,
+        coordinates: tuple[NDArray, ...],
+        broadcast_scalar: bool,
+    ) -> V:
+        array = self._values(ufunc, value)
+        self._apply(updates.scatter(ufunc, array, coordinates, self.shape, broadcast_scalar))
+        return self
+
+    def assign(self: V, value: Any, *, read_value: bool = True) -> V | Any:
+        """Replace the master with `value`, of the same shape.
+
+        Returns the variable, or None if `read_value` is false. An `Array` that is narrower than the
+        master is a ValueError, because ``v.assign(v + 1)`` in a scope would round the master.
+        """
+        return self._assign(None, value, read_value)
+
+    def assign_add(self: V, delta: Any, *, read_value: bool = True) -> V | Any:
+        """Add `delta`, of the same shape, to the master. A narrow delta is widened."""
+        return self._assign(np.add, delta, read_value)
+
+    def assign_sub(self: V, delta: Any, *, read_value: bool = True) -> V | Any:
+        """Subtract `delta`, of the same shape, from the master. A narrow delta is widened."""
+        return self._assign(np.subtract, delta, read_value)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self._apply(updates.ItemUpdate(None, self._values(None, value), read_key(key)))
+
+    def batch_scatter_update(self: V, sparse_delta: IndexedSlices) -> V:
+        """Set ``v[b, indices[b, i]] = values[b, i]``, for any number of leading axes ``b``."""
+        coordinates = updates.batch_coordinates(_checked(sparse_delta).indices, self.shape)
+        return self._scatter(None, sparse_delta.values, coordinates, broadcast_scalar=False)
+
+    scatter_update = _scatter_rows(None, "Replace")
+    scatter_add = _scatter_rows(np.add, "Add to")
+    scatter_sub = _scatter_rows(np.subtract, "Subtract from")
+    scatter_mul = _scatter_rows(np.multiply, "Multiply")
+    scatter_div = _scatter_rows(np.divide, "Divide")
+    scatter_max = _scatter_rows(np.fmax, "Raise")
+    scatter_min = _scatter_rows(np.fmin, "Lower")
+
+    scatter_nd_update = _scatter_nd(None, "Replace")
+    scatter_nd_add = _scatter_nd(np.add, "Add to")
+    scatter_nd_sub = _scatter_nd(np.subtract, "Subtract from")
+    scatter_nd_max = _scatter_nd(np.fmax, "Raise")
+    scatter_nd_min = _scatter_nd(np.fmin, "Lower")
+
+    __iadd__, __isub__ = _in_place(np.add), _in_place(np.subtract)
+    __imul__, __itruediv__ = _in_place(np.multiply), _in_place(np.divide)
+    __ifloordiv__, __imod__ = _in_place(np.floor_divide), _in_place(np.remainder)
+    __ipow__, __imatmul__ = _in_place(np.power), _in_place(np.matmul)
+    __iand__, __ior__ = _in_place(np.bitwise_and), _in_place(np.bitwise_or)
+    __ilshift__, __irshift__ = _in_place(np.left_shift), _in_place(np.right_shift)
+    __ixor__ = _in_place(np.bitwise_xor)
+
+    # Copying and printing
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = vars(self).copy()
+        if "_storage" in state:
+            state["_storage"] = np.asarray(self._storage.read(None))
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "_storage" in state:
+            self._storage = Storage(state["_storage"].copy())
+
+    def _describe(self, detail: str, show_scalar: Callable[[Any], str]) -> str:
+        with np.errstate(over="ignore"):
+            value = np.asarray(self[...])
+        text = repr(value) if value.ndim else show_scalar(value[()])
+        text = f"\n{text}" if "\n" in text else text
+        kind = type(self).__name__
+        return f"<{kind} {self.name!r} shape={self.shape} dtype={self.dtype}{detail}, numpy={text}>"
+
+    def __repr__(self) -> str:
+        return self._describe("", str)

@@ -1,0 +1,115 @@
+"""`AutoCastVariable`."""
+
+import copy
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from autocast._numerics.formats import FORMATS, DType, NDArray
+from autocast._numerics.state import SCOPE
+from autocast._variables.storage import Storage
+from autocast._variables.variable import Variable
+
+
+class AutoCastVariable(Variable):
+    """Wraps a floating-point variable, and reads it in the dtype of the current scope.
+
+    Only reads differ from the wrapped variable's. Writes go to it, in its own dtype, and so does
+    every attribute that this class does not define. `create_autocast_variable` is the way to make
+    one, since it also keeps the class of a distributed variable.
+
+    >>> from autocast import enable_auto_cast_variables
+    >>> v = AutoCastVariable(Variable(1.0))
+    >>> with enable_auto_cast_variables("float16"):
+    ...     v += 2**-12
+    ...     print(v.read_value(), v.numpy())
+    1.0 1.0002441
+    """
+
+    __module__ = "autocast"
+    _variable: Variable
+
+    def __init__(self, variable: Variable) -> None:
+        if not isinstance(variable, Variable):
+            raise ValueError(
+                f"expected a Variable to wrap, got {type(variable).__name__}: wrap "
+                "autocast.Variable(array), or use autocast.as_variables on arrays"
+            )
+        if variable.dtype.type not in FORMATS:
+            raise ValueError(
+                f"expected a floating-point variable, but {variable.name!r} is {variable.dtype}: "
+                "use it as it is, since only floats are cast"
+            )
+        vars(self)["_variable"] = unwrap(variable)
+
+    def _read_dtype(self) -> DType | None:
+        return SCOPE.get().dtype
+
+    def _master(self) -> Storage:
+        return self._variable._master()
+
+    def read_value(self) -> NDArray:
+        """Return the master cast to the scope's dtype, as a read-only array that never changes."""
+        return self._variable._master().read(SCOPE.get().dtype)
+
+    def __getattr__(self, name: str) -> Any:
+        # `_variable` is missing while a copy is being built. Protocols are not to be borrowed.
+        if name == "_variable" or (name.startswith("__") and name.endswith("__")):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return getattr(self._variable, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not name.startswith("__") and hasattr(vars(self).get("_variable"), name):
+            setattr(self._variable, name, value)
+        else:
+            object.__setattr__(self, name, value)
+
+    def __dir__(self) -> list[str]:
+        return sorted({*object.__dir__(self), *dir(self._variable)})
+
+    def __copy__(self) -> "AutoCastVariable":
+        duplicate = object.__new__(type(self))
+        vars(duplicate).update(vars(self), _variable=copy.copy(self._variable))
+        return duplicate
+
+    def __repr__(self) -> str:
+        return self._describe(f" dtype_to_cast_to={self.cast_dtype}", repr)
+
+
+def unwrap(variable: Variable) -> Variable:
+    return variable._variable if isinstance(variable, AutoCastVariable) else variable
+
+
+class Delegated:
+    """An attribute of a wrapper that is the wrapped variable's attribute of the same name."""
+
+    def __init__(self, name: str, wrapped_class: type[Variable]) -> None:
+        self._name, self._wrapped_class = name, wrapped_class
+
+    def __get__(self, wrapper: AutoCastVariable | None, owner: type | None = None) -> Any:
+        return getattr(self._wrapped_class if wrapper is None else wrapper._variable, self._name)
+
+
+def _delegated_write(name: str) -> Callable[..., Any]:
+    @functools.wraps(getattr(Variable, name))
+    def write(self: AutoCastVariable, /, *args: Any, **kwargs: Any) -> Any:
+        result = getattr(self._variable, name)(*args, **kwargs)
+        return self if isinstance(result, Variable) else result
+
+    return write
+
+
+# These go to the wrapped variable's own members, so that a subclass's overrides apply.
+_DESCRIPTIONS = "name trainable constraint synchronization aggregation shape dtype device"
+_UNCAST_METHODS = "numpy clear_cache _source _apply"
+_WRITES = """
+    assign assign_add assign_sub __setitem__ batch_scatter_update
+    scatter_update scatter_add scatter_sub scatter_mul scatter_div scatter_max scatter_min
+    scatter_nd_update scatter_nd_add scatter_nd_sub scatter_nd_max scatter_nd_min
+    __iadd__ __isub__ __imul__ __itruediv__ __ifloordiv__ __imod__ __ipow__ __imatmul__
+"""
+
+for _name in f"{_DESCRIPTIONS} {_UNCAST_METHODS}".split():
+    setattr(AutoCastVariable, _name, Delegated(_name, Variable))
+for _name in _WRITES.split():
+    setattr(AutoCastVariable, _name, _delegated_write(_name))

@@ -1,0 +1,1 @@
+"""Speed and memory, beside NumPy and, where installed, torch and JAX: ``python -m benchmarks``."""

@@ -1,0 +1,66 @@
+"""Peak memory as the operating system sees it, each case in a process of its own. Linux only."""
+
+import multiprocessing
+import re
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import numpy as np
+
+import autocast
+
+SHAPE, TENSORS = (4096, 4096), 8
+TENSOR_BYTES = 4 * 4096 * 4096
+
+
+def _peak():
+    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def _growth(work):
+    Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
+    before = _peak()
+    work()
+    return _peak() - before
+
+
+def masters(dtype, path):
+    def work():
+        variables = [autocast.as_variables(np.broadcast_to(1.0, SHAPE)) for _ in range(TENSORS)]
+        with autocast.enable_auto_cast_variables(dtype):
+            return [variable.read_value() for variable in variables]
+
+    return _growth(work) / TENSORS
+
+
+def load(dtype, path):
+    return _growth(lambda: autocast.load(path, dtype=dtype)) / TENSORS
+
+
+def elementwise(dtype, path):
+    w = autocast.cast(np.ones(SHAPE), dtype)
+    return _growth(lambda: w + w)
+
+
+def thin_product(dtype, path):
+    w = autocast.cast(np.ones(SHAPE), dtype)
+    return _growth(lambda: (w[:8] @ w, w[:1] @ w.T))
+
+
+CASES = {
+    "masters and one cached cast": (masters, "1.5"),
+    f"load(dtype=...) of {TENSORS} tensors": (load, f"0.5, and one tensor: {0.5 + 1 / TENSORS}"),
+    "w + w": (elementwise, "the result, 0.5, and no float32 copy"),
+    "thin products with w and w.T": (thin_product, "no float32 copy"),
+}
+
+
+def measure(dtype):
+    """Yield each case's name, its peak in units of the float32 size, and its bound."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "weights.safetensors")
+        autocast.save(path, [np.ones(SHAPE, np.float32)] * TENSORS)
+        for name, (case, bound) in CASES.items():
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+                yield name, process.submit(case, dtype, path).result() / TENSOR_BYTES, bound

@@ -1,0 +1,24 @@
+"""Builds the C extension. Everything else about the package is in pyproject.toml."""
+
+from glob import glob
+
+import numpy
+from setuptools import Extension, setup
+
+SOURCES = "autocast/_numerics/csrc"
+
+setup(
+    ext_modules=[
+        Extension(
+            "autocast._numerics._native",
+            sources=sorted(glob(f"{SOURCES}/*.c")),
+            depends=sorted(glob(f"{SOURCES}/*.h")),
+            include_dirs=[numpy.get_include()],
+            libraries=["m"],
+            # No -march: the instruction set is chosen at run time.
+            extra_compile_args=["-std=gnu11", "-O3", "-pthread", "-fvisibility=hidden"],
+            extra_link_args=["-pthread"],
+            optional=True,  # without a compiler, the NumPy twins serve
+        )
+    ]
+)
