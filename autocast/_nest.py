@@ -21,7 +21,7 @@ def _rebuild(container: Any, children: list[Any]) -> Any:
         for key, child in zip(container, children, strict=True):
             rebuilt[key] = child
         return rebuilt
-    if hasattr(container, "_fields"):
+    if type(container) is not tuple and hasattr(container, "_fields"):
         return container._make(children)
     return type(container)(children)
 
@@ -46,7 +46,11 @@ def map_leaves(function: Callable[[Any], Any], nest: Any) -> Any:
     """Return a nest of the same shape and types, with `function` applied to each leaf."""
     if not isinstance(nest, CONTAINERS):
         return function(nest)
-    return _rebuild(nest, [map_leaves(function, child) for child in _children(nest)])
+    children = [
+        map_leaves(function, child) if isinstance(child, CONTAINERS) else function(child)
+        for child in _children(nest)
+    ]
+    return children if type(nest) is list else _rebuild(nest, children)
 
 
 def substitute(function: Callable[[Any], Any], nest: Any) -> Any:

@@ -81,7 +81,10 @@ def small_add(dtype):
 
 
 def table_row(dtype, rows):
-    table, work = normal(rows, 768), operator.itemgetter(17)
+    def work(table):
+        return table[17]
+
+    table = normal(rows, 768)
     sides = numpy_sides(dtype, [table], work)
     sides["autocast"] = functools.partial(work, autocast.as_variables(table))
     return Row(sides | peers.sides(dtype, [table], work, work))

@@ -3,7 +3,7 @@
     python examples/gpt2.py --dtype bfloat16
     python examples/gpt2.py --model distilbert/distilgpt2 --dtype float16 --prompt "Once upon"
 
-The model below knows nothing of autocast. `main` wraps its weights and opens a scope.
+The model below is plain NumPy. `main` wraps its weights and opens a scope.
 """
 
 import argparse
@@ -76,14 +76,15 @@ class GPT2:
             x = x + self.linear(h + "mlp.c_proj", inner)
         return self.norm("ln_f", x)
 
-    def logits(self, ids):
-        return self.hidden(ids, {}) @ self.output
+    def logits(self, hidden):
+        # They lie near -100, where bfloat16 counts in halves, so ask for them unrounded.
+        return np.matmul(hidden, self.output, dtype=np.float32)
 
     def generate(self, ids):
         """Yield the likeliest next token, again and again."""
         cache = {}
         while True:
-            ids = [int(np.argmax(self.hidden(ids, cache)[-1] @ self.output))]
+            ids = [int(np.argmax(self.logits(self.hidden(ids, cache)[-1])))]
             yield ids[0]
 
 
@@ -107,7 +108,7 @@ TEXT = (
 
 def perplexity(model, ids):
     # The model's output is measured in float64, so that the measure adds no error of its own.
-    logits = np.asarray(model.logits(ids[:-1]), np.float64)
+    logits = model.logits(model.hidden(ids[:-1], {})).astype(np.float64)
     logits -= logits.max(axis=-1, keepdims=True)
     chosen = logits[np.arange(len(logits)), ids[1:]]
     return float(np.exp(np.mean(np.log(np.exp(logits).sum(axis=-1)) - chosen)))

@@ -32,6 +32,7 @@ def pack_float4(array: NDArray) -> NDArray:
 
 
 def unpack_float4(packed: NDArray) -> NDArray:
-    codes = np.empty(2 * packed.size, np.uint8)
+    values = np.empty(2 * packed.size, FLOAT4)
+    codes = values.view(np.uint8)
     codes[::2], codes[1::2] = packed & 0xF, packed >> 4
-    return codes.view(FLOAT4)
+    return values

@@ -1,7 +1,7 @@
 """`Array`: the ndarray subclass that carries the rules."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, SupportsIndex
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from autocast._numerics.function_table import METHODS, respell
 from autocast._numerics.operands import NUMPY_VALUES, is_special
 from autocast._numerics.promotion import require_castable, storable
 from autocast._numerics.rounding import widen
-from autocast._numerics.state import SCOPE, Readable
+from autocast._numerics.state import SCOPE, Readable, read
 
 _view: Callable[..., Any] = np.ndarray.view
 _getitem: Callable[[Any, Any], Any] = np.ndarray.__getitem__
@@ -29,7 +29,12 @@ def wrap(value: Any) -> Any:
 
 
 def _wrap_results(results: Any, outs: Iterable[Any]) -> Any:
-    return _nest.map_leaves(lambda x: x if any(x is out for out in outs) else wrap(x), results)
+    if isinstance(results, _nest.CONTAINERS):
+        return _nest.map_leaves(lambda result: _wrap_results(result, outs), results)
+    for out in outs:
+        if results is out:
+            return out
+    return wrap(results)
 
 
 def _overrides(cls: type, hook: str) -> bool:
@@ -70,7 +75,8 @@ class Array(np.ndarray[Any, np.dtype[Any]]):
     ) -> Any:
         if len(types) > 1 and any(_overrides(cls, "__array_function__") for cls in types):
             return NotImplemented
-        args, kwargs = respell(func, args, kwargs)
+        # A variable gets here if NumPy took it for a sequence, and found Arrays in it.
+        args, kwargs = respell(func, tuple(map(read, args)), kwargs)
         outs = (kwargs.get("out"),)
         return _wrap_results(functions.apply(func, args, kwargs), outs)
 
@@ -132,9 +138,17 @@ class Array(np.ndarray[Any, np.dtype[Any]]):
     def compress(self, condition: Any, axis: Any = None, out: Any = None) -> Any:
         return np.compress(condition, self, axis, out)
 
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        # Unpickling a byte-swapped ml_dtypes array swaps that dtype for the whole process.
+        native_order = self if self.dtype.isnative else self.astype(self.dtype.type)
+        return np.ndarray.__reduce_ex__(native_order, protocol)
+
     def __repr__(self) -> str:
         text = "Array" + repr(np.asarray(self)).removeprefix("array")
         return text.replace(f"dtype=dtype({self.dtype.name})", f"dtype={self.dtype.name}")
+
+    def __str__(self) -> str:
+        return str(np.asarray(self))
 
     def __format__(self, spec: str) -> str:
         if not spec:

@@ -1,5 +1,7 @@
 """`cast`."""
 
+from __future__ import annotations  # so that np.random is not imported
+
 from typing import Any, Literal, overload
 
 import numpy as np

@@ -7,7 +7,8 @@ imported. One that is not listed is treated as `COMPUTE`.
 import enum
 import functools
 import inspect
-from collections import UserList, deque
+import sys
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -154,21 +155,33 @@ def parameters_of(function: Callable[..., Any]) -> tuple[str, ...]:
     return tuple(p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD)
 
 
+@functools.cache
 def implementation_of(function: Callable[..., Any]) -> Callable[..., Any]:
     """Return NumPy's own code for a function, which does not dispatch again."""
     return getattr(function, "__wrapped__", function)
 
 
+@functools.cache
+def _free_positions(function: Callable[..., Any]) -> int:
+    """Return how many arguments can be given by position before ``dtype`` or ``out``."""
+    names = parameters_of(function)
+    return min(
+        (names.index(name) for name in ("dtype", "out") if name in names), default=sys.maxsize
+    )
+
+
 def respell(
     function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """Respell a call: ``dtype`` and ``out`` as keywords, no ``out=None``, sequences as lists."""
-    args = tuple([list(arg) if isinstance(arg, (deque, UserList)) else arg for arg in args])
-    names = parameters_of(function)[: len(args)]
-    if "dtype" in names or "out" in names:
-        first = min(names.index(name) for name in ("dtype", "out") if name in names)
-        args, kwargs = args[:first], dict(zip(names[first:], args[first:], strict=True), **kwargs)
-    return args, {key: value for key, value in kwargs.items() if key != "out" or value is not None}
+    """Respell a call: ``dtype`` and ``out`` as keywords, no ``out=None``, a deque as a list."""
+    if args and type(args[0]) is deque:
+        args = (list(args[0]), *args[1:])
+    free, kwargs = _free_positions(function), dict(kwargs)
+    if len(args) > free:
+        kwargs.update(zip(parameters_of(function)[free:], args[free:], strict=False))
+    if kwargs.get("out") is None:
+        kwargs.pop("out", None)
+    return args[:free], kwargs
 
 
 def arguments_of(

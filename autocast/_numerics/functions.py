@@ -56,7 +56,7 @@ def _call_changed(function: Function, args: Args, kwargs: Kwargs, changes: Kwarg
 
 def _compute(function: Function, args: Args, kwargs: Kwargs) -> Any:
     out = kwargs.get("out")
-    operands = _nest.leaves([args, [value for key, value in kwargs.items() if key != "out"]])
+    operands = [*args, *(value for key, value in kwargs.items() if key != "out")]
     plan = Plan.make(function.__name__, operands, kwargs)
 
     def enter(value: Any) -> Any:
@@ -66,7 +66,7 @@ def _compute(function: Function, args: Args, kwargs: Kwargs) -> Any:
         return plan.enter(value)
 
     if "casting" in kwargs:
-        require_castable(promote(operands), out, kwargs["casting"])
+        plan.check_casting(out, kwargs["casting"])
     elif kwargs.get("dtype") is not None and function is np.einsum and plan.compute is not None:
         kwargs["casting"] = "same_kind"  # so that integers and numbers may enter
     if out is None:
@@ -137,6 +137,18 @@ def _in_dtype(part: Any, dtype: DType) -> Any:
     return plain(part) if is_narrow(part) and part.dtype == dtype and not is_special(part) else None
 
 
+def _concatenate(function: Function, args: Args, kwargs: Kwargs) -> Any:
+    """A short way for what decoding does in every layer: append to an array of the same dtype."""
+    parts = args[0] if args else None
+    if isinstance(parts, list | tuple) and "out" not in kwargs and "dtype" not in kwargs:
+        first = parts[0]
+        if is_narrow(first) and all(
+            type(x) is type(first) and x.dtype is first.dtype for x in parts
+        ):
+            return function([*map(plain, parts)], *args[1:], **kwargs)
+    return _join(function, args, kwargs)
+
+
 def _join(function: Function, args: Args, kwargs: Kwargs) -> Any:
     first, last = {"where": (1, 3), "append": (0, 2)}.get(function.__name__, (0, 1))
     before = [np.asarray(widen(condition), bool) for condition in args[:first]]
@@ -149,6 +161,13 @@ def _join(function: Function, args: Args, kwargs: Kwargs) -> Any:
     if function is np.where and dtype is None:  # only the condition is narrow
         return _inspect(function, args, kwargs)
     return _compute(function, (*before, *parts, *after), kwargs)
+
+
+def _windows(function: Function, args: Args, kwargs: Kwargs) -> Any:
+    """`sliding_window_view`, by way of integers: it cannot describe every float8 dtype."""
+    array = np.asarray(arguments_of(function, args, kwargs)["x"])
+    changes = {"x": array.view(f"u{array.itemsize}")}
+    return _call_changed(function, args, kwargs, changes).view(array.dtype)
 
 
 def _full_like(function: Function, args: Args, kwargs: Kwargs) -> Any:
@@ -194,7 +213,7 @@ def _nan_to_num(function: Function, args: Args, kwargs: Kwargs) -> Any:
             arguments[name] = default
     in_place = not arguments.pop("copy", True)
     result = storable(_inspect(function, (array,), arguments), array.dtype)
-    return Plan(None, None, "nan_to_num").deliver(result, array) if in_place else result
+    return Plan("nan_to_num").deliver(result, array) if in_place else result
 
 
 def _result_type(function: Function, args: Args, kwargs: Kwargs) -> Any:
@@ -236,8 +255,10 @@ _BY_KIND = {
 }
 _BY_FUNCTION: dict[Function, Callable[[Function, Args, Kwargs], Any]] = {
     np.common_type: _common_type,
+    np.concatenate: _concatenate,
     np.einsum: _einsum,
     np.full_like: _full_like,
+    np.lib.stride_tricks.sliding_window_view: _windows,
     np.mean: _mean,
     np.nan_to_num: _nan_to_num,
     np.result_type: _result_type,

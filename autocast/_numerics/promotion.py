@@ -55,24 +55,25 @@ def promote(operands: Iterable[Any]) -> DType | None:
 class Plan(NamedTuple):
     """How one operation is done. A dtype of None leaves the matter to NumPy."""
 
-    compute: DType | None
-    result: DType | None
     name: str
+    promoted: DType | None = None  # of the operands
+    compute: DType | None = None
+    result: DType | None = None  # None also where `out` alone decides
 
     @classmethod
-    def make(cls, name: str, operands: Iterable[Any], kwargs: dict[str, Any]) -> "Plan":
-        """Plan an operation. A narrow ``dtype`` in `kwargs` is replaced with a wide one."""
-        result = promote(operands)
+    def make(cls, name: str, operands: Any, kwargs: dict[str, Any]) -> "Plan":
+        """Plan for a nest of operands. A narrow ``dtype`` in `kwargs` is replaced by a wide one."""
+        promoted = result = promote(_nest.leaves(operands))
         compute = FLOAT32 if result is not None and result.type in NARROW else result
         if kwargs.get("dtype") is not None:
             result = np.dtype(kwargs["dtype"])
             if result.type in NARROW:
-                kwargs["dtype"] = compute if compute is not None else FLOAT64
+                kwargs["dtype"] = compute = FLOAT64 if compute is None else compute
             else:
                 compute, result = (result if result.type in FORMATS else None), None
         elif kwargs.get("out") is not None:
-            result = None  # the dtype of `out` is what is rounded to
-        return cls(compute, result, name)
+            result = None
+        return cls(name, promoted, compute, result)
 
     def enter(self, operand: Any) -> Any:
         """Return a float operand in the compute dtype, and any array as a plain one."""
@@ -91,8 +92,11 @@ class Plan(NamedTuple):
         if not is_float(out) or (self.result is None and out.dtype.type not in NARROW):
             return plain(out)
         require_writeable(out)
-        single = self.compute is FLOAT32 and out.itemsize <= 4
+        single = self.compute is not None and self.compute.itemsize <= 4 and out.itemsize <= 4
         return convert(out, FLOAT32 if single else FLOAT64)[0]
+
+    def check_casting(self, out: Any, casting: Any) -> None:
+        require_castable(self.promoted if self.result is None else self.result, out, casting)
 
     def deliver(self, value: Any, out: NDArray, where: Any = True) -> NDArray:
         """Round a result that was computed apart into `out`."""
@@ -145,7 +149,7 @@ def comparable(operand: Any, dtype: DType | None) -> Any:
         return widen(plain(operand))
     number = np.asarray(float(operand)) if isinstance(operand, int) else as_array(operand)
     if number.dtype.kind in "biu":
-        if isinstance(operand, np.ndarray) and operand.ndim:
+        if number.ndim:
             return number.astype(FLOAT32)
         number = number.astype(FLOAT64)
     if number.dtype.type not in FORMATS:

@@ -1,5 +1,7 @@
 """Conversions between float dtypes, on plain arrays."""
 
+from __future__ import annotations  # so that np.random is not imported
+
 import os
 import sys
 import warnings

@@ -14,11 +14,10 @@ from autocast._numerics.promotion import (
     Plan,
     as_array,
     comparable,
-    promote,
-    require_castable,
     require_writeable,
 )
 from autocast._numerics.rounding import round_to, widen
+from autocast._numerics.state import read
 from autocast._numerics.ufunc_table import Role, role_of
 
 _BLOCK = 1 << 15
@@ -26,19 +25,17 @@ _UNPLANNED = (Role.WIDE, Role.NOT_FOR_FLOATS)
 
 
 def _as_operand(value: Any) -> Any:
-    """Return `value` as something whose dtype, or lack of one, promotion can see."""
-    if isinstance(value, (*NUMPY_VALUES, int, float, complex)):
-        return value
-    if isinstance(value, list | tuple) and all(
-        isinstance(leaf, int | float) for leaf in _nest.leaves(value)
-    ):
-        return value
-    return as_array(value)
+    """Return `value` as something in which promotion can tell arrays from numbers."""
+    if isinstance(value, list | tuple):
+        return _nest.map_leaves(read, value)
+    return value if isinstance(value, (*NUMPY_VALUES, int, float, complex)) else np.asarray(value)
+
+
+def _unlisted(operand: Any) -> Any:
+    return as_array(operand) if isinstance(operand, list | tuple) else operand
 
 
 def _enter(operand: Any, plan: Plan, role: Role) -> Any:
-    if isinstance(operand, list | tuple):
-        operand = np.asarray(operand)
     integers = isinstance(operand, NUMPY_VALUES) and operand.dtype.kind in "biu"
     if integers and plan.compute is not None and role is not Role.SCALING:
         return operand.astype(plan.compute)
@@ -69,7 +66,9 @@ def _evaluate(
 ) -> tuple[Any, ...]:
     """Call `function` on operands that have entered, and round its results."""
     where = kwargs.get("where", True) if elementwise else True
-    results = function(*operands, out=tuple(map(plan.stand_in, outs)), **kwargs)
+    if where is not True or any(out is not None for out in outs):
+        kwargs = {**kwargs, "out": tuple(map(plan.stand_in, outs))}
+    results = function(*operands, **kwargs)
     rounded = []
     for result, out in zip(results if len(outs) > 1 else [results], outs, strict=True):
         if out is not None:
@@ -131,7 +130,7 @@ def _is_large(values: Sequence[Any]) -> bool:
 def _call(
     ufunc: np.ufunc, operands: list[Any], outs: Sequence[Any], plan: Plan, kwargs: dict[str, Any]
 ) -> tuple[Any, ...]:
-    role, promoted = role_of(ufunc), promote(operands)
+    role, promoted = role_of(ufunc), plan.promoted
     function: Callable[..., Any] = ufunc
     enter = functools.partial(_enter, plan=plan, role=role)
     direct = role is Role.PRODUCT and plan.compute == FLOAT32 and set(kwargs) <= {"dtype"}
@@ -163,14 +162,14 @@ def _at(ufunc: np.ufunc, target: Any, indices: Any, *others: Any) -> None:
     if isinstance(target, np.ndarray):
         require_writeable(target)  # ufunc.at does not look
     if not is_narrow(target):
-        ufunc.at(plain(target), indices, *(widen(plain(operand)) for operand in operands))
+        ufunc.at(plain(target), indices, *(widen(plain(_unlisted(x))) for x in operands))
         return
     plan = Plan.make(ufunc.__name__, [target, *operands], {})
     target = np.asarray(target)
     # Only the chosen places of this buffer are touched, so the rest costs no time.
     wide = np.empty(target.shape, plan.compute)
     wide[indices] = widen(target[indices])
-    ufunc.at(wide, indices, *(_enter(operand, plan, role) for operand in operands))
+    ufunc.at(wide, indices, *(_enter(_unlisted(x), plan, role) for x in operands))
     target[indices] = round_to(wide[indices], FORMATS[target.dtype.type].dtype, plan.name)
 
 
@@ -186,23 +185,19 @@ def apply(ufunc: np.ufunc, method: str, inputs: Sequence[Any], kwargs: dict[str,
 
     data = inputs[:1] if method == "reduceat" else inputs
     operands = [*map(_as_operand, data)]
-    if method == "outer":
-        left, right = operands
-        if np.ndim(left):
-            left = np.asarray(left).reshape(np.shape(left) + (1,) * np.ndim(right))
-            left = left.tolist() if isinstance(operands[0], list | tuple) else left
-        operands, method = [left, right], "__call__"
-
     outs = kwargs.get("out", (None,) * ufunc.nout)
     if any(out is None for out in outs):
         kwargs.pop("out", None)
-    plan = Plan.make(name if method == "__call__" else method, operands, kwargs)
+    plan = Plan.make(name if method in ("__call__", "outer") else method, operands, kwargs)
     if role in _UNPLANNED and kwargs.get("dtype") is None:
-        plan = Plan(None, None, name)
+        plan = Plan(name)
     for out in outs:
-        require_castable(
-            promote(operands) if plan.result is None else plan.result, out, kwargs.get("casting")
-        )
+        plan.check_casting(out, kwargs.get("casting"))
+    operands = [*map(_unlisted, operands)]
+    if method == "outer":
+        if np.ndim(operands[0]):
+            operands[0] = operands[0][(..., *[None] * np.ndim(operands[1]))]
+        method = "__call__"
     kwargs = {key: widen(plain(value)) for key, value in kwargs.items() if key != "out"}
 
     if method == "__call__":

@@ -36,7 +36,7 @@ def _unary(function: Callable[[Any], Any]) -> Callable[["ArrayLike"], Any]:
 
 
 def _binary(function: Callable[[Any, Any], Any]) -> Callable[["ArrayLike", Any], Any]:
-    return lambda self, other: function(self.read_value(), read(other))
+    return lambda self, other: function(self.read_value(), other)
 
 
 def _reflected(function: Callable[[Any, Any], Any]) -> Callable[["ArrayLike", Any], Any]:

@@ -1,6 +1,7 @@
 """`Variable`: a named array that is read in snapshots and changed only by its own methods."""
 
 import dataclasses
+import types
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -329,13 +330,20 @@ class Variable(Viewable):
     # Copying and printing
 
     def __getstate__(self) -> dict[str, Any]:
-        state = vars(self).copy()
+        slots = (
+            name
+            for cls in type(self).__mro__
+            for name, member in vars(cls).items()
+            if isinstance(member, types.MemberDescriptorType) and hasattr(self, name)
+        )
+        state = vars(self) | {name: getattr(self, name) for name in slots}  # a subclass's
         if "_storage" in state:
             state["_storage"] = np.asarray(self._storage.read(None))
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        for name, value in state.items():
+            object.__setattr__(self, name, value)
         if "_storage" in state:
             self._storage = Storage(state["_storage"].copy())
 

@@ -59,8 +59,9 @@ class AutoCastVariable(Variable):
         return getattr(self._variable, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if not name.startswith("__") and hasattr(vars(self).get("_variable"), name):
-            setattr(self._variable, name, value)
+        variable = vars(self).get("_variable")
+        if variable is not None and not name.startswith("__") and name in dir(variable):
+            setattr(variable, name, value)
         else:
             object.__setattr__(self, name, value)
 

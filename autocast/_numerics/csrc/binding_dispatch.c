@@ -7,8 +7,6 @@
 #include "binding.h"
 #include "isa.h"
 
-#include <numpy/arrayscalars.h>
-
 enum { FRAME_IS_NARROW = 1 }; /* the field's place in state.Frame */
 
 typedef enum { ARITHMETIC, PREDICATE, COMPARISON, PRODUCT } Role;
@@ -21,7 +19,8 @@ typedef struct {
 } Shortcut;
 
 static PyTypeObject *array_type, *readable_type;
-static PyObject *general_path, *scope, *shortcuts; /* the last maps ufuncs to Shortcuts in bytes */
+static PyObject *general_path, *scope, *read_value;
+static PyObject *shortcuts; /* maps each ufunc to the bytes of its Shortcut */
 static PyArray_Descr *float32_dtype, *bool_dtype;
 static Loop add_loop;
 
@@ -211,12 +210,37 @@ static PyObject *try_shortcut(PyObject *const *args, Py_ssize_t count, PyObject 
     return result;
 }
 
+static bool is_variable(PyObject *object)
+{
+    return !is_array(object) && PyObject_TypeCheck(object, readable_type);
+}
+
+/* Reads the variables of a call with no options. If this declines, NumPy asks them next. */
+static PyObject *try_with_variables(PyObject *const *args, Py_ssize_t count, PyObject *names)
+{
+    PyObject *values[2 + MAX_INPUTS];
+    if (names || count > 2 + MAX_INPUTS || !is_name(args[1], "__call__") ||
+        !PyDict_GetItem(shortcuts, args[0]))
+        Py_RETURN_NOTIMPLEMENTED;
+    Py_ssize_t ready = 0;
+    for (; ready < count; ready++) {
+        PyObject *arg = args[ready];
+        values[ready] = is_variable(arg) ? PyObject_CallMethodNoArgs(arg, read_value) : Py_NewRef(arg);
+        if (!values[ready])
+            break;
+    }
+    PyObject *result = ready == count ? try_shortcut(values, count, NULL) : NULL;
+    while (ready > 0)
+        Py_DECREF(values[--ready]);
+    return result;
+}
+
 static PyObject *array_ufunc(PyObject *self, PyObject *const *args, Py_ssize_t count,
                              PyObject *names)
 {
-    for (Py_ssize_t i = 2; i < count; i++) /* a variable reads itself, and calls again */
-        if (!is_array(args[i]) && PyObject_TypeCheck(args[i], readable_type))
-            Py_RETURN_NOTIMPLEMENTED;
+    for (Py_ssize_t i = 2; i < count; i++)
+        if (is_variable(args[i]))
+            return try_with_variables(args, count, names);
     PyObject *result = try_shortcut(args, count, names);
     if (result != Py_NotImplemented)
         return result;
@@ -294,7 +318,7 @@ PyObject *install_dispatch(PyObject *Py_UNUSED(module), PyObject *args)
     scope = Py_NewRef(variable);
     float32_dtype = PyArray_DescrFromType(NPY_FLOAT);
     bool_dtype = PyArray_DescrFromType(NPY_BOOL);
-    if (!(shortcuts = PyDict_New()))
+    if (!(read_value = PyUnicode_InternFromString("read_value")) || !(shortcuts = PyDict_New()))
         return NULL;
     for (Py_ssize_t i = 0; i < PyList_GET_SIZE(rows); i++)
         if (add_shortcut(PyList_GET_ITEM(rows, i)) < 0)

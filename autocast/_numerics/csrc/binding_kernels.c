@@ -191,8 +191,10 @@ PyObject *call_reduction(Reduction *job, const Result *result, PyObject *axis, b
 {
     const View *input = &job->input;
     int first, last, ndim = 0;
-    if (input->ndim == 0 || input->strides[input->ndim - 1] != input->format->size ||
-        !neighbouring_axes(axis, input->ndim, &first, &last))
+    View simple = *input;
+    view_simplify(&simple);
+    bool scattered = view_size(input) > BLOCK && !view_run(&simple, 0, 2); /* slow in C order */
+    if (input->ndim == 0 || scattered || !neighbouring_axes(axis, input->ndim, &first, &last))
         Py_RETURN_NOTIMPLEMENTED;
 
     ptrdiff_t shape[MAX_DIMS];

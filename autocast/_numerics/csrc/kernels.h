@@ -9,7 +9,7 @@ enum {
     MAX_INPUTS = 3,
     TASK_VALUES = 16 * BLOCK,     /* the share of a pass over memory that a thread takes at once */
     PARALLEL_VALUES = 64 * BLOCK, /* below this, one thread is done before another has started */
-    THIN_ROWS = 48                /* above this, widening for BLAS is the faster way */
+    THIN_ROWS = 64                /* above this, widening for BLAS is the faster way */
 };
 
 /* One of NumPy's own float32 inner loops. */

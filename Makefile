@@ -1,0 +1,42 @@
+# Each target makes .venv and installs what it needs there. PYTHON chooses the interpreter.
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet
+PYTEST := $(BIN)/python -m pytest --quiet --numprocesses=auto --maxprocesses=4
+BUILD_INPUTS := pyproject.toml setup.py $(wildcard autocast/_numerics/csrc/*)
+
+.PHONY: demo gpt2 test test-peers lint bench
+
+demo: .venv/has-demo
+	$(BIN)/python examples/digits.py
+
+gpt2: .venv/has-gpt2
+	$(BIN)/python examples/gpt2.py
+
+test: .venv/has-test
+	AUTOCAST_KERNELS= $(PYTEST)
+	AUTOCAST_KERNELS=numpy $(PYTEST)
+	AUTOCAST_KERNELS=portable $(PYTEST) tests/values tests/test_kernels.py
+
+test-peers: .venv/has-test .venv/has-gpt2
+	$(PIP) torch==2.13.0
+	$(PYTEST) -m peers
+
+lint: .venv/has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict
+	$(BIN)/lint-imports
+
+bench: .venv/has-gpt2
+	$(BIN)/python -m benchmarks
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+# Installs one extra, and rebuilds the extension. The old one goes first, so that a failed build
+# cannot leave it to be tested.
+.venv/has-%: $(BUILD_INPUTS) | $(BIN)/python
+	rm -f autocast/_numerics/_native.*so
+	$(PIP) --editable '.[$*]'
+	touch $@

@@ -1,0 +1,28 @@
+import os
+
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, settings
+
+import autocast
+
+# Seeded and quick by default. HYPOTHESIS_PROFILE=deep searches further, from a fresh seed.
+_shared = {"deadline": None, "database": None, "suppress_health_check": [HealthCheck.too_slow]}
+settings.register_profile("quick", max_examples=60, derandomize=True, **_shared)
+settings.register_profile("deep", max_examples=1500, derandomize=False, **_shared)
+settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+
+def pytest_collection_modifyitems(config, items):
+    if os.environ.get("AUTOCAST_KERNELS") == "numpy":
+        config.hook.pytest_deselected(items=[x for x in items if x.get_closest_marker("native")])
+        items[:] = [x for x in items if not x.get_closest_marker("native")]
+
+
+@pytest.fixture(autouse=True)
+def no_state_leaks():
+    errstate = np.geterr()
+    yield
+    assert autocast.current_dtype() is None
+    assert autocast.global_policy().name == "float32"
+    assert np.geterr() == errstate

@@ -1,0 +1,70 @@
+"""The examples run, and are as accurate in half precision as they claim."""
+
+import inspect
+import re
+
+import digits
+import gpt2
+import numpy as np
+import pytest
+from support import BF16, F16, scope
+
+import autocast
+
+
+def test_digits(capsys):
+    digits.main()
+    rows = re.findall(r"(\w+) +accuracy ([\d.]+)%", capsys.readouterr().out)
+    assert [dtype for dtype, _ in rows] == ["float32", "float16", "bfloat16"]
+    assert min(float(accuracy) for _, accuracy in rows) >= 95
+
+
+def test_model_code_never_mentions_autocast():
+    for module in (digits, gpt2):
+        model = re.search(r"# The model.*# Running it", inspect.getsource(module), re.DOTALL)
+        assert "autocast" not in model[0]
+
+
+def small_gpt2(wrap):
+    rng, width = np.random.default_rng(0), 16
+    shapes = {"wte.weight": (50, width), "wpe.weight": (20, width)}
+    for layer in range(2):
+        for name, (n, m) in {
+            "attn.c_attn": (1, 3),
+            "attn.c_proj": (1, 1),
+            "mlp.c_fc": (1, 4),
+            "mlp.c_proj": (4, 1),
+        }.items():
+            shapes[f"h.{layer}.{name}.weight"] = (n * width, m * width)
+            shapes[f"h.{layer}.{name}.bias"] = m * width
+    for norm in ("h.0.ln_1", "h.0.ln_2", "h.1.ln_1", "h.1.ln_2", "ln_f"):
+        shapes[f"{norm}.weight"] = shapes[f"{norm}.bias"] = width
+    weights = {name: rng.normal(0, 0.3, shape) for name, shape in shapes.items()}
+    return gpt2.GPT2(wrap(weights), {"n_layer": 2, "n_head": 4})
+
+
+@pytest.mark.parametrize(("dtype", "epsilon"), [(F16, 2**-10), (BF16, 2**-7)], ids=str)
+def test_a_small_gpt2_with_its_cache_follows_float64_without(dtype, epsilon):
+    ids = list(range(3, 13))
+    exact = small_gpt2(dict).hidden(ids, {})
+    model, cache = small_gpt2(autocast.as_variables), {}
+    with scope(dtype):
+        hidden = np.concatenate(
+            [model.hidden(part, cache) for part in (ids[:6], ids[6:9], ids[9:])]
+        )
+    assert hidden.dtype == dtype
+    assert np.linalg.norm(hidden - exact) < 4 * epsilon * np.linalg.norm(exact)
+
+
+@pytest.mark.peers
+def test_distilgpt2_keeps_its_perplexity(capsys):
+    scores = {}
+    for dtype in ("float32", "float16", "bfloat16"):
+        gpt2.main(["--model", "distilbert/distilgpt2", "--dtype", dtype, "--tokens", "5"])
+        printed = capsys.readouterr().out
+        assert "tokens per second" in printed
+        scores[dtype] = float(re.search(r"perplexity: (.*)", printed)[1])
+    assert 10 < scores["float32"] < 40  # a model that is wired wrongly scores in the thousands
+    assert len(set(scores.values())) == 3
+    assert scores["float16"] == pytest.approx(scores["float32"], rel=0.005)
+    assert scores["bfloat16"] == pytest.approx(scores["float32"], rel=0.02)

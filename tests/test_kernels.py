@@ -1,0 +1,188 @@
+"""Which kernels run, on how many threads, and that they agree with their twins."""
+
+import os
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support import (
+    F16,
+    F32,
+    F64,
+    MAIN,
+    NARROW,
+    as_array,
+    assert_same_values,
+    in_threads,
+    plain_arrays,
+    run_python,
+)
+
+import autocast
+from autocast._numerics import backend, twins, ufuncs
+
+DEFAULTS = {"AUTOCAST_KERNELS": None, "OMP_NUM_THREADS": None}
+linux = pytest.mark.skipif(not os.path.isdir("/proc/self/task"), reason="counts threads in /proc")
+
+
+def test_the_extension_is_in_use_unless_the_twins_were_asked_for(capsys):
+    autocast.show_config()
+    asked = os.environ.get("AUTOCAST_KERNELS")
+    expected = "numpy" if asked == "numpy" else f"native, {asked or ''}"
+    assert capsys.readouterr().out.startswith(f"kernels:   {expected}")
+
+
+def test_without_the_extension_there_is_one_warning():
+    done = run_python(
+        """
+        import sys, warnings
+        warnings.simplefilter("always")
+        sys.modules["autocast._numerics._native"] = None
+        import autocast, numpy
+        print(autocast.cast(numpy.ones(1000), "bf16").sum())
+        autocast.show_config()
+        """,
+        **DEFAULTS,
+    )
+    assert done.stdout.startswith("1000\nkernels:   numpy")
+    assert done.stderr.count("RuntimeWarning") == done.stderr.count("C compiler") == 1
+
+
+def test_an_unknown_choice_of_kernels_is_refused():
+    assert "'avx2', 'portable'" in run_python("import autocast", False, AUTOCAST_KERNELS="x").stderr
+
+
+def test_importing_loads_no_other_library():
+    done = run_python(
+        """
+        import sys, numpy, ml_dtypes
+        before = set(sys.modules)
+        import autocast
+        loaded = {name.partition(".")[0] for name in set(sys.modules) - before}
+        print(loaded - sys.stdlib_module_names - {"numpy"})
+        """
+    )
+    assert done.stdout == "{'autocast'}\n"
+
+
+@pytest.mark.native
+@given(
+    plain_arrays(st.sampled_from([*NARROW, F32, F64]), st.integers(1, 2100)),
+    st.sampled_from(NARROW),
+    st.booleans(),
+)
+def test_casts_agree_with_their_twin(x, dtype, saturate):
+    x = np.require(x, x.dtype.type, "A")
+    (values, overflow), expected = (
+        backend.native.convert(x, dtype, saturate),
+        twins.convert(x, dtype, saturate),
+    )
+    assert_same_values(values, expected[0])
+    assert overflow == expected[1]
+
+
+@pytest.mark.native
+@pytest.mark.parametrize("dtype", MAIN, ids=str)
+def test_the_usual_calls_never_reach_python(dtype, monkeypatch):
+    x = as_array(np.ones((3, 4)), dtype)
+    v = autocast.as_variables(np.ones((4, 4)))
+    monkeypatch.setattr(ufuncs, "apply", None)
+    with autocast.enable_auto_cast_variables(dtype):
+        y = np.tanh(np.maximum(x @ v + v[0], 0) / np.sqrt(4) * np.ones(4)) ** 2
+        y -= y.max(-1, keepdims=True) + y.sum(0) * (y > 0.5) * x.clip(0, 1)
+    assert y.dtype == dtype
+
+
+@pytest.fixture
+def thread_count():
+    before = autocast.get_num_threads()
+    yield
+    autocast.set_num_threads(before)
+
+
+def large_results(x, w):
+    products = [np.matmul(x[:rows], b, dtype=F32) for rows in (1, 5, 30) for b in (w, w.T)]
+    return [*products, np.exp(w), w.sum(), w.sum(0), w.mean(1), autocast.cast(w, "e5m2")]
+
+
+@pytest.mark.native
+def test_any_number_of_threads_gives_the_same_bits(thread_count):
+    rng = np.random.default_rng(0)
+    x, w = as_array(rng.normal(size=(30, 1111)), F16), as_array(rng.normal(size=(1111, 1111)), F16)
+    autocast.set_num_threads(1)
+    expected = [result.tobytes() for result in large_results(x, w)]
+
+    def check():
+        assert [result.tobytes() for result in large_results(x, w)] == expected
+
+    for count in (2, 3, 7):
+        autocast.set_num_threads(count)
+        assert autocast.get_num_threads() == count
+        check()
+    in_threads(check, check, check, lambda: [autocast.set_num_threads(n) for n in (1, 4, 2)])
+
+
+@pytest.mark.parametrize(
+    ("count", "error"), [(0, ValueError), (10**6, ValueError), (1.5, TypeError)]
+)
+def test_bad_thread_counts(count, error):
+    with pytest.raises(error, match=str(count)):
+        autocast.set_num_threads(count)
+
+
+@linux
+@pytest.mark.native
+@pytest.mark.parametrize(
+    ("omp", "setup", "expected"),
+    [
+        (None, "", len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1),
+        ("1", "", 1),
+        ("1,4", "", 1),
+        ("64", "os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])", 1),
+        ("1", "autocast.set_num_threads(3)", 3),
+    ],
+)
+def test_threads_started(omp, setup, expected):
+    done = run_python(
+        f"""
+        import os, numpy, autocast
+        {setup}
+        before = len(os.listdir("/proc/self/task"))
+        autocast.cast(numpy.ones(10**6), "f16")
+        print(len(os.listdir("/proc/self/task")) - before + 1, autocast.get_num_threads())
+        """,
+        OMP_NUM_THREADS=omp,
+        OPENBLAS_NUM_THREADS=str(os.cpu_count()),
+    )
+    assert done.stdout.split() == [str(expected)] * 2
+
+
+@linux
+def test_forking_while_other_threads_work():
+    done = run_python(
+        """
+        import os, signal, threading, warnings, numpy, autocast
+        warnings.simplefilter("ignore", DeprecationWarning)  # about this test's own thread
+        autocast.set_num_threads(3)
+        v, done = autocast.as_variables(numpy.ones(10**6)), threading.Event()
+
+        @autocast.enable_auto_cast_variables("f16")
+        def work():
+            v.clear_cache()
+            return v.mean() == 1
+
+        def keep_working():
+            while not done.is_set():
+                work()
+
+        threading.Thread(target=keep_working).start()
+        for _ in range(20):
+            if os.fork() == 0:
+                signal.alarm(30)
+                os._exit(not work())
+            print(os.wait()[1], work())
+        done.set()
+        """
+    )
+    assert done.stdout == "0 True\n" * 20

@@ -1,0 +1,137 @@
+"""Products against float64, in every shape and layout that takes another path."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as hnp
+from support import (
+    BF16,
+    E4M3,
+    F16,
+    F32,
+    F64,
+    MAIN,
+    NARROW,
+    arrays,
+    as_array,
+    assert_rounded,
+    assert_same,
+    astype,
+    every_value,
+    narrow_dtypes,
+    peak_bytes,
+    plain_arrays,
+    quiet,
+    scope,
+)
+
+from autocast import Array
+
+
+def assert_product(function, a, b, dtype):
+    """The result must be the rounding of a sum that is as exact as float32 can make it."""
+    a64, b64 = astype(a, F64), astype(b, F64)
+    assert_rounded(function(a, b), function(a64, b64), dtype, 2e-6 * function(abs(a64), abs(b64)))
+
+
+@given(narrow_dtypes, st.data())
+@quiet
+def test_any_shapes_and_layouts(dtype, data):
+    signature = np.matmul.signature
+    shapes = data.draw(
+        hnp.mutually_broadcastable_shapes(signature=signature, min_side=0, max_side=9, max_dims=2)
+    )
+    a, b = (data.draw(arrays(dtype, shape, special=False)) for shape in shapes.input_shapes)
+    assert_product(np.matmul, a, b, dtype)
+
+
+@given(narrow_dtypes, st.integers(1, 70), st.integers(1, 300), st.integers(1, 300), st.data())
+@quiet
+def test_wide_inputs_against_narrow_weights(dtype, m, k, n, data):
+    x = data.draw(plain_arrays(st.sampled_from([F32, F64]), (m, k), special=False))
+    w = data.draw(arrays(dtype, (k, n), special=False))
+    with scope(dtype):
+        assert_product(np.matmul, x, w, dtype)
+        assert_product(np.matmul, w.T, x.T, dtype)
+
+
+@pytest.mark.parametrize("dtype", [*MAIN, NARROW[-1]], ids=str)
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize(("k", "n"), [(1031, 523), (77, 4999), (40_003, 13)])
+def test_thin_products_of_odd_sizes(dtype, order, k, n):
+    rng = np.random.default_rng(0)
+    w = as_array(np.asarray(rng.normal(size=(k, n)), order=order), dtype)
+    for rows in (1, 2, 3, 4, 5, 6, 7, 8, 12, 13, 64, 65):
+        x = as_array(rng.normal(size=(rows, k)) / 8, dtype)
+        assert_product(np.matmul, x, w, dtype)
+    assert_product(
+        lambda x, w: np.matmul(x, w, dtype=F32 if w.itemsize < 4 else F64), x[:3], w, F32
+    )
+
+
+@pytest.mark.parametrize("dtype", NARROW, ids=str)
+@quiet
+def test_every_code_is_read_rightly(dtype):
+    codes = every_value(dtype).view(Array)
+    expected = astype(codes, F32) + 0
+    column = np.zeros((codes.size, 8), dtype)
+    column[:, 3] = codes
+    assert_same(np.matmul(np.ones(1, F32), codes[None]), expected)
+    assert_same(np.matmul(column.view(Array), np.ones(8, F32)), expected)
+
+
+CONTRACTIONS = {
+    "dot": lambda x, w: np.dot(x, w),
+    "dot method": lambda x, w: x[None].dot(w),
+    "dot 3-d": lambda x, w: np.dot(x, w[None]),
+    "transposed": lambda x, w: w.T @ x.T,
+    "vector": lambda x, w: w.T @ x[0],
+    "batched": lambda x, w: x[:, None] @ w,
+    "inner": lambda x, w: np.inner(x, w.T),
+    "tensordot": lambda x, w: np.tensordot(x, w, 1),
+    "tensordot axes": lambda x, w: np.tensordot(w.T, x, axes=([-1], [1])),
+    "einsum": lambda x, w: np.einsum("bi,io->ob", x, w, optimize=True),
+    "einsum implicit": lambda x, w: np.einsum("zi,oi", x, w.T),
+    "einsum dots": lambda x, w: np.einsum("...i, io -> ...o", x[None], w),
+    "einsum heads": lambda x, w: np.einsum("bi,ihd->hbd", x, w.reshape(len(w), 4, -1)),
+    "einsum batch": lambda x, w: np.einsum("hi,hio->ho", x.reshape(4, -1), w.reshape(4, 512, -1)),
+}
+if hasattr(np, "matvec"):
+    CONTRACTIONS |= {"matvec": lambda x, w: np.matvec(w.T, x), "vecmat": np.vecmat}
+
+
+@pytest.mark.parametrize("function", CONTRACTIONS.values(), ids=CONTRACTIONS)
+def test_thin_products_however_written_stream_the_weights(function):
+    rng = np.random.default_rng(0)
+    x, w = as_array(rng.normal(size=(2, 1024)), BF16), as_array(rng.normal(size=(1024, 2048)), BF16)
+    if function is CONTRACTIONS["einsum batch"]:
+        w = w.reshape(2048, 1024)
+    assert_product(function, x, w, BF16)
+    assert peak_bytes(lambda: function(x, w)) < w.size
+
+
+@pytest.mark.parametrize("subscripts", ["ij,jk->k", "ij,ij->ij", "ii,ij", "ij,ij", "...j,...j"])
+def test_other_large_einsums(subscripts):
+    a, b = as_array(np.random.default_rng(0).normal(size=(2, 130, 130)), F16)
+    assert_product(lambda a, b: np.einsum(subscripts, a, b), a, b, F16)
+
+
+def test_float8_weights_with_16_bit_inputs():
+    rng = np.random.default_rng(0)
+    x, w = as_array(rng.normal(size=(1, 700)), F16), as_array(rng.normal(size=(700, 900)), E4M3)
+    assert_product(np.matmul, x, w, F16)
+
+
+def test_wrong_contractions_give_numpys_errors():
+    a = as_array(np.ones((200, 300)), F16)
+    for work in (
+        lambda: np.dot(a, a),
+        lambda: np.tensordot(a, a, 1),
+        lambda: np.einsum("ij,jk", a, a),
+        lambda: np.einsum("ij,kj->iz", a, a),
+        lambda: np.matmul(a, a.T, out=np.empty((3, 3), F16)),
+        lambda: a @ 2,
+    ):
+        with pytest.raises(ValueError):
+            work()

@@ -1,0 +1,173 @@
+"""What widens a narrow operand, outside a scope and inside one."""
+
+import itertools
+import operator
+
+import ml_dtypes
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as hnp
+from support import (
+    BF16,
+    E4M3,
+    E5M2,
+    F16,
+    F32,
+    F64,
+    FLOATS,
+    NARROW,
+    arrays,
+    as_array,
+    assert_same,
+    astype,
+    holds,
+    largest,
+    narrow_dtypes,
+    plain_arrays,
+    quiet,
+    scope,
+    wide,
+)
+
+from autocast import cast
+
+ARITHMETIC = st.sampled_from([operator.add, operator.sub, operator.mul, operator.truediv])
+COMPARISONS = st.sampled_from(
+    [getattr(operator, name) for name in ("lt", "le", "eq", "ne", "gt", "ge")]
+)
+spellings = st.sampled_from([float, np.float64, np.array])
+wide_dtypes = st.sampled_from([F32, F64])
+
+
+def numbers(shape):
+    integers = st.sampled_from([bool, np.int8, np.uint16, np.int32, np.int64, np.uint64, ">i4"])
+    return st.one_of(
+        st.builds(lambda spell, x: spell(x), spellings, st.floats()),
+        st.integers(-(2**50), 2**50),
+        st.booleans(),
+        hnp.arrays(integers, shape),
+        hnp.arrays(F64, shape).map(lambda x: x.tolist() if x.size else 1.0),
+    )
+
+
+@given(arrays(), ARITHMETIC, st.data())
+@quiet
+def test_numbers_enter_at_float32_and_never_widen(x, op, data):
+    number = data.draw(numbers(x.shape))
+    entered = np.asarray(number).astype(F32)
+    assert_same(op(x, number), astype(op(wide(x), entered), x.dtype))
+    assert_same(op(number, x), astype(op(entered, wide(x)), x.dtype))
+
+
+def test_a_number_outside_the_format_is_still_usable():
+    assert_same(as_array(60000, F16) / 1e6, np.float16(0.06))
+    assert_same(as_array(0.5, F16) * np.array([100_000]), np.array([50_000], F16))
+
+
+@pytest.mark.parametrize(("a", "b"), [*itertools.product(NARROW, FLOATS)], ids=str)
+def test_two_floats_give_the_one_that_holds_the_other(a, b):
+    dtype = a if holds(a, b) else b if holds(b, a) else F32
+    x, y = as_array([1.5], a), astype([2], b)
+    for join in (
+        np.add,
+        np.matmul,
+        np.outer,
+        lambda x, y: np.concatenate([x, y]),
+        lambda x, y: np.where([True], x, y),
+    ):
+        assert_same(join(x, y), astype(join(wide(x), wide(y)), dtype))
+        assert join(y, x).dtype == dtype
+    assert np.result_type(x, y) == np.result_type(x, b) == np.result_type(x, 1.0, y, int) == dtype
+
+
+def test_the_order_of_three_floats_does_not_matter():
+    for order in itertools.permutations([E4M3, E5M2, F16]):
+        assert np.concatenate([as_array([1], dtype) for dtype in order]).dtype == F16
+
+
+def test_scalars_other_than_float64_count_as_floats():
+    x = as_array([1], F16)
+    assert (x * np.float32(2)).dtype == (x * ml_dtypes.bfloat16(2)).dtype == F32
+    assert (x * np.ones(1, "float4_e2m1fn")).dtype == F16
+
+
+def test_no_drift_from_bfloat16():
+    a = as_array(np.eye(2), BF16)
+    for result in (a @ a, np.clip(a, 0.0, 1.0), a * np.sqrt(2), np.sqrt(2) * a, a**2, a**0.5):
+        assert result.dtype == BF16
+
+
+@given(narrow_dtypes, st.data(), spellings)
+def test_a_cast_equals_its_number(dtype, data, spell):
+    smallest = float(ml_dtypes.finfo(dtype).smallest_subnormal)
+    number = data.draw(st.floats(smallest, largest(dtype))) * data.draw(st.sampled_from([1, -1]))
+    x = cast(number, dtype)
+    assert x == spell(number)
+    assert spell(number) <= x
+    assert not x > spell(number)
+    assert np.array_equal(x[None], [number])
+    assert np.isin(x, [number])
+    assert np.isclose(x, spell(number))
+
+
+@given(arrays(), COMPARISONS, spellings, st.floats() | st.floats(-500, 500))
+@quiet
+def test_comparisons_round_only_numbers_in_range(x, compare, spell, number):
+    rounded = float(astype(number, x.dtype))
+    seen = rounded if abs(number) <= largest(x.dtype.type) and rounded != 0 else number
+    assert_same(compare(x, spell(number)), compare(astype(x, F64), seen))
+    assert_same(compare(spell(number), x), compare(seen, astype(x, F64)))
+
+
+@pytest.mark.parametrize("dtype", NARROW, ids=str)
+def test_comparisons_beyond_the_range_are_exact(dtype):
+    x = as_array([0, largest(dtype)], dtype)
+    assert (x < 1e300).all()
+    assert (x < np.inf).all()
+    assert (x < largest(dtype) * (1 + 1e-12)).all()
+    assert x[0] < 1e-300
+    assert as_array(np.inf, F16) > 1e6
+
+
+def test_integer_arrays_are_compared_unrounded():
+    x = as_array([2048], F16)
+    assert x == 2049
+    assert x != np.array([2049])
+
+
+@given(arrays(), narrow_dtypes, wide_dtypes, ARITHMETIC, st.data())
+@quiet
+def test_in_a_narrow_scope_wide_arrays_are_numbers(x, scope_dtype, dtype, op, data):
+    y = data.draw(plain_arrays(dtype, x.shape))
+    with scope(scope_dtype):
+        assert_same(op(x, y), astype(op(wide(x), wide(y)), x.dtype))
+        assert_same(op(y, x), astype(op(wide(y), wide(x)), x.dtype))
+        assert_same(np.stack([x, y]), astype(np.stack([wide(x), wide(y)]), x.dtype))
+        assert op(y, y).dtype == dtype
+
+
+@given(arrays(shape=(2, 2)), st.sampled_from([None, F32, F64]), wide_dtypes, ARITHMETIC, st.data())
+@quiet
+def test_elsewhere_they_widen(x, scope_dtype, dtype, op, data):
+    y = data.draw(plain_arrays(dtype, 2))
+    with scope(F16), scope(scope_dtype):
+        assert_same(op(x, y), op(astype(x, dtype), y))
+
+
+@pytest.mark.parametrize("dtype", [F16, BF16], ids=str)
+def test_masks_and_inputs_do_not_drag_a_scope_to_float64(dtype):
+    scores, batch = as_array(np.ones((3, 3)), dtype), np.full((3, 3), 0.1)
+    with scope(dtype):
+        assert (scores + (1 - np.tri(3)) * -1e4).dtype == dtype
+        assert (batch @ scores).dtype == np.einsum("ij,jk", batch, scores).dtype == dtype
+        assert (cast(batch, dtype) == batch).all()
+    assert (cast(batch, dtype) != batch).all()
+
+
+def test_lists_of_arrays_and_numbers():
+    x = as_array([1, 2], BF16)
+    assert_same(x + [x[1], x[0]], astype([3, 3], BF16))  # noqa: RUF005
+    assert_same(np.append(x, [0.5]), astype([1, 2, 0.5], BF16))
+    assert_same(x * [x[1], 0.5], astype([2, 1], BF16))
