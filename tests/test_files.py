@@ -247,6 +247,7 @@ def test_folders(sharded):
     with pytest.raises(FileNotFoundError, match=r"cache.*safetensors"):
         load(cache)
     (cache / "only.safetensors").symlink_to(folder / "part-1.safetensors")
+    (cache / "._only.safetensors").touch()  # as macOS leaves them
     assert load(cache) == {"a": 1}
     with pytest.raises(FileNotFoundError, match="absent"):
         load(folder / "absent")
@@ -304,8 +305,9 @@ def test_permissions_and_links_are_those_of_an_ordinary_write(path):
     (link := path.with_name("latest")).symlink_to(path)
     save(link, [2.0])
     assert (stat.S_IMODE(path.stat().st_mode), load(path)) == (0o640, {"0": 2})
-    with pytest.raises(IsADirectoryError):
-        save(path.parent, [1.0])
+    for folder in (path.parent, f"{path.parent}/new/"):
+        with pytest.raises(IsADirectoryError):
+            save(folder, [1.0])
     with pytest.raises(FileNotFoundError, match="create the folder"):
         save(path.parent / "absent" / "weights", [1.0])
 
@@ -314,3 +316,26 @@ def test_a_narrow_load_never_holds_the_wide_weights(path):
     tensors = [np.ones(2**21, F32)] * 2
     save(path, tensors)
     assert peak_bytes(lambda: load(path, dtype=BF16)) < 0.75 * sum(x.nbytes for x in tensors)
+
+
+def test_restore_is_undone_if_a_variable_refuses(path):
+    class Frozen(DistributedVariable):
+        def assign(self, value):
+            raise PermissionError
+
+    save(path, [1.0, 1.0])
+    nest = [wrapper(0.0), Frozen([Variable(0.0)])]
+    with pytest.raises(PermissionError):
+        restore(path, nest)
+    assert nest[0] == 0
+
+
+def test_tied_variables_need_equal_arrays(path):
+    tied = [wrapper(0.0)] * 2
+    save(path, [1.0, 2.0])
+    with pytest.raises(ValueError, match="'0' and '1' are one variable"):
+        restore(path, tied)
+    assert tied[0] == 0
+    save(path, [2.0, 2.0])
+    restore(path, tied)
+    assert tied[0] == 2

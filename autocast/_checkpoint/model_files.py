@@ -25,7 +25,7 @@ class Model(NamedTuple):
 
 def _file_in(folder: Path) -> Path:
     for pattern in _IN_A_FOLDER:
-        found = sorted(folder.glob(pattern))
+        found = sorted(path for path in folder.glob(pattern) if not path.name.startswith("."))
         if len(found) > 1:
             names = ", ".join(path.name for path in found)
             raise unreadable(folder, f"it has several files and no one index ({names}). Name one")

@@ -1,5 +1,6 @@
 """`load`, `load_metadata` and `restore`."""
 
+import contextlib
 import os
 from typing import Any
 
@@ -9,6 +10,7 @@ from autocast._numerics.array import wrap
 from autocast._numerics.formats import FORMATS, DType, NDArray, as_float_dtype
 from autocast._variables.values import replacement
 from autocast._variables.variable import Variable
+from autocast._variables.wrapper import unwrap
 
 _SHOWN = 5
 
@@ -53,6 +55,17 @@ def _mismatches(model: Model, variables: dict[str, Variable]) -> list[str]:
     return found
 
 
+def _check_tied(path: Any, variables: dict[str, Variable], arrays: dict[str, NDArray]) -> None:
+    first_names: dict[int, str] = {}
+    for name, variable in variables.items():
+        first = first_names.setdefault(id(unwrap(variable)), name)
+        if first != name and arrays[first].tobytes() != arrays[name].tobytes():
+            raise ValueError(
+                f"cannot restore '{path}': {first!r} and {name!r} are one variable in the nest, "
+                "but differ in the file. Give each a variable of its own."
+            )
+
+
 def restore(path: str | os.PathLike[str], nest: Any, *, partial: bool = False) -> None:
     """Assign to each variable of `nest` the array that has its dotted path in the file.
 
@@ -91,5 +104,9 @@ def restore(path: str | os.PathLike[str], nest: Any, *, partial: bool = False) -
                 arrays[name] = replacement(stored, variable.dtype, name)
             except ValueError as error:
                 raise ValueError(f"cannot restore '{path}': {error}") from None
-    for name, variable in variables.items():
-        variable.assign(arrays.pop(name))
+    _check_tied(path, variables, arrays)
+    with contextlib.ExitStack() as undo:  # a subclass's assign may refuse
+        for name, variable in variables.items():
+            undo.callback(variable._undoer())
+            variable.assign(arrays.pop(name))
+        undo.pop_all()

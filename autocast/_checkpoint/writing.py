@@ -108,6 +108,8 @@ def save(
     """
     import safetensors
 
+    if os.fspath(path).endswith(("/", os.sep)):
+        raise IsADirectoryError(f"cannot save to '{path}', which names a folder: name a file")
     arrays = {name: _as_stored(name, leaf) for name, leaf in named_leaves(nest).items()}
     text = None if metadata is None else _checked_metadata(metadata)
     specs = {}

@@ -24,7 +24,10 @@ def wrap(value: Any) -> Any:
     if type(value) is Array:
         return value if value.dtype.type in NARROW else np.asarray(value)
     if isinstance(value, NUMPY_VALUES) and value.dtype.type in NARROW and not is_special(value):
-        return _view(np.asarray(value), Array)
+        array = _view(np.asarray(value), Array)
+        if not isinstance(value, np.ndarray):
+            array._is_scalar = True
+        return array
     return value
 
 
@@ -55,7 +58,7 @@ class Array(np.ndarray[Any, np.dtype[Any]]):
     """
 
     __module__ = "autocast"
-    __slots__ = ()
+    __slots__ = ("_is_scalar",)  # set where NumPy would have given a scalar
 
     def __new__(cls, *args: Any, **kwargs: Any) -> "Array":
         raise TypeError(
@@ -104,12 +107,16 @@ class Array(np.ndarray[Any, np.dtype[Any]]):
         if dtype != self.dtype:
             if dtype.type in FORMATS and casting in ("safe", "same_kind"):
                 require_castable(self.dtype, np.empty(0, dtype), casting)
-            elif casting != "unsafe":
+            elif casting not in ("unsafe", "same_value"):
                 np.empty(0, self.dtype).astype(dtype, casting=casting)  # raises if it should
             if dtype.type in FORMATS or dtype.kind in "biuc":
                 source = storable(source, dtype)
                 copy = copy and np.may_share_memory(source, self)
         result = source.astype(dtype, order, copy=copy)
+        if casting == "same_value" and not np.array_equal(
+            widen(result), widen(np.asarray(self)), equal_nan=True
+        ):
+            raise ValueError(f"some {self.dtype} values change in {dtype}: use casting='unsafe'")
         if not subok:
             return result
         return self if result is source and dtype == self.dtype else wrap(result)
@@ -137,6 +144,18 @@ class Array(np.ndarray[Any, np.dtype[Any]]):
 
     def compress(self, condition: Any, axis: Any = None, out: Any = None) -> Any:
         return np.compress(condition, self, axis, out)
+
+    def put(self, indices: Any, values: Any, mode: Any = "raise") -> None:
+        np.put(self, indices, values, mode)
+
+    def __imatmul__(self, other: Any) -> Any:  # type: ignore[misc]
+        # ndarray's own passes `axes`, which keeps a thin product from its kernel.
+        if np.ndim(other) < 2 or np.shape(other)[-1] != np.shape(other)[-2]:
+            return super().__imatmul__(other)  # which raises
+        return np.matmul(self, other, out=self)
+
+    def __trunc__(self) -> int:
+        return int(self)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         # Unpickling a byte-swapped ml_dtypes array swaps that dtype for the whole process.
@@ -173,6 +192,19 @@ def _as_method(function: Callable[..., Any]) -> Callable[..., Any]:
     return method
 
 
+def _in_place(name: str) -> Callable[[Array, Any], Any]:
+    inherited = getattr(np.ndarray, name)
+
+    def method(self: Array, other: Any) -> Any:
+        if not self.ndim and hasattr(self, "_is_scalar"):
+            return NotImplemented  # so `total += x` makes a new value, as it does of a scalar
+        return inherited(self, other)
+
+    return method
+
+
+for _name in "add sub mul truediv floordiv mod pow".split():
+    setattr(Array, f"__i{_name}__", _in_place(f"__i{_name}__"))
 for _name in METHODS["function"].split():
     setattr(Array, _name, _as_method(getattr(np, _name)))
 

@@ -81,6 +81,8 @@ def _dtype_named(name: str) -> DType:
             f"the dtype {name!r} is ambiguous: name one of {', '.join(_FLOAT8_NAMES)} "
             "(or float64, if you meant NumPy's eight bytes)"
         )
+    if lower.startswith("mixed_"):
+        raise ValueError(f"{name!r} names a policy, not a dtype: use Policy({name!r}).scope()")
     try:
         return np.dtype(_NAMES.get(lower, lower if lower in np.sctypeDict else name))
     except (TypeError, ValueError, SyntaxError):

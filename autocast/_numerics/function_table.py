@@ -39,7 +39,9 @@ _TABLE = {
             polydiv polyfit polyint polymul polysub polyval ptp quantile roots round select
             setdiff1d setxor1d sinc sort sort_complex std trace trapezoid trapz union1d unique
             unique_all unique_counts unique_inverse unique_values unwrap vander var vdot
-        """,
+
+            arange full
+        """,  # the second group comes here through like=
         "numpy.fft": """
             fft fft2 fftn hfft ifft ifft2 ifftn ihfft irfft irfft2 irfftn rfft rfft2 rfftn
         """,
@@ -61,13 +63,11 @@ _TABLE = {
             argmax argmin argpartition argsort argwhere busday_count busday_offset count_nonzero
             datetime_as_string einsum_path flatnonzero histogram histogram2d histogram_bin_edges
             histogramdd is_busday iscomplex isneginf isposinf isreal lexsort nanargmax nanargmin
-            nonzero packbits ravel_multi_index savetxt unpackbits unravel_index
+            allclose isclose nonzero packbits ravel_multi_index savetxt unpackbits unravel_index
         """,
         "numpy.linalg": "matrix_rank",
     },
-    Kind.COMPARE: {
-        "numpy": "allclose array_equal array_equiv digitize in1d isclose isin searchsorted"
-    },
+    Kind.COMPARE: {"numpy": "array_equal array_equiv digitize in1d isin searchsorted"},
     Kind.MOVE: {
         "numpy": """
             array2string array_repr array_split array_str atleast_1d atleast_2d atleast_3d
@@ -77,8 +77,8 @@ _TABLE = {
             real_if_close repeat reshape resize roll rollaxis rot90 shares_memory split squeeze
             swapaxes take take_along_axis tile transpose tril trim_zeros triu unstack vsplit
 
-            arange array asanyarray asarray ascontiguousarray asfortranarray empty eye frombuffer
-            fromfile fromfunction fromiter fromstring full genfromtxt identity loadtxt ones require
+            array asanyarray asarray ascontiguousarray asfortranarray empty eye frombuffer
+            fromfile fromfunction fromiter fromstring genfromtxt identity loadtxt ones require
             tri zeros
         """,  # the second group comes here through like=
         "numpy.fft": "fftshift ifftshift",
@@ -105,6 +105,14 @@ KINDS = {
     for name in names.split()
 }
 
+# These work value by value, so large operands can go in blocks.
+ELEMENTWISE = frozenset(
+    "around fix i0 isclose isneginf isposinf nan_to_num round sinc where".split()
+)
+
+# Of a comparison's two sides, this one is a sorted table, which rounding would fill with ties.
+TABLES = {"digitize": "bins", "searchsorted": "a"}
+
 # Everything in these modules is about text, and is left to refuse floats as it usually does.
 TEXT_MODULES = ("numpy.char", "numpy.strings")
 
@@ -121,11 +129,11 @@ METHODS = {
     "ufunc": "all any clip max min prod sum",
     # The function of the same name, because NumPy's method goes round the hooks or rounds in steps.
     "function": """
-        argmax argmin argpartition argsort cumprod cumsum dot mean put round searchsorted std take
+        argmax argmin argpartition argsort cumprod cumsum dot mean round searchsorted std take
         trace var
     """,
     # Written out in array.py.
-    "own": "astype compress fill getfield partition sort view",
+    "own": "astype compress fill getfield partition put sort view",
 }
 
 # The parameters of functions written in C, which have no signature before NumPy 2.4.
@@ -138,11 +146,15 @@ _C_PARAMETERS = {
 }
 
 
+def key_of(function: Callable[..., Any]) -> tuple[str, str]:
+    module = getattr(function, "__module__", "").replace("_scimath_impl", "scimath")  # NumPy 2.0
+    return module, function.__name__
+
+
 @functools.cache
 def kind_of(function: Callable[..., Any]) -> Kind:
-    module = getattr(function, "__module__", "")
-    default = Kind.MOVE if module in TEXT_MODULES else Kind.COMPUTE
-    return KINDS.get((module, function.__name__), default)
+    key = key_of(function)
+    return KINDS.get(key, Kind.MOVE if key[0] in TEXT_MODULES else Kind.COMPUTE)
 
 
 @functools.cache
@@ -164,6 +176,8 @@ def implementation_of(function: Callable[..., Any]) -> Callable[..., Any]:
 @functools.cache
 def _free_positions(function: Callable[..., Any]) -> int:
     """Return how many arguments can be given by position before ``dtype`` or ``out``."""
+    if function.__name__ == "astype":  # whose dtype cannot be a keyword
+        return sys.maxsize
     names = parameters_of(function)
     return min(
         (names.index(name) for name in ("dtype", "out") if name in names), default=sys.maxsize

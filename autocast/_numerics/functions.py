@@ -1,8 +1,7 @@
 """NumPy's array functions on narrow operands: a handler for each kind in function_table.py."""
 
 import functools
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,8 +9,11 @@ import numpy as np
 from autocast import _nest
 from autocast._numerics import products
 from autocast._numerics.backend import NATIVE, native
-from autocast._numerics.formats import FLOAT32, FORMATS, NARROW, DType
+from autocast._numerics.blocks import in_blocks, is_large
+from autocast._numerics.formats import FLOAT32, FORMATS, NARROW
 from autocast._numerics.function_table import (
+    ELEMENTWISE,
+    TABLES,
     Kind,
     arguments_of,
     implementation_of,
@@ -33,6 +35,9 @@ from autocast._numerics.rounding import widen
 Function = Callable[..., Any]
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
+Handler = Callable[[Function, Args, Kwargs], Any]
+
+_SCALARS = (int, float, np.generic)
 
 
 def _call(function: Function, prepare: Callable[[Any], Any], args: Args, kwargs: Kwargs) -> Any:
@@ -87,13 +92,15 @@ def _mean(function: Function, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _product(function: Function, args: Args, kwargs: Kwargs) -> Any:
+    if function is np.dot and len(args) == 2 and any(isinstance(arg, _SCALARS) for arg in args):
+        return np.multiply(args[0], args[1], **kwargs)
     result = products.as_matmul(function.__name__, args, kwargs)
     return _compute(function, args, kwargs) if result is NotImplemented else result
 
 
 def _einsum(function: Function, args: Args, kwargs: Kwargs) -> Any:
     arrays = [arg for arg in args if isinstance(arg, np.ndarray)]
-    if len(arrays) == 1 and arrays[0].ndim and kwargs.keys() <= {"optimize"}:
+    if len(arrays) == 1 and arrays[0].ndim and kwargs.keys() <= {"optimize", "order", "casting"}:
         # Subscripts that only rearrange give a view. A single value shows whether these do.
         probe = np.zeros((1,) * arrays[0].ndim)
         trial = function(*(probe if arg is arrays[0] else arg for arg in args))
@@ -107,34 +114,37 @@ def _through(function: Function, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _inspect(function: Function, args: Args, kwargs: Kwargs) -> Any:
+    if is_narrow(kwargs.get("out")):
+        return _compute(function, args, kwargs)
     return _call(function, lambda value: widen(plain(value)), args, kwargs)
 
 
 def _compare(function: Function, args: Args, kwargs: Kwargs) -> Any:
     arguments = arguments_of(function, args, kwargs)
-    sides = list(arguments)[:2]
+    sides, table = list(arguments)[:2], TABLES.get(function.__name__)
     dtype = promote(_nest.leaves([arguments[name] for name in sides]))
     changes = {
-        name: comparable(value, dtype) if name in sides else widen(value)
+        name: comparable(value, dtype if name in sides and name != table else None)
         for name, value in arguments.items()
     }
     return _call_changed(function, args, kwargs, changes)
 
 
 def _move(function: Function, args: Args, kwargs: Kwargs) -> Any:
-    if "out" in kwargs:
+    if "out" not in kwargs:
+        return _call(function, plain, args, kwargs)
+    return _into_out(_move, function, args, kwargs)
+
+
+def _into_out(handler: Handler, function: Function, args: Args, kwargs: Kwargs) -> Any:
+    """Call `handler` without ``out``, whose dtype must not matter to it, and fill that after."""
+    out = kwargs["out"]
+    result = handler(function, args, {key: kwargs[key] for key in kwargs.keys() - {"out"}})
+    if not is_float(out) or not is_float(result) or out.shape != result.shape:
         return _compute(function, args, kwargs)
-    return _call(function, plain, args, kwargs)
-
-
-def _in_dtype(part: Any, dtype: DType) -> Any:
-    """Return an array that has `dtype`, or a number within its range, as a plain array of it."""
-    if isinstance(part, int | float):
-        fits = abs(part) <= FORMATS[dtype.type].max or (
-            not math.isfinite(part) and FORMATS[dtype.type].has_infinity
-        )
-        return storable(np.float32(part), dtype) if fits else None
-    return plain(part) if is_narrow(part) and part.dtype == dtype and not is_special(part) else None
+    require_writeable(out)
+    np.copyto(np.asarray(out), storable(result, out.dtype))
+    return out
 
 
 def _concatenate(function: Function, args: Args, kwargs: Kwargs) -> Any:
@@ -150,17 +160,34 @@ def _concatenate(function: Function, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _join(function: Function, args: Args, kwargs: Kwargs) -> Any:
-    first, last = {"where": (1, 3), "append": (0, 2)}.get(function.__name__, (0, 1))
-    before = [np.asarray(widen(condition), bool) for condition in args[:first]]
-    parts, after = args[first:last], args[last:]
-    dtype = promote(_nest.leaves(parts))
-    if dtype is not None and dtype.type in NARROW and kwargs.keys() <= {"axis"}:
-        ready = _nest.map_leaves(lambda part: _in_dtype(part, dtype), parts)
-        if all(part is not None for part in _nest.leaves(ready)):  # so there is nothing to round
-            return implementation_of(function)(*before, *ready, *after, **kwargs)
-    if function is np.where and dtype is None:  # only the condition is narrow
+    """Round each part to the promoted dtype, and join those."""
+    count = 2 if function is np.append else 1
+    plan = Plan.make(function.__name__, args[:count], {})
+    real = (_kind(part) in "biuf" and not is_special(part) for part in _nest.leaves(args[:count]))
+    if plan.result is None or kwargs.keys() - {"axis"} or len(args) < count or not all(real):
+        return _compute(function, args, kwargs)
+
+    def prepare(part: Any) -> Any:
+        return plan.leave(np.asarray(part if is_narrow(part) else np.asarray(part, plan.compute)))
+
+    parts = _nest.map_leaves(prepare, args[:count])
+    return plan.leave(implementation_of(function)(*parts, *args[count:], **kwargs))
+
+
+def _where(function: Function, args: Args, kwargs: Kwargs) -> Any:
+    """`np.where`, whose condition takes no part in promotion."""
+    condition, *choices = args
+    if promote(_nest.leaves(choices)) is None:
         return _inspect(function, args, kwargs)
-    return _compute(function, (*before, *parts, *after), kwargs)
+    return _compute(function, (np.asarray(widen(condition), bool), *choices), kwargs)
+
+
+def _quantile(function: Function, args: Args, kwargs: Kwargs) -> Any:
+    """A quantile or percentile, whose ``q`` takes no part in promotion."""
+    q = np.asarray(widen(arguments_of(function, args, kwargs)["q"])).tolist()
+    if len(args) > 1:
+        return _compute(function, (args[0], q, *args[2:]), kwargs)
+    return _compute(function, args, {**kwargs, "q": q})
 
 
 def _windows(function: Function, args: Args, kwargs: Kwargs) -> Any:
@@ -186,7 +213,8 @@ def _write(function: Function, args: Args, kwargs: Kwargs) -> Any:
         require_writeable(target)
         if is_float(values):
             require_castable(values.dtype, target, arguments.get("casting"))
-        values = storable(values, target.dtype)
+        if is_narrow(target) or not is_float(target):  # NumPy widens without a temporary
+            values = storable(values, target.dtype)
         if function is np.putmask and is_narrow(target):  # it insists on the same byte order
             values = np.asarray(values, target.dtype)
     return _call_changed(function, args, kwargs, {name: values})
@@ -232,7 +260,8 @@ def _result_type(function: Function, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _kind(value: Any) -> str:
-    dtype = np.result_type(plain(value))
+    """Return `dtype.kind` of a dtype or a value, with "f" for all floats."""
+    dtype = value if isinstance(value, np.dtype) else np.asarray(value).dtype
     return "f" if dtype.type in FORMATS else dtype.kind
 
 
@@ -253,7 +282,7 @@ _BY_KIND = {
     Kind.WRITE: _write,
     Kind.SAVE: _save,
 }
-_BY_FUNCTION: dict[Function, Callable[[Function, Args, Kwargs], Any]] = {
+_BY_FUNCTION: dict[Function, Handler] = {
     np.common_type: _common_type,
     np.concatenate: _concatenate,
     np.einsum: _einsum,
@@ -262,10 +291,31 @@ _BY_FUNCTION: dict[Function, Callable[[Function, Args, Kwargs], Any]] = {
     np.mean: _mean,
     np.nan_to_num: _nan_to_num,
     np.result_type: _result_type,
+    np.where: _where,
+    **dict.fromkeys((np.quantile, np.percentile, np.nanquantile, np.nanpercentile), _quantile),
 }
+
+
+def _can_go_in_blocks(function: Function, args: Args, kwargs: Kwargs) -> bool:
+    return (
+        not (function is np.where and len(args) == 1)  # which is np.nonzero
+        and not (function is np.nan_to_num and (len(args) > 1 or "copy" in kwargs))  # in place
+        and all(isinstance(arg, (np.ndarray, *_SCALARS)) for arg in args)
+        and all(isinstance(value, _SCALARS) for value in kwargs.values())
+        and is_large(args)
+    )
 
 
 def apply(function: Function, args: Args, kwargs: Kwargs) -> Any:
     """Return the result of an array function, for a call that has been through `respell`."""
     handler = _BY_FUNCTION.get(function) or _BY_KIND[kind_of(function)]
+    if function.__name__ in ELEMENTWISE and _can_go_in_blocks(function, args, kwargs):
+
+        def call(parts: Sequence[Any], outs: Sequence[Any]) -> Sequence[Any]:
+            result = handler(function, tuple(parts), dict(kwargs))
+            if outs[0] is not None:
+                outs[0][...] = result
+            return [result]
+
+        return in_blocks(call, args, [None])[0]
     return handler(function, args, kwargs)

@@ -9,7 +9,7 @@ import numpy as np
 
 from autocast._numerics import twins
 from autocast._numerics.backend import NATIVE, native
-from autocast._numerics.formats import FLOAT32, FORMATS, NDArray
+from autocast._numerics.formats import FLOAT32, FORMATS, DType, NDArray
 from autocast._numerics.operands import is_special
 from autocast._numerics.rounding import round_to
 
@@ -26,22 +26,29 @@ def is_factor(value: Any) -> bool:
     return value.ndim > 0 and (value.dtype.type in FORMATS or value.dtype.kind in "biu")
 
 
-def _float32(array: NDArray) -> NDArray:
-    return round_to(array, FLOAT32) if array.dtype.type in FORMATS else array.astype(FLOAT32)
+def takes(operands: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """Return whether `multiply` can do this call of a ufunc."""
+    return kwargs.keys() <= {"casting", "dtype"} and all(map(is_factor, operands))
 
 
-def multiply(name: str, a: NDArray, b: NDArray) -> NDArray:
-    """Return the unrounded float32 result of `matmul`, `matvec` or `vecmat`."""
+def multiply(name: str, a: NDArray, b: NDArray, dtype: DType) -> NDArray:
+    """Return the result of `matmul`, `matvec`, `vecmat` or `vecdot`, computed in a wide `dtype`."""
+
+    def enter(array: NDArray) -> NDArray:
+        return round_to(array, dtype) if array.dtype.type in FORMATS else array.astype(dtype)
+
     a, b = np.asarray(a), np.asarray(b)
+    if name == "vecdot" and min(a.ndim, b.ndim) == 1:
+        name, (a, b) = "matmul", (a, b) if b.ndim == 1 else (b, a)
     if name == "matvec" and a.ndim > 1:
-        return multiply("matmul", a, b[..., None])[..., 0]
+        return multiply("matmul", a, b[..., None], dtype)[..., 0]
     if name == "vecmat" and b.ndim > 1:
-        return multiply("matmul", a[..., None, :], b)[..., 0, :]
+        return multiply("matmul", a[..., None, :], b, dtype)[..., 0, :]
     if name != "matmul":
-        return np.asarray(getattr(np, name)(_float32(a), _float32(b)))
-    if NATIVE and (product := native.thin_product(a, b)) is not NotImplemented:
-        return np.asarray(product)
-    return twins.product(a, b, _float32)
+        return np.asarray(getattr(np, name)(enter(a), enter(b)))
+    if NATIVE and dtype == FLOAT32 and (thin := native.thin_product(a, b)) is not NotImplemented:
+        return np.asarray(thin)
+    return twins.product(a, b, enter)
 
 
 def contract(a: NDArray, left: Labels, b: NDArray, right: Labels, result: Labels, **kw: Any) -> Any:

@@ -85,7 +85,10 @@ class Plan(NamedTuple):
         """Round a float result."""
         if self.result is None or not is_float(value) or is_special(value):
             return value
-        return value if value.dtype == self.result else round_to(value, self.result, self.name)
+        if value.dtype == self.result:
+            return value
+        rounded = round_to(value, self.result, self.name)
+        return rounded if isinstance(value, np.ndarray) else rounded[()]
 
     def stand_in(self, out: Any) -> Any:
         """Return what NumPy should write to in place of `out`: a wide copy, if rounding is due."""

@@ -30,7 +30,7 @@ def convert(array: NDArray, dtype: DType, saturate: bool) -> tuple[NDArray, bool
 
 
 def product(a: NDArray, b: NDArray, widen: Callable[[NDArray], NDArray]) -> NDArray:
-    """Return ``a @ b`` in float32. An operand much larger than the other is widened in panels."""
+    """Return ``widen(a) @ widen(b)``, widening an operand much larger than the other in panels."""
     large, small, axis = (b, a, -1) if b.size >= a.size else (a, b, -2)
     if large.ndim < 2 or large.size <= max(_PANEL_VALUES, 4 * small.size):
         return np.asarray(np.matmul(widen(a), widen(b)))

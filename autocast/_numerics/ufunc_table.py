@@ -1,6 +1,6 @@
 """What each of NumPy's ufuncs does with narrow operands.
 
-A ufunc that is not listed, such as one of SciPy's, is treated as arithmetic.
+A ufunc that is not listed, such as one of SciPy's, is treated as `MIXED`.
 """
 
 import enum
@@ -14,7 +14,7 @@ class Role(enum.Enum):
     PREDICATE = "predicate"  # widen, and give booleans
     COMPARISON = "comparison"  # a predicate whose numbers are first rounded to the format
     PRODUCT = "product"  # arithmetic with a kernel of its own
-    SCALING = "scaling"  # arithmetic whose integer operand stays one
+    MIXED = "mixed"  # arithmetic whose integer operands stay integers
     STEP = "step"  # about the format itself
     WIDE = "wide"  # exists to compute in float64, so is not rounded
     NOT_FOR_FLOATS = "not for floats"  # NumPy raises its usual error
@@ -26,14 +26,14 @@ _TABLE = {
         copysign cos cosh deg2rad degrees divide divmod exp exp2 expm1 fabs floor floor_divide fmax
         fmin fmod frexp heaviside hypot log log10 log1p log2 logaddexp logaddexp2 maximum minimum
         modf multiply negative positive power rad2deg radians reciprocal remainder rint sign sin
-        sinh sqrt square subtract tan tanh trunc vecdot _ones_like
+        sinh sqrt square subtract tan tanh trunc _ones_like
     """,
     Role.PREDICATE: """
         isfinite isinf isnan logical_and logical_not logical_or logical_xor signbit
     """,
     Role.COMPARISON: "equal greater greater_equal less less_equal not_equal",
-    Role.PRODUCT: "matmul matvec vecmat",
-    Role.SCALING: "ldexp",
+    Role.PRODUCT: "matmul matvec vecdot vecmat",
+    Role.MIXED: "ldexp",
     Role.STEP: "nextafter spacing",
     Role.WIDE: "float_power",
     Role.NOT_FOR_FLOATS: """
@@ -54,14 +54,14 @@ _FOLDS = {"add": 0.0, "maximum": -math.inf, "minimum": math.inf}
 
 
 def role_of(ufunc: np.ufunc) -> Role:
-    return ROLES.get(ufunc.__name__, Role.ARITHMETIC)
+    return ROLES.get(ufunc.__name__, Role.MIXED)
 
 
 def shortcuts() -> list[tuple[np.ufunc, str, float | None]]:
     """List the ufuncs for the C extension's dispatch, which skips roles that it does not know."""
     namespace = np._core.umath  # type: ignore[attr-defined]  # the only place that has `clip`
     found = {name: getattr(namespace, name, None) for name in ROLES}
-    found.update(matmul=np.matmul, matvec=None, vecmat=None)
+    found.update(dict.fromkeys(_TABLE[Role.PRODUCT].split()), matmul=np.matmul)
     return [
         (ufunc, ROLES[name].value, _FOLDS.get(name))
         for name, ufunc in found.items()

@@ -8,7 +8,8 @@ import numpy as np
 
 from autocast import _nest
 from autocast._numerics import products
-from autocast._numerics.formats import FLOAT32, FORMATS, NARROW, DType
+from autocast._numerics.blocks import in_blocks, is_large
+from autocast._numerics.formats import FORMATS, NARROW, DType
 from autocast._numerics.operands import NUMPY_VALUES, is_narrow, is_special, plain
 from autocast._numerics.promotion import (
     Plan,
@@ -20,7 +21,6 @@ from autocast._numerics.rounding import round_to, widen
 from autocast._numerics.state import read
 from autocast._numerics.ufunc_table import Role, role_of
 
-_BLOCK = 1 << 15
 _UNPLANNED = (Role.WIDE, Role.NOT_FOR_FLOATS)
 
 
@@ -37,12 +37,12 @@ def _unlisted(operand: Any) -> Any:
 
 def _enter(operand: Any, plan: Plan, role: Role) -> Any:
     integers = isinstance(operand, NUMPY_VALUES) and operand.dtype.kind in "biu"
-    if integers and plan.compute is not None and role is not Role.SCALING:
+    if integers and plan.compute is not None and role is not Role.MIXED:
         return operand.astype(plan.compute)
     return plan.enter(operand)
 
 
-def _step(name: str, dtype: DType, *operands: Any, **kwargs: Any) -> Any:
+def _step(name: str, dtype: DType, /, *operands: Any, **kwargs: Any) -> Any:
     """`nextafter` or `spacing` in the format `dtype`, on operands that have been widened."""
     value = np.asarray(operands[0])
     targets = []
@@ -80,62 +80,14 @@ def _evaluate(
     return tuple(rounded)
 
 
-def _in_blocks(
-    call: Callable[[Sequence[Any], Sequence[Any], Any], tuple[Any, ...]],
-    operands: Sequence[Any],
-    outs: Sequence[Any],
-    where: Any,
-    order: Any,
-) -> tuple[Any, ...]:
-    """Do an elementwise `call` on one block after another, so that no operand is widened whole."""
-    values = [*operands, where]
-    moving = [i for i, value in enumerate(values) if np.ndim(value)]
-
-    def on_block(blocks: Sequence[Any], outs: Sequence[Any]) -> tuple[Any, ...]:
-        parts = values.copy()
-        for i, block in zip(moving, blocks, strict=False):
-            parts[i] = block
-        return call(parts[:-1], outs, parts[-1])
-
-    inputs = [np.asarray(values[i]) for i in moving]
-    with np.errstate(all="ignore"):
-        empty = [None if out is None else np.empty(0, out.dtype) for out in outs]
-        samples = on_block([np.empty(0, array.dtype) for array in inputs], empty)
-    same = "overlap_assume_elementwise"
-    flags: Any = [["readonly", same]] * len(inputs) + [
-        ["writeonly", "allocate", "no_subtype"] if out is None else ["readwrite", same]
-        for out in outs
-    ]
-    with np.nditer(
-        [*inputs, *map(plain, outs)],
-        flags=["external_loop", "buffered", "copy_if_overlap", "zerosize_ok"],
-        op_flags=flags,
-        op_dtypes=[array.dtype for array in (*inputs, *samples)],
-        order=order,
-        buffersize=_BLOCK,
-    ) as iterator:
-        for blocks in iterator:
-            on_block(blocks, blocks[len(inputs) :])
-        made = iterator.operands[len(inputs) :]
-    return tuple(new if out is None else out for new, out in zip(made, outs, strict=True))
-
-
-def _is_large(values: Sequence[Any]) -> bool:
-    arrays = [value for value in values if isinstance(value, np.ndarray)]
-    return any(array.size > _BLOCK for array in arrays) and not any(
-        is_special(array) or array.dtype.kind in "OSUT" for array in arrays
-    )
-
-
 def _call(
     ufunc: np.ufunc, operands: list[Any], outs: Sequence[Any], plan: Plan, kwargs: dict[str, Any]
 ) -> tuple[Any, ...]:
     role, promoted = role_of(ufunc), plan.promoted
     function: Callable[..., Any] = ufunc
     enter = functools.partial(_enter, plan=plan, role=role)
-    direct = role is Role.PRODUCT and plan.compute == FLOAT32 and set(kwargs) <= {"dtype"}
-    if direct and all(map(products.is_factor, operands)):
-        product = products.multiply(ufunc.__name__, *operands)
+    if role is Role.PRODUCT and plan.compute is not None and products.takes(operands, kwargs):
+        product = products.multiply(ufunc.__name__, operands[0], operands[1], plan.compute)
         if outs[0] is None:
             return (plan.leave(product[()]),)
         if outs[0].shape == product.shape:
@@ -147,14 +99,15 @@ def _call(
     if ufunc.signature:
         return _evaluate(function, [*map(enter, operands)], outs, plan, kwargs, elementwise=False)
 
-    def call(operands: Sequence[Any], outs: Sequence[Any], where: Any) -> tuple[Any, ...]:
+    def call(values: Sequence[Any], outs: Sequence[Any]) -> tuple[Any, ...]:
+        *operands, where = values
         options = kwargs if where is True else {**kwargs, "where": where}
         return _evaluate(function, [*map(enter, operands)], outs, plan, options, elementwise=True)
 
-    where = kwargs.get("where", True)
-    if _is_large([*operands, *outs]):
-        return _in_blocks(call, operands, outs, where, kwargs.get("order", "K"))
-    return call(operands, outs, where)
+    values = [*operands, kwargs.get("where", True)]
+    if is_large([*values, *outs]):
+        return in_blocks(call, values, outs, kwargs.get("order", "K"))
+    return call(values, outs)
 
 
 def _at(ufunc: np.ufunc, target: Any, indices: Any, *others: Any) -> None:

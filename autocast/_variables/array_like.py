@@ -3,21 +3,23 @@
 import math
 import operator
 from collections.abc import Callable, Collection, Iterator
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
 from autocast import _nest
+from autocast._numerics import functions
 from autocast._numerics.array import wrap
 from autocast._numerics.formats import DType, NDArray
 from autocast._numerics.function_table import (
     Kind,
     arguments_of,
-    implementation_of,
     kind_of,
     respell,
 )
 from autocast._numerics.state import Readable, read
+
+T = TypeVar("T")
 
 
 def refuse_change(how: str) -> NoReturn:
@@ -31,15 +33,19 @@ def read_key(key: Any) -> Any:
     return tuple(map(read, key)) if isinstance(key, tuple) else read(key)
 
 
-def _unary(function: Callable[[Any], Any]) -> Callable[["ArrayLike"], Any]:
+def _unary(function: Callable[[Any], T]) -> Callable[["ArrayLike"], T]:
     return lambda self: function(self.read_value())
 
 
-def _binary(function: Callable[[Any, Any], Any]) -> Callable[["ArrayLike", Any], Any]:
+def _binary(function: Callable[[Any, Any], T]) -> Callable[["ArrayLike", Any], T]:
     return lambda self, other: function(self.read_value(), other)
 
 
-def _reflected(function: Callable[[Any, Any], Any]) -> Callable[["ArrayLike", Any], Any]:
+def _operator(function: Callable[[Any, Any], Any]) -> Callable[["ArrayLike", Any], NDArray]:
+    return _binary(function)
+
+
+def _reflected(function: Callable[[Any, Any], Any]) -> Callable[["ArrayLike", Any], NDArray]:
     return lambda self, other: function(other, self.read_value())
 
 
@@ -47,13 +53,17 @@ def _attribute(name: str) -> Any:
     return property(lambda self: getattr(self.read_value(), name), doc=f"`{name}` of the value.")
 
 
+def _named(method: Callable[..., Any], name: str, doc: str) -> Callable[..., Any]:
+    method.__name__, method.__qualname__, method.__doc__ = name, f"Variable.{name}", doc
+    return method
+
+
 def _method(name: str) -> Callable[..., Any]:
     def method(self: "ArrayLike", /, *args: Any, **kwargs: Any) -> Any:
         args, kwargs = _nest.map_leaves(read, (args, kwargs))
         return getattr(self.read_value(), name)(*args, **kwargs)
 
-    method.__name__, method.__doc__ = name, f"`ndarray.{name}` of the value that is read."
-    return method
+    return _named(method, name, f"`ndarray.{name}` of the value that is read.")
 
 
 def _function(name: str) -> Callable[..., Any]:
@@ -63,8 +73,7 @@ def _function(name: str) -> Callable[..., Any]:
     def method(self: "ArrayLike", /, *args: Any, **kwargs: Any) -> Any:
         return function(self, *args, **kwargs)
 
-    method.__name__, method.__doc__ = name, f"`numpy.{name}` of the value that is read."
-    return method
+    return _named(method, name, f"`numpy.{name}` of the value that is read.")
 
 
 def _refused(name: str) -> Callable[..., NoReturn]:
@@ -153,21 +162,22 @@ class ArrayLike(Readable):
         if isinstance(kwargs.get("out"), Readable):
             refuse_change("out=")
         if not any(isinstance(leaf, Readable) for leaf in _nest.leaves([args, kwargs])):
-            return wrap(implementation_of(function)(*args, **kwargs))  # called with like=
+            return wrap(functions.apply(function, args, kwargs))  # called with like=
 
-        def call(value: Any) -> Any:
-            """Call with `value` for the first argument, and other variables read."""
+        def with_first() -> Callable[[Any], Any]:
+            """Return the call less its first argument. It reads nothing, so is safe in a lock."""
             named = {key: kwargs[key] for key in list(arguments)[1:] if key in kwargs}
             rest, named = _nest.map_leaves(read, (args[1:], named))
-            return function(value, *rest, **named)
+            return lambda value: function(value, *rest, **named)
 
         if isinstance(first, ArrayLike):
             if kind is Kind.WRITE or (function is np.nan_to_num and arguments.get("copy") is False):
                 refuse_change(f"np.{function.__name__}")
             if kind in (Kind.LIKE, Kind.SHAPE):
-                return wrap(call(wrap(np.broadcast_to(np.zeros((), first.dtype), first.shape))))
+                blank = np.broadcast_to(np.zeros((), first.dtype), first.shape)
+                return wrap(with_first()(wrap(blank)))
             if function is np.take and "out" not in kwargs:
-                return first._select(call)
+                return first._select(with_first())
         args, kwargs = _nest.map_leaves(read, (args, kwargs))
         return function(*args, **kwargs)
 
@@ -191,23 +201,23 @@ class ArrayLike(Readable):
     __abs__, __invert__ = _unary(abs), _unary(operator.invert)
     __contains__ = _binary(operator.contains)
 
-    __add__, __radd__ = _binary(operator.add), _reflected(operator.add)
-    __sub__, __rsub__ = _binary(operator.sub), _reflected(operator.sub)
-    __mul__, __rmul__ = _binary(operator.mul), _reflected(operator.mul)
-    __truediv__, __rtruediv__ = _binary(operator.truediv), _reflected(operator.truediv)
-    __floordiv__, __rfloordiv__ = _binary(operator.floordiv), _reflected(operator.floordiv)
-    __mod__, __rmod__ = _binary(operator.mod), _reflected(operator.mod)
-    __divmod__, __rdivmod__ = _binary(divmod), _reflected(divmod)
-    __pow__, __rpow__ = _binary(operator.pow), _reflected(operator.pow)
-    __matmul__, __rmatmul__ = _binary(operator.matmul), _reflected(operator.matmul)
-    __and__, __rand__ = _binary(operator.and_), _reflected(operator.and_)
-    __or__, __ror__ = _binary(operator.or_), _reflected(operator.or_)
-    __xor__, __rxor__ = _binary(operator.xor), _reflected(operator.xor)
-    __lshift__, __rlshift__ = _binary(operator.lshift), _reflected(operator.lshift)
-    __rshift__, __rrshift__ = _binary(operator.rshift), _reflected(operator.rshift)
+    __add__, __radd__ = _operator(operator.add), _reflected(operator.add)
+    __sub__, __rsub__ = _operator(operator.sub), _reflected(operator.sub)
+    __mul__, __rmul__ = _operator(operator.mul), _reflected(operator.mul)
+    __truediv__, __rtruediv__ = _operator(operator.truediv), _reflected(operator.truediv)
+    __floordiv__, __rfloordiv__ = _operator(operator.floordiv), _reflected(operator.floordiv)
+    __mod__, __rmod__ = _operator(operator.mod), _reflected(operator.mod)
+    __divmod__, __rdivmod__ = _binary(divmod), _binary(lambda a, b: divmod(b, a))
+    __pow__, __rpow__ = _operator(operator.pow), _reflected(operator.pow)
+    __matmul__, __rmatmul__ = _operator(operator.matmul), _reflected(operator.matmul)
+    __and__, __rand__ = _operator(operator.and_), _reflected(operator.and_)
+    __or__, __ror__ = _operator(operator.or_), _reflected(operator.or_)
+    __xor__, __rxor__ = _operator(operator.xor), _reflected(operator.xor)
+    __lshift__, __rlshift__ = _operator(operator.lshift), _reflected(operator.lshift)
+    __rshift__, __rrshift__ = _operator(operator.rshift), _reflected(operator.rshift)
 
-    __lt__, __le__ = _binary(operator.lt), _binary(operator.le)
-    __gt__, __ge__ = _binary(operator.gt), _binary(operator.ge)
+    __lt__, __le__ = _operator(operator.lt), _operator(operator.le)
+    __gt__, __ge__ = _operator(operator.gt), _operator(operator.ge)
     __eq__, __ne__ = _binary(operator.eq), _binary(operator.ne)
 
     # ndarray's other members. They are spelled out so that editors and type checkers see them.

@@ -1,15 +1,20 @@
 """Runs a function's body in a scope of its own, even if the body is suspended and resumed."""
 
-import contextlib
 import dataclasses
 import functools
 import inspect
-from collections.abc import AsyncGenerator, Callable, Generator, Iterator
+import sys
+import types
+from collections.abc import AsyncGenerator, Callable, Generator
 from typing import Any, TypeVar, cast
 
 from autocast._numerics.state import SCOPE, Frame
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+
+def _unchanged(value: Any) -> Any:
+    return value
 
 
 @dataclasses.dataclass
@@ -19,17 +24,69 @@ class Call:
     frame: Frame
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    finish: Callable[[Any], Any] = lambda result: result
+    finish: Callable[[Any], Any] = _unchanged
 
-    @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
+    def step(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Run a part of the body. No scope is held across a suspension, so none can leak."""
         callers = SCOPE.get()
         SCOPE.set(self.frame)
         try:
-            yield
+            return function(*args, **kwargs)
         finally:
             self.frame = SCOPE.get()
             SCOPE.set(callers)
+
+    def _steps(self, body: Any, on_yield: Callable[[Any], Any]) -> Generator[Any, Any, Any]:
+        """``yield from body``, with each resumption a `step`."""
+        resume, message = body.send, None
+        while True:
+            try:
+                item = self.step(resume, message)
+            except StopIteration as stop:
+                return stop.value
+            try:
+                resume, message = body.send, (yield on_yield(item))
+            except BaseException as error:  # GeneratorExit too, so that clean-up has the scope
+                resume, message = body.throw, error
+
+    @types.coroutine
+    def wait(self, awaitable: Any) -> Generator[Any, Any, Any]:
+        return (yield from self._steps(awaitable, _unchanged))
+
+    def generator(self, body: Any) -> Generator[Any, Any, Any]:
+        return self.finish((yield from self._steps(body, self.finish)))
+
+    async def coroutine(self, body: Any) -> Any:
+        return self.finish(await self.wait(body))
+
+
+def _unregistered(body: AsyncGenerator[Any, Any]) -> Any:
+    """Return the first step of `body`, unknown to the event loop: its wrapper is to close it."""
+    hooks = sys.get_asyncgen_hooks()
+    sys.set_asyncgen_hooks(firstiter=None, finalizer=_unchanged)
+    try:
+        return body.asend(None)
+    finally:
+        sys.set_asyncgen_hooks(*hooks)
+
+
+def _async_generator(start: Callable[..., tuple[Call, Any]]) -> Callable[..., Any]:
+    """Return an async generator function, which cannot delegate to a method as the others do."""
+
+    async def async_generator(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
+        call, body = start(args, kwargs)
+        pending = _unregistered(body)
+        while True:
+            try:
+                item = await call.wait(pending)
+            except StopAsyncIteration:
+                return
+            try:
+                pending = body.asend((yield call.finish(item)))
+            except BaseException as error:
+                pending = body.athrow(error)
+
+    return async_generator
 
 
 def decorate(function: F, begin: Callable[[tuple[Any, ...], dict[str, Any]], Call]) -> F:
@@ -42,52 +99,31 @@ def decorate(function: F, begin: Callable[[tuple[Any, ...], dict[str, Any]], Cal
             "and give options by keyword"
         )
 
-    def plain(*args: Any, **kwargs: Any) -> Any:
+    def start(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Call, Any]:
         call = begin(args, kwargs)
-        with call.running():
-            result = function(*call.args, **call.kwargs)
+        return call, call.step(function, *call.args, **call.kwargs)
+
+    def plain(*args: Any, **kwargs: Any) -> Any:
+        call, result = start(args, kwargs)
+        # Another decorator may have hidden what kind of function this is.
+        if inspect.isgenerator(result):
+            return call.generator(result)
+        if inspect.iscoroutine(result):
+            return call.coroutine(result)
+        if inspect.isasyncgen(result):
+            return _async_generator(lambda *_: (call, result))()
         return call.finish(result)
 
     async def coroutine(*args: Any, **kwargs: Any) -> Any:
-        call = begin(args, kwargs)
-        with call.running():
-            result = await function(*call.args, **call.kwargs)
-        return call.finish(result)
+        return await Call.coroutine(*start(args, kwargs))
 
     def generator(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
-        call = begin(args, kwargs)
-        body = function(*call.args, **call.kwargs)
-        resume, message = body.send, None
-        while True:
-            try:
-                with call.running():
-                    item = resume(message)
-            except StopIteration as stop:
-                return call.finish(stop.value)
-            try:
-                resume, message = body.send, (yield call.finish(item))
-            except BaseException as error:  # GeneratorExit too, so that clean-up has the scope
-                resume, message = body.throw, error
-
-    async def async_generator(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
-        call = begin(args, kwargs)
-        body = function(*call.args, **call.kwargs)
-        resume, message = body.asend, None
-        while True:
-            try:
-                with call.running():
-                    item = await resume(message)
-            except StopAsyncIteration:
-                return
-            try:
-                resume, message = body.asend, (yield call.finish(item))
-            except BaseException as error:
-                resume, message = body.athrow, error
+        return (yield from Call.generator(*start(args, kwargs)))
 
     kinds: dict[Callable[[Any], bool], Callable[..., Any]] = {
         inspect.iscoroutinefunction: coroutine,
         inspect.isgeneratorfunction: generator,
-        inspect.isasyncgenfunction: async_generator,
+        inspect.isasyncgenfunction: _async_generator(start),
     }
     bodies = (function, type(function).__call__)
     wrapper = next((kinds[is_kind] for is_kind in kinds if any(map(is_kind, bodies))), plain)

@@ -5,8 +5,7 @@ import textwrap
 from collections.abc import Iterable
 
 from autocast._numerics.formats import DType
-from autocast._variables.storage import Storage, commit
-from autocast._variables.updates import Update
+from autocast._variables.storage import Storage
 from autocast._variables.variable import Variable
 from autocast._variables.wrapper import unwrap
 
@@ -63,12 +62,8 @@ class DistributedVariable(Variable):
     def _source(self) -> Storage:
         return self._copies[0]._master()
 
-    def _apply(self, update: Update) -> None:
-        commit(update.change, *(value._source() for value in self._copies))
-
-    def clear_cache(self) -> None:
-        for value in self._copies:
-            value.clear_cache()
+    def _storages(self) -> tuple[Storage, ...]:
+        return tuple(value._source() for value in self._copies)
 
     def __copy__(self) -> "DistributedVariable":
         duplicate = object.__new__(type(self))

@@ -4,6 +4,7 @@ import copy
 import inspect
 import types
 from collections import ChainMap
+from collections.abc import Mapping
 from typing import Any, SupportsIndex
 
 import numpy as np
@@ -13,7 +14,7 @@ from autocast._numerics.formats import as_float_dtype, is_floating
 from autocast._numerics.operands import is_float
 from autocast._variables.distributed import DistributedVariable
 from autocast._variables.variable import Variable
-from autocast._variables.wrapper import AutoCastVariable, Delegated, unwrap
+from autocast._variables.wrapper import AutoCastVariable, Delegated, delegated_method, unwrap
 
 _WRAPPER_CLASSES: dict[type[DistributedVariable], type[AutoCastVariable]] = {}
 
@@ -50,11 +51,12 @@ def _hiding_members(wrapped_class: type[DistributedVariable]) -> dict[str, Any]:
     """
     ours = ChainMap(*(dict(vars(cls)) for cls in _DistributedWrapper.__mro__))
     theirs = ChainMap(*(dict(vars(cls)) for cls in wrapped_class.__mro__))
-    return {
-        name: ours[name] if name in ours else Delegated(name, wrapped_class)
-        for name, member in theirs.items()
-        if inspect.isfunction(member) or not name.startswith(("__", "_abc_"))
-    }
+    members = {}
+    for name, member in theirs.items():
+        delegate = delegated_method if inspect.isfunction(member) else Delegated
+        if inspect.isfunction(member) or not name.startswith(("__", "_abc_")):
+            members[name] = ours[name] if name in ours else delegate(name, wrapped_class)
+    return members
 
 
 def _wrapper_class(wrapped_class: type[DistributedVariable]) -> type[AutoCastVariable]:
@@ -106,6 +108,13 @@ def as_variables(nest: Any, *, dtype: Any = "float32") -> Any:
     ('dense.1', 12)
     """
     dtype = as_float_dtype(dtype)
+    if isinstance(nest, Mapping) and not isinstance(nest, dict):
+        nest = dict(nest)  # such as an .npz file
+    if not isinstance(nest, (*_nest.CONTAINERS, np.ndarray, Variable)):
+        raise TypeError(
+            f"expected an array, or a dict, list or tuple of them, got {type(nest).__name__}: for "
+            "an object's attributes, write vars(model).update(as_variables(vars(model)))"
+        )
     made: dict[int, AutoCastVariable] = {}
     for path, leaf in _nest.leaves_with_paths(nest):
         if id(leaf) in made or isinstance(leaf, AutoCastVariable):

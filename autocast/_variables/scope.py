@@ -7,8 +7,10 @@ from typing import Any, ParamSpec, TypeVar, overload
 from autocast import _nest
 from autocast._numerics.casting import cast
 from autocast._numerics.formats import FORMATS, NARROW, DType, as_dtype, as_float_dtype
+from autocast._numerics.operands import is_float
 from autocast._numerics.rounding import widen
-from autocast._numerics.state import SCOPE, Frame, Readable
+from autocast._numerics.state import SCOPE, Frame
+from autocast._variables.array_like import ArrayLike
 from autocast._variables.decorating import Call, decorate
 
 P = ParamSpec("P")
@@ -79,8 +81,15 @@ class enable_auto_cast_variables:
 _CASTING_OFF = enable_auto_cast_variables(None)
 
 
+def _widen_argument(argument: Any) -> Any:
+    if isinstance(argument, ArrayLike) and argument.dtype.type in NARROW:
+        with _CASTING_OFF:
+            return widen(argument.read_value())
+    return widen(argument)
+
+
 def _cast_results(results: Any, dtype: DType) -> Any:
-    return _nest.substitute(lambda x: x if isinstance(x, Readable) else cast(x, dtype), results)
+    return _nest.substitute(lambda x: cast(x, dtype) if is_float(x) else x, results)
 
 
 @overload
@@ -91,8 +100,8 @@ def full_precision(function: Any = None, /, *, cast_back: bool = True) -> Any:
     """Decorate a function so that it runs in float32, whatever the caller's scope.
 
     Narrow arguments, in nests too, arrive as float32 copies. Casting is off, so variables read as
-    their masters. Float results are cast to the dtype of the caller's scope, if there is one,
-    unless `cast_back` is false.
+    their masters. Float arrays and NumPy scalars in the result are cast to the dtype of the
+    caller's scope, if there is one, unless `cast_back` is false.
 
     >>> import numpy as np
     >>> @full_precision
@@ -107,7 +116,7 @@ def full_precision(function: Any = None, /, *, cast_back: bool = True) -> Any:
 
     def begin(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         dtype = current_dtype() if cast_back else None
-        call = Call(_CASTING_OFF._frame(), *_nest.substitute(widen, (args, kwargs)))
+        call = Call(_CASTING_OFF._frame(), *_nest.substitute(_widen_argument, (args, kwargs)))
         if dtype is not None:
             call.finish = functools.partial(_cast_results, dtype=dtype)
         return call

@@ -72,6 +72,12 @@ class Storage:
             report_overflow()
         return _view(cast.array)  # of the reader's own, who may set its shape
 
+    def is_read_as(self, value: NDArray) -> bool:
+        """Return whether `value` is an uncast snapshot of the present master."""
+        master = self._master
+        layouts = {(x.dtype, x.shape, x.strides) for x in (np.asarray(value), master)}
+        return len(layouts) == 1 and np.may_share_memory(value, master)
+
     def _lend(self) -> NDArray:
         with self._lock:
             if self._snapshot is None:

@@ -62,6 +62,21 @@ class Scatter(Update):
         return key, round_to(slices, master.dtype)
 
 
+def check_in_place(ufunc: np.ufunc, operand: Shape, shape: Shape, name: str) -> None:
+    """Check that an in-place operator would keep the `shape` of the variable `name`."""
+    needed, result = "broadcast to the variable's shape", operand
+    if ufunc is np.matmul:
+        needed = "be square, with the length of the variable's last axis"
+        square = bool(shape) and operand[-2:] == shape[-1:] * 2
+        result = (*operand[:-2], *shape[-2:]) if square else (-1,)
+    pairs = zip(result[::-1], shape[::-1], strict=False)
+    if len(result) > len(shape) or any(n not in (1, own) for n, own in pairs):
+        raise ValueError(
+            f"cannot update variable {name!r} of shape {shape} with a value of shape {operand}: "
+            f"it must {needed}"
+        )
+
+
 def as_indices(indices: Any) -> NDArray:
     array = np.asarray(read(indices))
     if array.size and array.dtype.kind not in "iu":

@@ -81,7 +81,9 @@ def _in_dtype(array: NDArray, leaves: list[Any], dtype: DType, purpose: str) -> 
         raise TypeError(f"{purpose} must be {dtype}, got a Python float: pass integers")
     with np.errstate(invalid="ignore"):
         converted = array.astype(dtype)
-    if (changed := converted != array).any():
+    if array.dtype.kind == "f" and _is_python(leaves):  # integers that NumPy could only round
+        array = np.array(leaves, object).reshape(array.shape)
+    if (changed := np.asarray(converted != array)).any():
         raise ValueError(
             f"{purpose} must fit {dtype}, but has {array[changed][0]}: round or clip it first"
         )
@@ -109,7 +111,8 @@ def replacement(value: Any, dtype: DType, name: str) -> NDArray:
             raise ValueError(
                 f"cannot assign a {leaf.dtype.name} value to {dtype} variable {name!r}: it was "
                 "computed in reduced precision and would round the master. Use assign_add or "
-                "scatter_add for an update, or convert it on purpose with "
+                "scatter_add for an update, compute it from the variable's numpy(), or accept "
+                "the rounding with "
                 f'autocast.cast(value, "{dtype}").'
             )
     return _in_dtype(array, leaves, dtype, purpose)

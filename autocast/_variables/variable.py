@@ -46,34 +46,10 @@ class Reference:
 def _in_place(ufunc: np.ufunc) -> Callable[[V, Any], V]:
     def method(self: V, other: Any) -> V:
         operand = self._values(ufunc, other)
-        fits = operand.ndim <= self.ndim and all(
-            n in (1, own) for n, own in zip(operand.shape[::-1], self.shape[::-1], strict=False)
-        )
-        if not fits and ufunc is not np.matmul:
-            raise ValueError(
-                f"cannot update variable {self.name!r} of shape {self.shape} with a value of shape "
-                f"{operand.shape}: it must broadcast to the variable's shape"
-            )
+        updates.check_in_place(ufunc, operand.shape, self.shape, self.name)
         self._apply(updates.Update(ufunc, operand))
         return self
 
-    return method
-
-
-def _scatter_rows(ufunc: np.ufunc | None, verb: str) -> Callable[[V, IndexedSlices], V]:
-    def method(self: V, sparse_delta: IndexedSlices) -> V:
-        rows = updates.as_indices(_checked(sparse_delta).indices)
-        return self._scatter(ufunc, sparse_delta.values, (rows,), broadcast_scalar=True)
-
-    method.__doc__ = f"{verb} the rows that `sparse_delta` names, once for each mention, in order."
-    return method
-
-
-def _scatter_nd(ufunc: np.ufunc | None, verb: str) -> Callable[[V, Any, Any], V]:
-    def method(self: V, indices: Any, updates: Any) -> V:
-        return self._scatter(ufunc, updates, split_coordinates(indices), broadcast_scalar=False)
-
-    method.__doc__ = f"{verb} the slices whose coordinates are the last axis of `indices`."
     return method
 
 
@@ -145,10 +121,14 @@ class Variable(Viewable):
         master = values.initial_array(value, dtype, f"the initial value of {self._name!r}")
         self._storage = Storage(master.copy())
 
-    # All reads and writes rest on these four, which other kinds of variable override.
+    # All reads and writes rest on these, which other kinds of variable override.
+
+    def _storages(self) -> tuple[Storage, ...]:
+        """Return the storages that a write goes to."""
+        return (self._storage,)
 
     def _source(self) -> Storage:
-        """Return the storage that a read comes from now."""
+        """Return the storage that a read comes from."""
         return self._storage
 
     def _read_dtype(self) -> DType | None:
@@ -156,11 +136,22 @@ class Variable(Viewable):
         return None
 
     def _apply(self, update: updates.Update) -> None:
-        commit(update.change, self._storage)
+        commit(update.change, *self._storages())
+
+    def _undoer(self) -> Callable[[], None]:
+        """Return a function that puts back the present masters."""
+        saved = [(storage, storage.read(None)) for storage in self._storages()]
+
+        def undo() -> None:
+            for storage, master in saved:
+                commit(updates.Update(None, np.asarray(master)).change, storage)
+
+        return undo
 
     def clear_cache(self) -> None:
         """Free the cached casts. The next read in a scope makes its cast again."""
-        self._storage.clear_cache()
+        for storage in self._storages():
+            storage.clear_cache()
 
     # Description
 
@@ -231,10 +222,11 @@ class Variable(Viewable):
         return self._source().read(None)
 
     def _master(self) -> Storage:
-        """Return `_source`, or what stands for it if a subclass has its own way to read."""
+        """Return a storage that holds what `read_value` gives, which a subclass may override."""
         if type(self).read_value is Variable.read_value:
             return self._source()
-        return Storage(self.read_value())
+        value = self.read_value()
+        return next((s for s in self._storages() if s.is_read_as(value)), None) or Storage(value)
 
     def _select(self, pick: Callable[[NDArray], Any]) -> Any:
         return self._master().select(pick, self._read_dtype())
@@ -260,7 +252,7 @@ class Variable(Viewable):
     def _values(self, ufunc: np.ufunc | None, value: Any) -> NDArray:
         return (values.operand if ufunc else values.replacement)(value, self.dtype, self.name)
 
-    def _assign(self: V, ufunc: np.ufunc | None, value: Any, read_value: bool) -> V | None:
+    def _assign(self: V, ufunc: np.ufunc | None, value: Any, read_value: bool) -> V:
         array = self._values(ufunc, value)
         if array.shape != self.shape:
             raise ValueError(
@@ -268,20 +260,20 @@ class Variable(Viewable):
                 f"{array.shape}: reshape it, or broadcast with v[...] = x or v += x"
             )
         self._apply(updates.Update(ufunc, array))
-        return self if read_value else None
+        return self if read_value else None  # type: ignore[return-value]  # nobody uses that None
 
     def _scatter(
-        self: V,
-        ufunc: np.ufunc | None,
-        value: Any,
-        coordinates: tuple[NDArray, ...],
-        broadcast_scalar: bool,
+        self: V, ufunc: np.ufunc | None, value: Any, at: tuple[NDArray, ...], rows: bool = False
     ) -> V:
         array = self._values(ufunc, value)
-        self._apply(updates.scatter(ufunc, array, coordinates, self.shape, broadcast_scalar))
+        self._apply(updates.scatter(ufunc, array, at, self.shape, broadcast_scalar=rows))
         return self
 
-    def assign(self: V, value: Any, *, read_value: bool = True) -> V | Any:
+    def _scatter_rows(self: V, ufunc: np.ufunc | None, sparse_delta: IndexedSlices) -> V:
+        indices = updates.as_indices(_checked(sparse_delta).indices)
+        return self._scatter(ufunc, sparse_delta.values, (indices,), rows=True)
+
+    def assign(self: V, value: Any, *, read_value: bool = True) -> V:
         """Replace the master with `value`, of the same shape.
 
         Returns the variable, or None if `read_value` is false. An `Array` that is narrower than the
@@ -289,11 +281,11 @@ class Variable(Viewable):
         """
         return self._assign(None, value, read_value)
 
-    def assign_add(self: V, delta: Any, *, read_value: bool = True) -> V | Any:
+    def assign_add(self: V, delta: Any, *, read_value: bool = True) -> V:
         """Add `delta`, of the same shape, to the master. A narrow delta is widened."""
         return self._assign(np.add, delta, read_value)
 
-    def assign_sub(self: V, delta: Any, *, read_value: bool = True) -> V | Any:
+    def assign_sub(self: V, delta: Any, *, read_value: bool = True) -> V:
         """Subtract `delta`, of the same shape, from the master. A narrow delta is widened."""
         return self._assign(np.subtract, delta, read_value)
 
@@ -303,21 +295,55 @@ class Variable(Viewable):
     def batch_scatter_update(self: V, sparse_delta: IndexedSlices) -> V:
         """Set ``v[b, indices[b, i]] = values[b, i]``, for any number of leading axes ``b``."""
         coordinates = updates.batch_coordinates(_checked(sparse_delta).indices, self.shape)
-        return self._scatter(None, sparse_delta.values, coordinates, broadcast_scalar=False)
+        return self._scatter(None, sparse_delta.values, coordinates)
 
-    scatter_update = _scatter_rows(None, "Replace")
-    scatter_add = _scatter_rows(np.add, "Add to")
-    scatter_sub = _scatter_rows(np.subtract, "Subtract from")
-    scatter_mul = _scatter_rows(np.multiply, "Multiply")
-    scatter_div = _scatter_rows(np.divide, "Divide")
-    scatter_max = _scatter_rows(np.fmax, "Raise")
-    scatter_min = _scatter_rows(np.fmin, "Lower")
+    def scatter_update(self: V, sparse_delta: IndexedSlices) -> V:
+        """Replace the rows that `sparse_delta` names. The last mention of a row wins."""
+        return self._scatter_rows(None, sparse_delta)
 
-    scatter_nd_update = _scatter_nd(None, "Replace")
-    scatter_nd_add = _scatter_nd(np.add, "Add to")
-    scatter_nd_sub = _scatter_nd(np.subtract, "Subtract from")
-    scatter_nd_max = _scatter_nd(np.fmax, "Raise")
-    scatter_nd_min = _scatter_nd(np.fmin, "Lower")
+    def scatter_add(self: V, sparse_delta: IndexedSlices) -> V:
+        """Add to the rows that `sparse_delta` names, once for each mention."""
+        return self._scatter_rows(np.add, sparse_delta)
+
+    def scatter_sub(self: V, sparse_delta: IndexedSlices) -> V:
+        """As `scatter_add`, subtracting."""
+        return self._scatter_rows(np.subtract, sparse_delta)
+
+    def scatter_mul(self: V, sparse_delta: IndexedSlices) -> V:
+        """As `scatter_add`, multiplying."""
+        return self._scatter_rows(np.multiply, sparse_delta)
+
+    def scatter_div(self: V, sparse_delta: IndexedSlices) -> V:
+        """As `scatter_add`, dividing. A divisor of zero is a ValueError."""
+        return self._scatter_rows(np.divide, sparse_delta)
+
+    def scatter_max(self: V, sparse_delta: IndexedSlices) -> V:
+        """As `scatter_add`, with `np.fmax`."""
+        return self._scatter_rows(np.fmax, sparse_delta)
+
+    def scatter_min(self: V, sparse_delta: IndexedSlices) -> V:
+        """As `scatter_add`, with `np.fmin`."""
+        return self._scatter_rows(np.fmin, sparse_delta)
+
+    def scatter_nd_update(self: V, indices: Any, updates: Any) -> V:
+        """As `scatter_update`, at the coordinates along the last axis of `indices`."""
+        return self._scatter(None, updates, split_coordinates(indices))
+
+    def scatter_nd_add(self: V, indices: Any, updates: Any) -> V:
+        """As `scatter_add`, at the coordinates along the last axis of `indices`."""
+        return self._scatter(np.add, updates, split_coordinates(indices))
+
+    def scatter_nd_sub(self: V, indices: Any, updates: Any) -> V:
+        """As `scatter_sub`, at the coordinates along the last axis of `indices`."""
+        return self._scatter(np.subtract, updates, split_coordinates(indices))
+
+    def scatter_nd_max(self: V, indices: Any, updates: Any) -> V:
+        """As `scatter_max`, at the coordinates along the last axis of `indices`."""
+        return self._scatter(np.fmax, updates, split_coordinates(indices))
+
+    def scatter_nd_min(self: V, indices: Any, updates: Any) -> V:
+        """As `scatter_min`, at the coordinates along the last axis of `indices`."""
+        return self._scatter(np.fmin, updates, split_coordinates(indices))
 
     __iadd__, __isub__ = _in_place(np.add), _in_place(np.subtract)
     __imul__, __itruediv__ = _in_place(np.multiply), _in_place(np.divide)

@@ -52,7 +52,10 @@ class Viewable(ArrayLike):
 
 
 class VariableView(Viewable):
-    """A variable, transposed or reshaped. Each use reads the variable as it is then."""
+    """A variable, transposed or reshaped. Each use reads the variable as it is then.
+
+    Pickles name this class: do not move it.
+    """
 
     __slots__ = ("_arguments", "_method", "_shape", "_source")
 

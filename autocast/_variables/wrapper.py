@@ -65,6 +65,9 @@ class AutoCastVariable(Variable):
         else:
             object.__setattr__(self, name, value)
 
+    def __delattr__(self, name: str) -> None:
+        object.__delattr__(self, name) if name in vars(self) else delattr(self._variable, name)
+
     def __dir__(self) -> list[str]:
         return sorted({*object.__dir__(self), *dir(self._variable)})
 
@@ -91,18 +94,20 @@ class Delegated:
         return getattr(self._wrapped_class if wrapper is None else wrapper._variable, self._name)
 
 
-def _delegated_write(name: str) -> Callable[..., Any]:
-    @functools.wraps(getattr(Variable, name))
-    def write(self: AutoCastVariable, /, *args: Any, **kwargs: Any) -> Any:
-        result = getattr(self._variable, name)(*args, **kwargs)
-        return self if isinstance(result, Variable) else result
+def delegated_method(name: str, wrapped_class: type[Variable]) -> Callable[..., Any]:
+    """Return a method that calls the wrapped variable's, and answers for it if that returns it."""
 
-    return write
+    @functools.wraps(getattr(wrapped_class, name))
+    def method(self: AutoCastVariable, /, *args: Any, **kwargs: Any) -> Any:
+        result = getattr(self._variable, name)(*args, **kwargs)
+        return self if result is self._variable else result
+
+    return method
 
 
 # These go to the wrapped variable's own members, so that a subclass's overrides apply.
 _DESCRIPTIONS = "name trainable constraint synchronization aggregation shape dtype device"
-_UNCAST_METHODS = "numpy clear_cache _source _apply"
+_UNCAST_METHODS = "numpy clear_cache _source _storages _apply"
 _WRITES = """
     assign assign_add assign_sub __setitem__ batch_scatter_update
     scatter_update scatter_add scatter_sub scatter_mul scatter_div scatter_max scatter_min
@@ -113,4 +118,4 @@ _WRITES = """
 for _name in f"{_DESCRIPTIONS} {_UNCAST_METHODS}".split():
     setattr(AutoCastVariable, _name, Delegated(_name, Variable))
 for _name in _WRITES.split():
-    setattr(AutoCastVariable, _name, _delegated_write(_name))
+    setattr(AutoCastVariable, _name, delegated_method(_name, Variable))

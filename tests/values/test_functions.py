@@ -14,6 +14,7 @@ from support import (
     as_array,
     assert_same,
     astype,
+    peak_bytes,
     quiet,
     scope,
     wide,
@@ -28,7 +29,7 @@ from autocast._numerics.function_table import Kind
 for module in "char fft lib.recfunctions lib.scimath linalg ma polynomial rec strings".split():
     importlib.import_module(f"numpy.{module}")
 FUNCTIONS = {
-    (function.__module__, function.__name__)
+    function_table.key_of(function)
     for function in overrides.get_overridable_numpy_array_functions()
     if function.__module__.startswith("numpy")
 }
@@ -99,7 +100,8 @@ CALLS = {
         argpartition array_split delete expand_dims full_like pad partition quantile roll take tile
     """,
     "n, 0.3": "nanpercentile nanquantile",
-    "v, 30": "percentile",
+    "v, np.array([30.0, 50])": "percentile",
+    "v, np.int16": "astype",
     "v, 3": "broadcast_to repeat reshape resize split hsplit lib.stride_tricks.sliding_window_view",
     "t, 1": "dsplit vsplit rollaxis",
     "t, 0, 2": "moveaxis swapaxes",
@@ -175,7 +177,7 @@ def test_every_function_that_computes_is_tried():
     tried = {f"numpy.{name}" for names in CALLS.values() for name in names.split()}
     computing = (Kind.COMPUTE, Kind.PRODUCT, Kind.JOIN)
     wanted = {".".join(key) for key in FUNCTIONS if function_table.KINDS.get(key) in computing}
-    assert wanted - tried == set()
+    assert wanted - tried <= {"numpy.arange", "numpy.full"}  # which test_like tries
 
 
 METHOD_CALLS = """
@@ -228,3 +230,40 @@ def test_like():
     assert_same(np.ones(2, BF16, like=x), np.ones(2, BF16))
     assert_same(np.asarray([1.0], like=x), np.ones(1))
     assert_same(np.zeros(2, F16, like=wrapper(1.0)), np.zeros(2, F16))
+
+
+@pytest.mark.parametrize("like", [as_array([1], BF16), wrapper(1.0)])
+def test_like_rounds_once(like):
+    assert_same(np.arange(1000, 1010, dtype=BF16, like=like), astype(np.arange(1000, 1010), BF16))
+    with pytest.warns(RuntimeWarning, match="overflow"):
+        np.full(2, 1e3, E4M3, like=like)
+
+
+def test_tolerances_and_sorted_tables_are_not_rounded():
+    one = as_array(1, BF16)
+    assert np.isclose(one, 1.004, atol=0.005, rtol=0)
+    assert not np.allclose(one, [1.003], atol=0, rtol=1e-7)
+    assert np.digitize(one, [0.0, 1.001, 2.0]) == 1
+    assert np.searchsorted(as_array([0.1, 0.2], BF16), 0.1, "right") == 1
+    with scope(BF16):
+        assert np.searchsorted(np.linspace(0, 1, 10_001), as_array(0.75, BF16)) == 7500
+
+
+def test_a_narrow_out_takes_truths():
+    out = as_array([5, 5], F16)
+    assert np.isposinf(as_array([np.inf, 1], F16), out) is out
+    assert out.tolist() == [1, 0]
+
+
+LARGE = """
+    np.where(x>0,x,-1e4) np.where(x>0,x,np.float64(0.1)) np.round(x,1) np.nan_to_num(x,nan=2)
+    np.isclose(x,0.5,atol=0.1) np.sinc(x) np.dot(x,2) np.multiply.outer(x[:,0],x[0])
+    np.append(x,np.ones((1,1024),int),0) np.take(x,[0],0,out=x[:1].copy())
+""".split()
+
+
+@pytest.mark.parametrize("call", LARGE)
+def test_large_operands_are_not_widened_whole(call):
+    x = as_array(np.random.default_rng(0).normal(size=(2048, 1024)), F16)
+    assert_all_same(eval(call), eval(call, {"np": np, "x": wide(x)}), F16)
+    assert peak_bytes(lambda: eval(call, {"np": np, "x": x})) < 4 * x.size

@@ -3,6 +3,7 @@
 import collections
 import copy
 import io
+import math
 import pickle
 
 import numpy as np
@@ -88,6 +89,8 @@ def test_overlapping_operands_are_read_first(size, dtype):
         array[1:] += array[:-1]
         array *= array[::-1]
         array -= array[:1]
+        array += 1
+        array += array[0, ...]
     assert_same(x, astype(expected, F16))
 
 
@@ -101,7 +104,7 @@ def test_in_place_product():
 WRITES = {
     "setitem": lambda x, value: x.__setitem__(..., value),
     "fill": lambda x, value: x.fill(value),
-    "put": lambda x, value: x.put([0], value),
+    "put": lambda x, value: x.put(indices=[0], values=value),
     "copyto": lambda x, value: np.copyto(dst=x, src=value),
     "putmask": lambda x, value: np.putmask(x, [[True]], value),
     "place": lambda x, value: np.place(x, [[True]], value),
@@ -238,3 +241,22 @@ def test_numpys_assertions_work():
     np.testing.assert_allclose(x, [1.001, np.nan, np.inf], rtol=0.01)
     with pytest.raises(AssertionError):
         np.testing.assert_array_equal(x, [2, np.nan, np.inf])
+
+
+@pytest.mark.parametrize(
+    "single", [np.sum, np.mean, np.var, lambda x: x[0], lambda x: x @ x, lambda x: x[0] * 2]
+)
+def test_adding_to_a_single_value_leaves_its_other_names_alone(single):
+    total = first = single(as_array([1, 3], BF16))
+    before = float(first)
+    total += 1
+    assert (float(first), float(total), math.trunc(total)) == (before, before + 1, before + 1)
+    total += np.ones(2, int)
+    assert total.shape == (2,)
+
+
+def test_astype_can_insist_on_the_same_values():
+    assert as_array([2], F16).astype(int, casting="same_value") == 2
+    for dtype in (int, E4M3):
+        with pytest.raises(ValueError, match="change"):
+            as_array([1.0625], F16).astype(dtype, casting="same_value")

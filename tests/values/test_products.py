@@ -88,6 +88,9 @@ CONTRACTIONS = {
     "transposed": lambda x, w: w.T @ x.T,
     "vector": lambda x, w: w.T @ x[0],
     "batched": lambda x, w: x[:, None] @ w,
+    "vecdot": lambda x, w: np.vecdot(x[0], w.T),
+    "casting": lambda x, w: np.matmul(x, w, casting="same_kind"),
+    "in place": lambda x, w: x.copy().__imatmul__(w[:, :1024]),
     "inner": lambda x, w: np.inner(x, w.T),
     "tensordot": lambda x, w: np.tensordot(x, w, 1),
     "tensordot axes": lambda x, w: np.tensordot(w.T, x, axes=([-1], [1])),
@@ -135,3 +138,9 @@ def test_wrong_contractions_give_numpys_errors():
     ):
         with pytest.raises(ValueError):
             work()
+
+
+def test_a_float64_product_streams_the_weights_too():
+    x, w = np.full((1, 2048), 1 + 2**-40), as_array(np.ones((2048, 2048)), F16)
+    assert_same(x @ w, np.full((1, 2048), 2048 * (1 + 2**-40)))
+    assert peak_bytes(lambda: x @ w) < w.size

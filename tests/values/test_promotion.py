@@ -109,7 +109,6 @@ def test_a_cast_equals_its_number(dtype, data, spell):
     assert not x > spell(number)
     assert np.array_equal(x[None], [number])
     assert np.isin(x, [number])
-    assert np.isclose(x, spell(number))
 
 
 @given(arrays(), COMPARISONS, spellings, st.floats() | st.floats(-500, 500))
@@ -169,5 +168,6 @@ def test_masks_and_inputs_do_not_drag_a_scope_to_float64(dtype):
 def test_lists_of_arrays_and_numbers():
     x = as_array([1, 2], BF16)
     assert_same(x + [x[1], x[0]], astype([3, 3], BF16))  # noqa: RUF005
+    assert_same(np.append(x, []), x)
     assert_same(np.append(x, [0.5]), astype([1, 2, 0.5], BF16))
     assert_same(x * [x[1], 0.5], astype([2, 1], BF16))

@@ -263,6 +263,8 @@ def test_ufuncs_with_their_own_ideas_of_types():
     assert_same(np.float_power(x, 20), np.array([1.5, 3]) ** 20)
     assert_same(x * 1j, np.array([1.5j, 3j], np.complex64))
     assert_same(scipy.special.erf(x), astype(scipy.special.erf(wide(x)), E4M3))
+    assert np.allclose(scipy.special.lambertw(x), scipy.special.lambertw([1.5, 3]))
+    assert_same(np.spacing(x, dtype=F32), np.array([0.125, 0.25], F32))
     with pytest.raises(TypeError):
         x & 1
 

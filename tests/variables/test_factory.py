@@ -39,7 +39,7 @@ class Counting(DistributedVariable):
         return super().assign(value, **options)
 
     def halve(self):
-        self.assign(self / 2)
+        return self.assign(self / 2)
 
     @property
     def total(self):
@@ -107,7 +107,7 @@ def test_the_wrapped_class_runs_on_the_wrapped_variable():
     inner = Counting.of([1.001])
     v = create_autocast_variable(inner)
     with scope(F16):
-        v.halve()
+        assert v.halve() is v
         assert v.assign(v.numpy()) is v
         assert v.total == np.float32(1.001) / 2
     assert (v.writes, inner.writes, v.label, type(v).label) == (2, 2, "counting", "counting")
@@ -181,3 +181,14 @@ def test_repr():
 def test_bad_copies(error, values):
     with pytest.raises(error):
         DistributedVariable(values)
+
+
+def test_a_kind_that_reads_one_of_its_copies_keeps_the_cache():
+    class Last(DistributedVariable):
+        def read_value(self):
+            return self.values[-1].read_value()
+
+    v = create_autocast_variable(Last([Variable([1.0]), Variable([2.0])]))
+    with scope(F16):
+        assert np.shares_memory(v.read_value(), v.read_value())
+        assert v.assign_add([1]).tolist() == [3]

@@ -1,5 +1,7 @@
 """Variables as Python objects: making, copying, printing."""
 
+import types
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -55,6 +57,8 @@ def test_options_are_delegated():
             _ = v.missing
     v.note = "changed"
     assert plain.note == "changed"
+    del v.note
+    assert not hasattr(plain, "note")
     assert (Variable(1).name, Variable(1).trainable) == ("Variable", True)
 
 
@@ -193,3 +197,10 @@ def test_as_variables():
     assert nest["head"] is tied
     assert as_variables(made)["head"] is w
     assert as_variables(tied, dtype="bf16").dtype == BF16
+
+
+def test_as_variables_never_quietly_does_nothing():
+    made = as_variables(types.MappingProxyType({"w": np.ones(1)}))
+    assert isinstance(made["w"], AutoCastVariable)
+    with pytest.raises(TypeError, match=r"SimpleNamespace.*vars\(model\)"):
+        as_variables(types.SimpleNamespace(w=np.ones(1)))

@@ -236,3 +236,65 @@ def test_full_precision_generators():
     with scope(BF16):
         ((doubled, inner),) = generator(as_array(1, BF16))
     assert (doubled.dtype, inner) == (BF16, F32)
+
+
+def test_full_precision_widens_narrow_masters_and_returns_python_floats():
+    square = full_precision(lambda x: float(x * x))
+    with scope(BF16):
+        assert square(wrapper(301.0, F16)) == 301**2
+        assert type(square(1.001)) is float
+
+
+def test_an_abandoned_coroutine_leaves_the_collectors_scope_alone():
+    @scope(BF16)
+    async def job():
+        await asyncio.sleep(0)
+
+    (abandoned := job()).send(None)
+    assert is_now(None)
+    with scope(F16):
+        abandoned.close()
+        assert is_now(F16)
+
+
+def test_an_event_loop_closes_an_async_generator_once_and_in_its_scope():
+    seen, kept = [], []
+
+    @scope(BF16)
+    async def generator():
+        try:
+            yield
+        finally:
+            await asyncio.sleep(0)
+            seen.append(current_dtype())
+
+    async def main():
+        asyncio.get_running_loop().set_exception_handler(lambda loop, error: seen.append(error))
+        for _ in range(8):
+            kept.append(generator())
+            await anext(kept[-1])
+
+    asyncio.run(main())
+    assert seen == [BF16] * 8
+
+
+def test_the_scope_reaches_through_another_decorator():
+    def generator():
+        yield current_dtype()
+
+    async def coroutine():
+        return current_dtype()
+
+    async def async_generator():
+        yield current_dtype()
+
+    hidden = scope(BF16)(lambda function: function())
+
+    async def main():
+        return [
+            *hidden(generator),
+            await hidden(coroutine),
+            *[x async for x in hidden(async_generator)],
+        ]
+
+    assert asyncio.run(main()) == [BF16] * 3

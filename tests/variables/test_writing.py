@@ -191,6 +191,7 @@ BAD_WRITES = [
     (ValueError, lambda v: v.assign_add([1.0])),
     (ValueError, lambda v: v.__iadd__(np.ones((2, 3)))),
     (ValueError, lambda v: v.__imatmul__(np.ones((3, 2)))),
+    (ValueError, lambda v: v.__imatmul__(np.ones(3))),
     (ValueError, lambda v: v.__setitem__(slice(2), [1, 2, 3])),
     (ValueError, lambda v: v.scatter_add(IndexedSlices([1, 2], [0]))),
     (ValueError, lambda v: v.scatter_nd_add([[0]], 1.0)),
@@ -231,6 +232,7 @@ def test_integer_variables_lose_nothing_silently():
         (ValueError, lambda: v.assign(np.array([1.5, 2]))),
         (ValueError, lambda: v.assign([2**31, 0])),
         (ValueError, lambda: v.assign([2**70, 0])),
+        (ValueError, lambda: Variable([-(2**63) - 1], dtype=int)),
         (ValueError, lambda: v.assign(as_array([np.nan, 0], BF16))),
     ]:
         with pytest.raises(error):
@@ -276,3 +278,15 @@ def test_concurrent_writes_are_atomic_and_reads_are_whole():
     in_threads(*map(writer, writes), *map(reader, (None, F16, BF16, F64)))
     with scope(F16):
         assert (AutoCastVariable(plain) == 3 * steps).all()
+
+
+def test_variables_that_index_each_other_do_not_deadlock():
+    a, b = Variable([0, 1]), Variable([1, 0])
+
+    def work(one, other):
+        return [
+            (np.take(one.assign(one), other).tolist(), one[other].tolist()) for _ in range(1000)
+        ]
+
+    for results in in_threads(lambda: work(a, b), lambda: work(b, a)):
+        assert results == [([1, 0], [1, 0])] * 1000

@@ -2,13 +2,19 @@
 #include "binding.h"
 #include "status.h"
 
-/* Takes over `array`. A plain 0-d result becomes a scalar, as NumPy's own do. */
+/* Takes over `array`. A new 0-d result becomes a scalar, or an Array that stands for one. */
 static PyObject *conclude(PyArrayObject *array, int status, const Result *result, bool is_out)
 {
-    if (status & STATUS_NO_MEMORY)
+    if (status & STATUS_NO_MEMORY) {
         PyErr_NoMemory();
-    else if (!status || PyUFunc_GiveFloatingpointErrors(result->name, status) == 0)
-        return is_out || !PyArray_CheckExact(array) ? (PyObject *)array : PyArray_Return(array);
+    } else if (!status || PyUFunc_GiveFloatingpointErrors(result->name, status) == 0) {
+        if (is_out || PyArray_NDIM(array) > 0)
+            return (PyObject *)array;
+        if (PyArray_CheckExact(array))
+            return PyArray_Return(array);
+        if (PyObject_SetAttrString((PyObject *)array, "_is_scalar", Py_True) == 0)
+            return (PyObject *)array;
+    }
     Py_DECREF(array);
     return NULL;
 }
