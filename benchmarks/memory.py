@@ -27,7 +27,9 @@ def _growth(work):
 
 def masters(dtype, path):
     def work():
-        variables = [autocast.as_variables(np.broadcast_to(1.0, SHAPE)) for _ in range(TENSORS)]
+        variables = [
+            autocast.as_variables(np.broadcast_to(np.float32(1), SHAPE)) for _ in range(TENSORS)
+        ]
         with autocast.enable_auto_cast_variables(dtype):
             return [variable.read_value() for variable in variables]
 

@@ -26,6 +26,10 @@ class Readable:
     def read_value(self) -> NDArray:
         raise NotImplementedError
 
+    def _operand(self) -> NDArray:
+        """As `read_value`, for an operator, which may be lent an array object that others share."""
+        return self.read_value()
+
 
 def read(value: Any) -> Any:
     return value.read_value() if isinstance(value, Readable) else value

@@ -40,13 +40,13 @@ class Storage:
     Cached reads take no lock: each fetches one attribute, and a write clears those first.
     """
 
-    __slots__ = ("__weakref__", "_casts", "_lent", "_lock", "_master", "_snapshot")
+    __slots__ = ("__weakref__", "_lent", "_lock", "_master", "_snapshot", "casts")
 
     def __init__(self, master: NDArray) -> None:
         self._master = np.asarray(master, order="C")
         self._snapshot: NDArray | None = None
         self._lent: weakref.ref[NDArray] | None = None
-        self._casts: tuple[_Cast, ...] = ()  # the latest first
+        self.casts: tuple[_Cast, ...] = ()  # the latest first
         self._lock = threading.RLock()  # a warning's handler may read the variable
         _ALL.add(self)
 
@@ -60,7 +60,7 @@ class Storage:
 
     def read(self, dtype: DType | None) -> NDArray:
         """Return a read-only snapshot in `dtype`, or with None in the master's own."""
-        casts = self._casts
+        casts = self.casts
         if casts and casts[0].dtype is dtype:
             cast = casts[0]
         elif dtype is None or dtype == self._master.dtype:
@@ -86,12 +86,12 @@ class Storage:
 
     def _cast(self, dtype: DType) -> _Cast:
         with self._lock:
-            found = next((cast for cast in self._casts if cast.dtype == dtype), None)
-            self._casts = tuple(cast for cast in self._casts if cast is not found)[:1]
+            found = next((cast for cast in self.casts if cast.dtype == dtype), None)
+            self.casts = tuple(cast for cast in self.casts if cast is not found)[:1]
             if found is None:
                 array, overflowed = convert(self._master, dtype)
                 found = _Cast(dtype, _freeze(array)[0], overflowed)
-            self._casts = (found, *self._casts)
+            self.casts = (found, *self.casts)
             return found
 
     def select(self, pick: Callable[[NDArray], Any], dtype: DType | None) -> Any:
@@ -109,7 +109,7 @@ class Storage:
         return wrap(array if isinstance(picked, np.ndarray) else array[()])
 
     def _write(self, key: Any, values: NDArray) -> None:
-        self._casts, self._snapshot = (), None
+        self.casts, self._snapshot = (), None
         if key is WHOLE:
             self._master, self._lent = np.asarray(values, order="C"), None
             return
@@ -119,7 +119,7 @@ class Storage:
 
     def clear_cache(self) -> None:
         with self._lock:
-            self._casts = ()
+            self.casts = ()
 
 
 def commit(change: Callable[[NDArray], tuple[Any, NDArray]], *storages: Storage) -> None:

@@ -52,6 +52,15 @@ class AutoCastVariable(Variable):
         """Return the master cast to the scope's dtype, as a read-only array that never changes."""
         return self._variable._master().read(SCOPE.get().dtype)
 
+    def _operand(self) -> NDArray:
+        # On a few values, the calls on the way to the cache would cost more than the arithmetic.
+        variable = self._variable
+        if type(variable) is Variable and (casts := variable._storage.casts):
+            dtype, array, overflowed = casts[0]
+            if dtype is SCOPE.get().dtype and not overflowed:
+                return array
+        return self.read_value()
+
     def __getattr__(self, name: str) -> Any:
         # `_variable` is missing while a copy is being built. Protocols are not to be borrowed.
         if name == "_variable" or (name.startswith("__") and name.endswith("__")):

@@ -58,6 +58,7 @@ PyObject *call_product(View a, View b, const Result *result);
 /* binding_dispatch.c */
 
 PyObject *install_dispatch(PyObject *module, PyObject *args);
+PyObject *dispatch_binary(PyObject *module, PyObject *const *args, Py_ssize_t count);
 PyObject *dispatch_mean(PyObject *module, PyObject *const *args, Py_ssize_t count);
 
 #endif

@@ -19,7 +19,7 @@ typedef struct {
 } Shortcut;
 
 static PyTypeObject *array_type, *readable_type;
-static PyObject *general_path, *scope, *read_value;
+static PyObject *general_path, *scope, *read_method, *call_method;
 static PyObject *shortcuts; /* maps each ufunc to the bytes of its Shortcut */
 static PyArray_Descr *float32_dtype, *bool_dtype;
 static Loop add_loop;
@@ -225,7 +225,8 @@ static PyObject *try_with_variables(PyObject *const *args, Py_ssize_t count, PyO
     Py_ssize_t ready = 0;
     for (; ready < count; ready++) {
         PyObject *arg = args[ready];
-        values[ready] = is_variable(arg) ? PyObject_CallMethodNoArgs(arg, read_value) : Py_NewRef(arg);
+        values[ready] =
+            is_variable(arg) ? PyObject_CallMethodNoArgs(arg, read_method) : Py_NewRef(arg);
         if (!values[ready])
             break;
     }
@@ -251,6 +252,14 @@ static PyObject *array_ufunc(PyObject *self, PyObject *const *args, Py_ssize_t c
     result = PyObject_Vectorcall(method, args, (size_t)count, names);
     Py_DECREF(method);
     return result;
+}
+
+PyObject *dispatch_binary(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count)
+{
+    if (count != 3 || !shortcuts)
+        Py_RETURN_NOTIMPLEMENTED;
+    PyObject *call[] = {args[0], call_method, args[1], args[2]};
+    return try_shortcut(call, 4, NULL);
 }
 
 PyObject *dispatch_mean(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count)
@@ -318,7 +327,8 @@ PyObject *install_dispatch(PyObject *Py_UNUSED(module), PyObject *args)
     scope = Py_NewRef(variable);
     float32_dtype = PyArray_DescrFromType(NPY_FLOAT);
     bool_dtype = PyArray_DescrFromType(NPY_BOOL);
-    if (!(read_value = PyUnicode_InternFromString("read_value")) || !(shortcuts = PyDict_New()))
+    if (!(read_method = PyUnicode_InternFromString("_operand")) ||
+        !(call_method = PyUnicode_InternFromString("__call__")) || !(shortcuts = PyDict_New()))
         return NULL;
     for (Py_ssize_t i = 0; i < PyList_GET_SIZE(rows); i++)
         if (add_shortcut(PyList_GET_ITEM(rows, i)) < 0)

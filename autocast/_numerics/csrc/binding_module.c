@@ -69,6 +69,7 @@ static PyMethodDef methods[] = {
     {"install_dispatch", install_dispatch, METH_VARARGS, NULL},
     {"convert", FASTCALL(convert), NULL},
     {"thin_product", thin_product, METH_VARARGS, NULL},
+    {"binary", FASTCALL(dispatch_binary), NULL},
     {"mean", FASTCALL(dispatch_mean), NULL},
     {NULL, NULL, 0, NULL},
 };

@@ -119,10 +119,11 @@ TARGET static bool narrow(const Format *format, const float *values, ptrdiff_t c
                           bool saturate)
 {
     ptrdiff_t done = count / 16 * 16;
-    bool in_range = format->kind == KIND_FLOAT16 ? narrow_in_range(KIND_FLOAT16, values, done, codes)
-                    : format->kind == KIND_BFLOAT16
-                        ? narrow_in_range(KIND_BFLOAT16, values, done, codes)
-                        : false;
+    bool in_range = false;
+    if (format->kind == KIND_FLOAT16)
+        in_range = narrow_in_range(KIND_FLOAT16, values, done, codes);
+    else if (format->kind == KIND_BFLOAT16)
+        in_range = narrow_in_range(KIND_BFLOAT16, values, done, codes);
     if (!in_range)
         done = 0;
     return done < count && encode_run(format, values + done, count - done,

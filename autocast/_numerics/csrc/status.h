@@ -24,8 +24,10 @@ static inline void status_clear(void)
 static inline int status_read(void)
 {
     int flags = fetestexcept(WATCHED_FLAGS);
-    return (flags & FE_DIVBYZERO ? STATUS_DIVIDE : 0) | (flags & FE_OVERFLOW ? STATUS_OVERFLOW : 0) |
-           (flags & FE_UNDERFLOW ? STATUS_UNDERFLOW : 0) | (flags & FE_INVALID ? STATUS_INVALID : 0);
+    return (flags & FE_DIVBYZERO ? STATUS_DIVIDE : 0) |
+           (flags & FE_OVERFLOW ? STATUS_OVERFLOW : 0) |
+           (flags & FE_UNDERFLOW ? STATUS_UNDERFLOW : 0) |
+           (flags & FE_INVALID ? STATUS_INVALID : 0);
 }
 
 #endif
