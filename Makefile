@@ -28,8 +28,9 @@ lint: .venv/has-lint
 	$(BIN)/mypy --strict
 	$(BIN)/lint-imports
 
-bench: .venv/has-gpt2
+bench: .venv/has-gpt2 .venv/has-test
 	$(BIN)/python -m benchmarks
+	$(BIN)/python -m benchmarks.distribution
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

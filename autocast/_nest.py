@@ -15,7 +15,7 @@ def _items(container: Any) -> Any:
     return enumerate(container)
 
 
-def _rebuild(container: Any, children: list[Any]) -> Any:
+def rebuild(container: Any, children: list[Any]) -> Any:
     if isinstance(container, dict):
         rebuilt = copy.copy(container)  # keeps a subclass's state, such as a default factory
         for key, child in zip(container, children, strict=True):
@@ -24,6 +24,10 @@ def _rebuild(container: Any, children: list[Any]) -> Any:
     if type(container) is not tuple and hasattr(container, "_fields"):
         return container._make(children)
     return type(container)(children)
+
+
+def keys(container: Any) -> list[Any]:
+    return list(container if isinstance(container, dict) else range(len(container)))
 
 
 def _children(container: Any) -> Any:
@@ -50,7 +54,7 @@ def map_leaves(function: Callable[[Any], Any], nest: Any) -> Any:
         map_leaves(function, child) if isinstance(child, CONTAINERS) else function(child)
         for child in _children(nest)
     ]
-    return children if type(nest) is list else _rebuild(nest, children)
+    return children if type(nest) is list else rebuild(nest, children)
 
 
 def substitute(function: Callable[[Any], Any], nest: Any) -> Any:
@@ -59,7 +63,7 @@ def substitute(function: Callable[[Any], Any], nest: Any) -> Any:
         return function(nest)
     children = [substitute(function, child) for child in _children(nest)]
     same = all(new is old for new, old in zip(children, _children(nest), strict=True))
-    return nest if same else _rebuild(nest, children)
+    return nest if same else rebuild(nest, children)
 
 
 def leaves_with_paths(nest: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Any]]:

@@ -4,6 +4,7 @@ import copy
 import functools
 import os
 import pickle
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -169,6 +170,21 @@ def run_python(code, check=True, **environment):
     done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=120)
     assert not check or done.returncode == 0, done.stderr
     return done
+
+
+def mpiexec(ranks, *arguments, timeout=240, **environment):
+    """Run Python on several ranks. One that hangs fails the test, and is not left behind."""
+    launcher = shutil.which("mpiexec", path=os.path.dirname(sys.executable)) or "mpiexec"
+    command = [launcher, "-n", str(ranks), sys.executable, *map(str, arguments)]
+    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    with subprocess.Popen(
+        command, env=os.environ | environment, cwd=ROOT, text=True, **pipes
+    ) as job:
+        try:
+            output = job.communicate(timeout=timeout)[0]
+        finally:
+            job.terminate()  # which mpiexec passes on to the ranks
+    return job.returncode, output
 
 
 def peak_bytes(work):

@@ -31,7 +31,7 @@ def test_page(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     text = page.read_text("utf-8")
     blocks = re.findall(r"```(\w*)\n(.*?)```", text, re.DOTALL)
-    assert {language for language, _ in blocks} <= {"pycon", "sh", "text"}
+    assert {language for language, _ in blocks} <= {"pycon", "sh"}
     session = "\n".join(code for language, code in blocks if language == "pycon")
     run([doctest.DocTestParser().get_doctest(session, {}, page.name, str(page), 0)])
     for link in re.findall(r"\]\((?!http)([^)#]+)", text):

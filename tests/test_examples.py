@@ -3,11 +3,12 @@
 import inspect
 import re
 
+import data_parallel
 import digits
 import gpt2
 import numpy as np
 import pytest
-from support import BF16, F16, scope
+from support import BF16, F16, mpiexec, scope
 
 import autocast
 
@@ -68,3 +69,19 @@ def test_distilgpt2_keeps_its_perplexity(capsys):
     assert len(set(scores.values())) == 3
     assert scores["float16"] == pytest.approx(scores["float32"], rel=0.005)
     assert scores["bfloat16"] == pytest.approx(scores["float32"], rel=0.02)
+
+
+def test_data_parallel_is_the_same_on_threads_and_on_ranks(capsys):
+    data_parallel.main([])
+    kind, result = capsys.readouterr().out.splitlines()
+    assert kind == "MirroredStrategy, 2 replicas"
+    assert float(re.search(r"accuracy ([\d.]+)%", result)[1]) >= 95
+    assert mpiexec(2, "examples/data_parallel.py") == (0, f"MPIStrategy, 2 replicas\n{result}\n")
+
+
+def test_data_parallel_on_uneven_and_empty_shares_equals_one_replica():
+    # The last batch has 3 rows, which leaves the fourth replica none.
+    strategies = autocast.distribute.OneDeviceStrategy(), autocast.distribute.MirroredStrategy(4)
+    one, four = (data_parallel.train(strategy, "float32", epochs=1)[1] for strategy in strategies)
+    for name in one:
+        np.testing.assert_allclose(four[name].numpy(), one[name].numpy(), atol=1e-5)

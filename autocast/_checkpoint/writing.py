@@ -14,6 +14,7 @@ from autocast._checkpoint.dtypes import DTYPES, FLOAT4, pack_float4
 from autocast._numerics.formats import NDArray, as_dtype
 from autocast._numerics.operands import refuse_masked
 from autocast._numerics.state import read
+from autocast._variables.hooks import STRATEGY
 from autocast._variables.scope import enable_auto_cast_variables
 
 
@@ -104,13 +105,15 @@ def save(
     """Write the variables, arrays and numbers of `nest` to a safetensors file.
 
     Each is stored under its dotted path, and a variable as its master, whatever the scope. If the
-    write fails or the process dies, an earlier file at `path` is left whole.
+    write fails or the process dies, an earlier file at `path` is left whole. Under
+    `MPIStrategy` every rank calls this, and rank 0 writes.
     """
     import safetensors
 
     if os.fspath(path).endswith(("/", os.sep)):
         raise IsADirectoryError(f"cannot save to '{path}', which names a folder: name a file")
-    arrays = {name: _as_stored(name, leaf) for name, leaf in named_leaves(nest).items()}
+    leaves = named_leaves(nest)
+    arrays = {name: _as_stored(name, leaf) for name, leaf in leaves.items()}
     text = None if metadata is None else _checked_metadata(metadata)
     specs = {}
     for name, array in arrays.items():
@@ -121,8 +124,14 @@ def save(
         specs[name] = safetensors.TensorSpec(
             dtype=dtype, shape=array.shape, data_ptr=array.ctypes.data, data_len=array.nbytes
         )
-    with _replacing(Path(path)) as temporary:
-        try:
-            safetensors.serialize_file(specs, temporary, metadata=text or None)
-        except safetensors.SafetensorError as error:
-            raise OSError(f"cannot save to '{path}': {error}") from None
+
+    def write() -> None:
+        with _replacing(Path(path)) as temporary:
+            try:
+                safetensors.serialize_file(specs, temporary, metadata=text or None)
+            except safetensors.SafetensorError as error:
+                raise OSError(f"cannot save to '{path}': {error}") from None
+
+    owners = [STRATEGY.get(), *(getattr(leaf, "_strategy", None) for leaf in leaves.values())]
+    strategy = next((owner for owner in owners if owner is not None), None)
+    write() if strategy is None else strategy._once("save", write)

@@ -1,8 +1,11 @@
 """How many threads the kernels use, and a report of the whole configuration."""
 
+import functools
 import operator
 import os
 import platform
+from collections.abc import Callable
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -31,8 +34,38 @@ def _environment_limit() -> int:
 
 _default_limit = min(_environment_limit(), os.cpu_count() or 1)
 _chosen: int | None = None
-if NATIVE:
-    native.set_threads(_default_limit, True)
+
+
+def _choose(count: int | None) -> None:
+    global _chosen
+    _chosen = count
+    if NATIVE:
+        native.set_threads(count or _default_limit, count is None)
+
+
+_choose(None)
+
+
+@functools.cache
+def _blas_libraries() -> list[Any]:
+    import threadpoolctl
+
+    return list(threadpoolctl.ThreadpoolController().select(user_api="blas").lib_controllers)
+
+
+def limit_threads(count: int) -> Callable[[], None]:
+    """Lower the kernels' and BLAS's threads to `count`, and return a function that undoes it."""
+    chosen, blas = _chosen, [(library, library.num_threads) for library in _blas_libraries()]
+    _choose(min(count, get_num_threads()))
+    for library, threads in blas:
+        library.set_num_threads(min(count, threads))
+
+    def undo() -> None:
+        _choose(chosen)
+        for library, threads in blas:
+            library.set_num_threads(threads)
+
+    return undo
 
 
 def get_num_threads() -> int:
@@ -50,29 +83,19 @@ def set_num_threads(count: int) -> None:
     This also sets NumPy's BLAS, which does the large products, though to no more threads than
     there are CPUs. The kernels give the same bits for any count.
     """
-    global _chosen
     if isinstance(count, bool) or not hasattr(count, "__index__"):
         raise TypeError(f"the number of threads must be an integer, got {count!r}")
     count = operator.index(count)
     if not 1 <= count <= _MAX_THREADS:
         raise ValueError(f"the number of threads must be from 1 to {_MAX_THREADS}, got {count}")
-    import threadpoolctl
-
-    threadpoolctl.threadpool_limits(min(count, _available_cpus()), user_api="blas")
-    if NATIVE:
-        native.set_threads(count, False)
-    _chosen = count
+    for library in _blas_libraries():
+        library.set_num_threads(min(count, _available_cpus()))
+    _choose(count)
 
 
 def show_config() -> None:
     """Print which kernels are in use, on how many threads, and with which libraries."""
-    import threadpoolctl
-
-    blas = [
-        f"{pool['internal_api']} {pool['version']}, {pool['num_threads']} threads"
-        for pool in threadpoolctl.threadpool_info()
-        if pool["user_api"] == "blas"
-    ]
+    blas = [f"{x.internal_api} {x.version}, {x.num_threads} threads" for x in _blas_libraries()]
     rows = {
         "kernels": _DESCRIPTIONS[KERNELS],
         "threads": get_num_threads(),

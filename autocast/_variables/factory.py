@@ -96,12 +96,12 @@ def create_autocast_variable(variable: Variable) -> AutoCastVariable:
     return wrapper
 
 
-def as_variables(nest: Any, *, dtype: Any = "float32") -> Any:
+def as_variables(nest: Any, *, dtype: Any = "float32", aggregation: str = "none") -> Any:
     """Return `nest` with each float array as an `AutoCastVariable`, named by its dotted path.
 
     The masters are copies in `dtype`. An array that stands in several places, as tied weights do,
     becomes one variable, named by the first. A floating-point `Variable` is wrapped as it is, and
-    all other leaves pass through.
+    all other leaves pass through. `aggregation` matters in a strategy's scope: see `Variable`.
 
     >>> params = as_variables({"dense": [np.zeros((2, 3)), np.zeros(3)], "heads": 12})
     >>> params["dense"][1].name, params["heads"]
@@ -120,7 +120,8 @@ def as_variables(nest: Any, *, dtype: Any = "float32") -> Any:
         if id(leaf) in made or isinstance(leaf, AutoCastVariable):
             continue
         if isinstance(leaf, np.ndarray) and is_float(leaf):
-            made[id(leaf)] = create_autocast_variable(Variable(leaf, dtype=dtype, name=path))
+            variable = Variable(leaf, dtype=dtype, name=path, aggregation=aggregation)
+            made[id(leaf)] = create_autocast_variable(variable)
         elif isinstance(leaf, Variable) and is_floating(leaf.dtype):
             made[id(leaf)] = create_autocast_variable(leaf)
     return _nest.map_leaves(lambda leaf: made.get(id(leaf), leaf), nest)

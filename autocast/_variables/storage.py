@@ -122,17 +122,17 @@ class Storage:
             self.casts = ()
 
 
-def commit(change: Callable[[NDArray], tuple[Any, NDArray]], *storages: Storage) -> None:
-    """Write to all of `storages`, which have one shape and dtype, in one step, or to none.
+def commit(changes: dict[Storage, Callable[[NDArray], tuple[Any, NDArray]]]) -> None:
+    """Write to several storages of one shape and dtype in one step, or to none.
 
-    ``change(master)`` returns a key and values of the master's dtype to put there. With the key
-    `WHOLE`, they are a new array that becomes the master.
+    A change takes the master, and returns a key and values of the master's dtype to put there.
+    With the key `WHOLE`, they are a new array that becomes the master.
     """
     with contextlib.ExitStack() as locks:
-        for storage in sorted(storages, key=id):
+        for storage in sorted(changes, key=id):
             locks.enter_context(storage._lock)
-        writes = [change(storage._master) for storage in storages]
-        for storage, (key, values) in zip(storages, writes, strict=True):
+        writes = {storage: change(storage._master) for storage, change in changes.items()}
+        for storage, (key, values) in writes.items():
             storage._write(key, values)
 
 

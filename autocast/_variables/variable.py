@@ -10,6 +10,7 @@ import numpy as np
 from autocast._numerics.formats import DType, NDArray
 from autocast._variables import updates, values
 from autocast._variables.array_like import read_key
+from autocast._variables.hooks import STRATEGY, Distributor
 from autocast._variables.storage import Storage, commit
 from autocast._variables.updates import split_coordinates
 from autocast._variables.values import IndexedSlices
@@ -82,7 +83,8 @@ class Variable(Viewable):
     constraint
         A function for an optimizer to apply after each update. Writes ignore it.
     synchronization, aggregation
-        How the copies of a distributed variable are kept in step. A plain one only records them.
+        How the copies of a distributed variable are kept in step. Inside a strategy's scope,
+        ``Variable(...)`` makes one of those; a plain variable only records these two.
 
     Examples
     --------
@@ -92,6 +94,15 @@ class Variable(Viewable):
     """
 
     __module__ = "autocast"
+    _strategy: Distributor | None = None
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        # Copying and unpickling give no arguments, and so keep the kind.
+        if cls is Variable and (args or kwargs) and (strategy := STRATEGY.get()) is not None:
+            made = strategy._create_variable(args, kwargs)
+            if made is not None:
+                return made
+        return object.__new__(cls)
 
     def __init__(
         self,
@@ -121,6 +132,8 @@ class Variable(Viewable):
         master = values.initial_array(value, dtype, f"the initial value of {self._name!r}")
         self._storage = Storage(master.copy())
 
+    __new__.__wrapped__ = __init__  # type: ignore[attr-defined]  # for help() and inspect
+
     # All reads and writes rest on these, which other kinds of variable override.
 
     def _storages(self) -> tuple[Storage, ...]:
@@ -136,17 +149,12 @@ class Variable(Viewable):
         return None
 
     def _apply(self, update: updates.Update) -> None:
-        commit(update.change, *self._storages())
+        commit(dict.fromkeys(self._storages(), update.change))
 
     def _undoer(self) -> Callable[[], None]:
         """Return a function that puts back the present masters."""
-        saved = [(storage, storage.read(None)) for storage in self._storages()]
-
-        def undo() -> None:
-            for storage, master in saved:
-                commit(updates.Update(None, np.asarray(master)).change, storage)
-
-        return undo
+        masters = {storage: np.asarray(storage.read(None)) for storage in self._storages()}
+        return lambda: commit({s: updates.Update(None, m).change for s, m in masters.items()})
 
     def clear_cache(self) -> None:
         """Free the cached casts. The next read in a scope makes its cast again."""
@@ -229,7 +237,10 @@ class Variable(Viewable):
         return next((s for s in self._storages() if s.is_read_as(value)), None) or Storage(value)
 
     def _select(self, pick: Callable[[NDArray], Any]) -> Any:
-        return self._master().select(pick, self._read_dtype())
+        return self._pick(pick, self._read_dtype())
+
+    def _pick(self, pick: Callable[[NDArray], Any], dtype: DType | None) -> Any:
+        return self._master().select(pick, dtype)
 
     def value(self) -> NDArray:
         """The same as `read_value`."""

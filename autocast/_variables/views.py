@@ -79,6 +79,10 @@ class VariableView(Viewable):
     def shape(self) -> tuple[int, ...]:
         return self._shape
 
+    @property
+    def _strategy(self) -> Any:
+        return getattr(self._source, "_strategy", None)
+
     def read_value(self) -> NDArray:
         """Return a read-only snapshot, cast as the variable's is."""
         value = self._arrange(self._source.read_value())

@@ -1,5 +1,31 @@
-"""Variables that have a copy on each replica."""
+"""Data parallelism: one function runs on several replicas, which share variables and reduce."""
 
 from autocast._variables.distributed import DistributedVariable
+from autocast.distribute._kinds import AggregatingVariable, MirroredVariable, SyncOnReadVariable
+from autocast.distribute._per_replica import PerReplica
+from autocast.distribute._replica import ReplicaContext
+from autocast.distribute._strategies import (
+    CentralStorageStrategy,
+    MirroredStrategy,
+    MPIStrategy,
+    OneDeviceStrategy,
+    get_replica_context,
+    get_strategy,
+)
+from autocast.distribute._strategy import Strategy
 
-__all__ = ["DistributedVariable"]
+__all__ = [
+    "AggregatingVariable",
+    "CentralStorageStrategy",
+    "DistributedVariable",
+    "MPIStrategy",
+    "MirroredStrategy",
+    "MirroredVariable",
+    "OneDeviceStrategy",
+    "PerReplica",
+    "ReplicaContext",
+    "Strategy",
+    "SyncOnReadVariable",
+    "get_replica_context",
+    "get_strategy",
+]

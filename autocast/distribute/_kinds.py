@@ -1,0 +1,188 @@
+"""The kinds of variable that strategies make."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from autocast._numerics.formats import NDArray
+from autocast._variables.distributed import DistributedVariable
+from autocast._variables.hooks import STRATEGY
+from autocast._variables.storage import Storage, commit
+from autocast._variables.updates import Update
+from autocast._variables.variable import Variable
+from autocast.distribute import _aggregation
+from autocast.distribute._collectives import describe
+from autocast.distribute._replica import REPLICA, ReplicaContext, within
+
+if TYPE_CHECKING:
+    from autocast.distribute._strategy import Strategy
+
+
+class _StrategyVariable(DistributedVariable):
+    """A variable of the current strategy. It takes the arguments of `Variable`."""
+
+    _strategy: Strategy
+    _synchronized = "on_write"
+
+    def __init__(self, initial_value: Any = None, **options: Any) -> None:
+        if "_copies" in vars(self):
+            return  # Variable(...) has had the strategy make it, and Python now calls this again
+        strategy = STRATEGY.get()
+        if strategy is None or REPLICA.get() is not None:
+            raise RuntimeError(
+                f"a {type(self).__name__} is made in a strategy's scope: there, or inside run, "
+                "call autocast.Variable(...)"
+            )
+        if str(options.get("synchronization", "auto")).lower() == "auto":
+            options["synchronization"] = self._synchronized
+        first = within(None, None, lambda: Variable(initial_value, **options))
+        if first.synchronization != self._synchronized:
+            raise ValueError(
+                f"{first.name!r} cannot have synchronization={first.synchronization!r} under "
+                f"{strategy!r}: use 'auto', 'on_write' or 'on_read'"
+            )
+        if first.aggregation == "mean" and first.dtype.kind in "biu":
+            raise ValueError(
+                f"{first.name!r} is {first.dtype}, which cannot hold a mean: use a float dtype, or "
+                "aggregation='sum' or 'only_first_replica'"
+            )
+        value, collectives = np.asarray(first), strategy._collectives
+        signature = [f"{first.name!r}: {describe(value)}", f"aggregation={first.aggregation!r}"]
+        value = collectives.broadcast(f"the making of a {type(self).__name__}", [signature], value)
+        names = [f"{first.name}/replica_{i}" for i in range(1, self._count(strategy))]
+        options.pop("name", None)
+        copies = (Variable(value, name=name, **options) for name in (first.name, *names))
+        super().__init__(within(None, None, lambda: list(copies)))
+        self._strategy, self._number = strategy, strategy._variables_made
+        strategy._variables_made += 1
+
+    def _count(self, strategy: Strategy) -> int:
+        """Return how many copies this process holds."""
+        return len(strategy._collectives.ids)
+
+    @property
+    def distribute_strategy(self) -> Strategy:
+        """The strategy that the variable was made under."""
+        return self._strategy
+
+    def _replica(self) -> ReplicaContext | None:
+        if STRATEGY.get() not in (None, self._strategy):
+            self._strategy._require_current(f"use the variable {self.name!r}")
+        return REPLICA.get()
+
+    def _source(self) -> Storage:
+        replica = self._replica()
+        return self._copies[replica._index % len(self._copies) if replica else 0]._source()
+
+    def _label(self, what: str) -> str:
+        return f"{what} of variable {self._number}, {self.name!r}"
+
+    def _apply(self, update: Update) -> None:
+        label = self._label(f"a write ({_aggregation.operation_of(update)})")
+        replica = self._replica()
+        if replica is None:  # ranks may hold different values, and the copies must not
+            self._apply_across(_aggregation.first(self._strategy._collectives, label, update))
+        else:
+            self._apply_in_replica(replica, label, update)
+
+    def _apply_across(self, update: Update) -> None:
+        super()._apply(update)
+
+    def _apply_in_replica(self, replica: ReplicaContext, label: str, update: Update) -> None:
+        _aggregation.require_meaning(update, self.aggregation, self.name)
+
+        def merge(writes: list[tuple[Variable, Update]]) -> None:
+            if any(variable is not self for variable, _ in writes):
+                raise RuntimeError(f"the replicas wrote to different copies of {self.name!r}")
+            updates, collectives = [update for _, update in writes], self._strategy._collectives
+            self._apply_across(
+                _aggregation.aggregate(collectives, label, updates, self.aggregation)
+            )
+
+        replica._meet(label, (self, update), merge)
+
+
+class MirroredVariable(_StrategyVariable):
+    """A variable with a copy on each replica, all with the same bits.
+
+    The writes of the replicas are combined by its `aggregation`, and applied to every copy.
+    """
+
+    __module__ = "autocast.distribute"
+
+
+class AggregatingVariable(_StrategyVariable):
+    """A variable with a single copy, to which the replicas' writes go as its `aggregation` says."""
+
+    __module__ = "autocast.distribute"
+
+    def _count(self, strategy: Strategy) -> int:
+        return 1
+
+
+class SyncOnReadVariable(_StrategyVariable):
+    """A variable whose copies each replica writes freely, such as a metric's total.
+
+    A read in cross-replica context combines them by its `aggregation`.
+    """
+
+    __module__ = "autocast.distribute"
+    _synchronized = "on_read"
+
+    def _combined(self, pick: Callable[[NDArray], Any]) -> NDArray:
+        """Return the aggregate of ``pick(master)`` over all copies."""
+        if self.aggregation == "none":
+            raise ValueError(
+                f"cannot read {self.name!r} across replicas, since its aggregation is 'none': read "
+                "it inside run, or use strategy.local_results"
+            )
+        label, collectives = self._label("a read"), self._strategy._collectives
+        parts = [np.asarray(storage.select(pick, None)) for storage in self._storages()]
+        signatures = [[describe(part)] for part in parts]
+        if self.aggregation == "only_first_replica":
+            return np.asarray(collectives.broadcast(label, signatures, parts[0]))
+        mean = self.aggregation == "mean"
+        (total,) = collectives.sum(label, signatures, [[part] for part in parts], mean)
+        converted = total.astype(self.dtype, copy=False)
+        if self.dtype.kind in "iu" and (converted != total).any():
+            raise OverflowError(f"the sum of {self.name!r} is beyond {self.dtype}: make it int64")
+        return converted
+
+    def _source(self) -> Storage:
+        return super()._source() if self._replica() else Storage(self._combined(lambda x: x))
+
+    def _pick(self, pick: Callable[[NDArray], Any], dtype: Any) -> Any:
+        if self._replica() or type(self).read_value is not Variable.read_value:
+            return super()._pick(pick, dtype)
+        # Only what is picked is combined. A single value is a scalar if `pick` makes it one.
+        scalar = np.isscalar(pick(np.broadcast_to(0, self.shape)))
+        return Storage(self._combined(pick)).select(lambda x: x[()] if scalar else x, dtype)
+
+    def _apply_in_replica(self, replica: ReplicaContext, label: str, update: Update) -> None:
+        commit({self._source(): update.change})
+
+    def _apply_across(self, update: Update) -> None:
+        linear = update.ufunc in (None, *_aggregation.ADDITIONS, np.multiply, np.divide, np.matmul)
+        if (self.aggregation == "sum" and update.ufunc) or (
+            self.aggregation == "mean" and not linear
+        ):
+            raise ValueError(
+                f"cannot make this write ({_aggregation.operation_of(update)}) to each copy of "
+                f"{self.name!r}, whose value is their {self.aggregation}: use assign, or write "
+                "inside run"
+            )
+        if self.aggregation != "sum":
+            super()._apply_across(update)
+            return
+        collectives = self._strategy._collectives
+        shares = _aggregation.shares_of(update.values, collectives.size)
+        commit(
+            {
+                storage: dataclasses.replace(update, values=shares[replica > 0]).change
+                for replica, storage in zip(collectives.ids, self._storages(), strict=True)
+            }
+        )

@@ -1,0 +1,251 @@
+"""Collectives among MPI ranks, which end in an error where MPI alone would hang.
+
+Before any data moves, the ranks reduce a header of fixed size. It shows whether all have reached
+the same collective with the same signature, and whether one has failed or is exiting.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import hashlib
+import os
+import pickle
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from mpi4py import MPI
+from mpi4py.util import pkl5
+
+from autocast._numerics.config import limit_threads
+from autocast._numerics.formats import DType, NDArray
+from autocast._numerics.rounding import report_overflow
+from autocast.distribute import _mpi_sum
+from autocast.distribute._collectives import (
+    END_OF_STEP,
+    Collectives,
+    Meet,
+    Signature,
+    StepAborted,
+    check_signatures,
+    out_of_step,
+)
+
+_SPIN_SECONDS = 0.02  # after which a waiting rank sleeps between looks
+_GRACE_SECONDS = 5.0  # how long Ctrl-C waits for the other ranks, before it aborts the job
+_KEY = MPI.Comm.Create_keyval()
+
+
+def _header(label: str, signature: Signature, failed: bool, exiting_rank: int = -1) -> NDArray:
+    """Return what a rank puts into a maximum, which also yields the minimum of each digest."""
+    digests = [
+        int.from_bytes(hashlib.blake2b(repr(text).encode(), digest_size=7).digest(), "little")
+        for text in (label, list(signature))
+    ]
+    return np.array([*digests, *(-digest for digest in digests), failed, exiting_rank], np.int64)
+
+
+def _portable(error: BaseException) -> bytes:
+    try:
+        pickle.loads(data := pickle.dumps(error))
+    except Exception:
+        return pickle.dumps(RuntimeError(repr(error)))
+    return data
+
+
+def _cpu_share(comm: MPI.Intracomm) -> int:
+    """Return this rank's share of its CPUs, among the ranks on its host that may use them too."""
+    cpus = (
+        os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
+    )
+    host = comm.Split_type(MPI.COMM_TYPE_SHARED)
+    rivals = sum(not theirs.isdisjoint(cpus) for theirs in host.allgather(set(cpus)))
+    host.Free()
+    return max(1, len(cpus) // rivals)
+
+
+class MPICollectives(Collectives):
+    """A replica for each rank, on a private duplicate of a communicator."""
+
+    @classmethod
+    def of(cls, comm: Any) -> MPICollectives:
+        """Return the one instance for `comm`, so that all its strategies keep in step together."""
+        comm = MPI.COMM_WORLD if comm is None else comm
+        if not isinstance(comm, MPI.Intracomm) or comm == MPI.COMM_NULL:
+            raise TypeError(f"expected an mpi4py intracommunicator or None, got {comm!r}")
+        if comm.Get_attr(_KEY) is None:
+            _ALL.append(cls(comm.Dup()))
+            comm.Set_attr(_KEY, _ALL[-1])
+        return comm.Get_attr(_KEY)  # type: ignore[return-value]
+
+    def __init__(self, comm: MPI.Intracomm) -> None:
+        self.size, self.ids = comm.size, (comm.rank,)
+        self._comm, self._objects = comm, pkl5.Intracomm(comm)  # which takes over 2 GB
+        self._process = os.getpid()
+        self._in_step = False
+        self._step_error: BaseException | None = None
+        self._exited_rank: int | None = None
+        self._interrupted_at: float | None = None
+        limit_threads(_cpu_share(comm))
+
+    def _wait(self, request: MPI.Request) -> None:
+        """Wait without holding a core that another rank needs, and with an ear for Ctrl-C."""
+        start = time.monotonic()
+        while not request.Test():
+            now = time.monotonic()
+            if self._interrupted_at is not None and now > self._interrupted_at + _GRACE_SECONDS:
+                self._abort("was interrupted, and the other ranks did not answer")
+            if now < start + _SPIN_SECONDS and hasattr(os, "sched_yield"):
+                os.sched_yield()
+            else:
+                time.sleep(1e-4)
+
+    def _abort(self, cause: str) -> None:
+        print(f"autocast: rank {self._comm.rank} {cause}", file=sys.stderr, flush=True)
+        self._comm.Abort(1)
+
+    @contextlib.contextmanager
+    def _undisturbed(self) -> Iterator[None]:
+        """Keep a rank from leaving an exchange halfway, where the others could not follow."""
+        handler = signal.getsignal(signal.SIGINT)
+        defer = callable(handler) and threading.current_thread() is threading.main_thread()
+
+        def note(*_: Any) -> None:
+            self._interrupted_at = self._interrupted_at or time.monotonic()
+
+        if defer:
+            signal.signal(signal.SIGINT, note)
+        try:
+            yield
+        except BaseException:
+            self._abort(f"failed in the middle of an exchange:\n{traceback.format_exc()}")
+        finally:
+            if defer:
+                signal.signal(signal.SIGINT, handler)
+            interrupted, self._interrupted_at = self._interrupted_at, None
+            if interrupted is not None:
+                signal.raise_signal(signal.SIGINT)
+
+    def _maximum(self, values: NDArray) -> list[int]:
+        self._wait(self._comm.Iallreduce(MPI.IN_PLACE, values, MPI.MAX))
+        return values.tolist()  # type: ignore[no-any-return]
+
+    def _compare(
+        self, label: str, signature: Signature, error: BaseException | None
+    ) -> tuple[BaseException | None, list[Signature]]:
+        """Return what has put the ranks out of step, if anything, and signatures that differ."""
+        if self._exited_rank is None:
+            *digests, failed, exiting = self._maximum(_header(label, signature, error is not None))
+            self._exited_rank = exiting if exiting >= 0 else None
+        if self._exited_rank is not None:
+            message = f"rank {self._exited_rank} has exited, so {label} cannot be completed"
+            return RuntimeError(f"{message}: see that rank's output for the cause"), []
+        if not failed and digests[:2] == [-digest for digest in digests[2:]]:
+            return None, []
+        report = (label, list(signature), None if error is None else _portable(error))
+        labels, signatures, errors = zip(*self._comm.allgather(report), strict=True)
+        for rank, data in enumerate(errors):
+            if data is not None:
+                cause: BaseException = pickle.loads(data)
+                cause.__cause__ = RuntimeError(f"raised by replica {rank}, on another rank")
+                return cause, []
+        if len(set(labels)) > 1:
+            return out_of_step(dict(enumerate(labels))), []
+        return None, list(signatures)
+
+    def _collective(
+        self,
+        label: str,
+        signature: Signature = (),
+        exchange: Callable[[], Any] = lambda: None,
+        error: BaseException | None = None,
+    ) -> Any:
+        """Return ``exchange()``, once the header shows that all ranks are ready for it."""
+        if self._step_error is not None:
+            raise StepAborted(self._step_error)
+        with self._undisturbed():
+            cause, signatures = self._compare(label, signature, error)
+            if cause is None and not signatures:
+                return exchange()
+            if self._in_step:
+                self._step_error = cause
+        check_signatures(label, signatures)
+        assert cause is not None
+        raise StepAborted(cause) if self._in_step else cause
+
+    def _meet(self, label: str, value: Any, merge: Callable[[list[Any]], Any]) -> Any:
+        self._collective(label)
+        return merge([value])
+
+    def run(self, jobs: Sequence[Callable[[Meet], Any]]) -> list[Any]:
+        self._in_step = True
+        try:
+            try:
+                result = jobs[0](self._meet)
+            except BaseException as error:
+                with contextlib.suppress(StepAborted):
+                    self._collective(END_OF_STEP, error=error)
+                raise
+            self._collective(END_OF_STEP)
+            return [result]
+        except StepAborted:
+            cause = self._step_error
+        finally:
+            self._in_step, self._step_error = False, None
+        assert cause is not None
+        raise cause
+
+    def agree(self, label: str, signatures: Sequence[Signature]) -> None:
+        self._collective(label, signatures[0])
+
+    def broadcast(self, label: str, signatures: Sequence[Signature], value: Any) -> Any:
+        return self._collective(label, signatures[0], lambda: self._objects.bcast(value))
+
+    def gather(self, label: str, signatures: Sequence[Signature], values: list[Any]) -> list[Any]:
+        return list(
+            self._collective(label, signatures[0], lambda: self._objects.allgather(values[0]))
+        )
+
+    def sum(
+        self,
+        label: str,
+        signatures: Sequence[Signature],
+        arrays: Sequence[Sequence[NDArray]],
+        mean: bool,
+        wire: DType | None = None,
+    ) -> list[NDArray]:
+        def exchange(wire: DType | None = wire) -> tuple[list[NDArray], bool]:
+            totals, overflowed = _mpi_sum.all_sum(self._comm, self._wait, arrays[0], mean, wire)
+            (anywhere,) = self._maximum(np.array([overflowed], np.int64))
+            # What does not fit the narrow dtype is sent again in its own.
+            return exchange(None) if anywhere and wire is not None else (totals, bool(anywhere))
+
+        totals, overflowed = self._collective(label, [*signatures[0], f"sent as {wire}"], exchange)
+        if overflowed:
+            report_overflow(label)
+        return totals  # type: ignore[no-any-return]
+
+
+_ALL: list[MPICollectives] = []
+
+
+@atexit.register
+def _announce_exit() -> None:
+    """Release any rank that waits for this one, on whichever communicator it does."""
+    if MPI.Is_finalized():
+        return
+    waited_for = [c for c in _ALL if c._exited_rank is None and c._process == os.getpid()]
+    headers = [_header("exit", (), False, c._comm.rank) for c in waited_for]
+    requests = [
+        c._comm.Iallreduce(MPI.IN_PLACE, header, MPI.MAX)
+        for c, header in zip(waited_for, headers, strict=True)
+    ]
+    for collectives, request in zip(waited_for, requests, strict=True):
+        with collectives._undisturbed():
+            collectives._wait(request)

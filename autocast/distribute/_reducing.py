@@ -1,0 +1,116 @@
+"""Reductions and gathers of nests, over any collectives. Each takes a nest per local replica."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+
+from autocast import _nest
+from autocast._numerics.array import wrap
+from autocast._numerics.formats import FORMATS, DType, NDArray
+from autocast._numerics.operands import refuse_masked
+from autocast._numerics.rounding import round_to, widen
+from autocast._numerics.state import read
+from autocast.distribute._collectives import Collectives, describe, sum_dtype
+
+
+def is_mean(op: Any) -> bool:
+    if not isinstance(op, str) or op.lower() not in ("sum", "mean"):
+        raise ValueError(f"the reduction must be 'sum' or 'mean', got {op!r}")
+    return op.lower() == "mean"
+
+
+class Contribution:
+    """What one replica brings: a nest, read into arrays where it is made. None stays None."""
+
+    _other_kinds = ""
+
+    def __init__(self, nest: Any, axis: Any = None) -> None:
+        self._nest = nest
+        self._axis = None if axis is None else operator.index(axis)
+        leaves = [
+            pair for pair in enumerate(_nest.leaves_with_paths(nest)) if pair[1][1] is not None
+        ]
+        leaves.sort(key=lambda pair: pair[1][0])  # a dict's order may differ between replicas
+        self._places = [place for place, _ in leaves]
+        self.arrays = [self._as_array(path, leaf) for _, (path, leaf) in leaves]
+        self.signature = [
+            f"{path and f'{path!r}: '}{describe(array, self.axis_of(array))}"
+            for (_, (path, _)), array in zip(leaves, self.arrays, strict=True)
+        ]
+
+    def _as_array(self, path: str, leaf: Any) -> NDArray:
+        refuse_masked(leaf)
+        array = np.asarray(read(leaf))
+        if array.dtype.type not in FORMATS and array.dtype.kind not in "biuc" + self._other_kinds:
+            raise TypeError(
+                f"replicas can combine only arrays and numbers, got {type(leaf).__name__}"
+                f"{path and f' at {path!r}'}: convert it, or leave it out"
+            )
+        if self._axis is not None and not array.ndim:
+            raise ValueError(f"a single value has no axis {self._axis}: give it one with x[None]")
+        return array
+
+    def axis_of(self, array: NDArray) -> int | None:
+        return None if self._axis is None else normalize_axis_index(self._axis, array.ndim)
+
+    def holding(self, results: Sequence[NDArray]) -> Any:
+        """Return the nest with `results`, which go with `arrays`, for its leaves."""
+        found = dict(zip(self._places, results, strict=True))
+        ordered = (found.get(place) for place in range(len(_nest.leaves(self._nest))))
+
+        def leaf(_: Any) -> Any:
+            result = next(ordered)
+            return None if result is None else wrap(result if result.ndim else result[()])
+
+        return _nest.map_leaves(leaf, self._nest)
+
+
+class Gathered(Contribution):
+    """A contribution to a gather, which can also carry text."""
+
+    _other_kinds = "SU"
+
+
+def reduce(
+    collectives: Collectives,
+    label: str,
+    parts: Sequence[Contribution],
+    mean: bool,
+    wire: DType | None = None,
+) -> list[NDArray]:
+    """Reduce elementwise."""
+    signatures, arrays = [part.signature for part in parts], [part.arrays for part in parts]
+    return collectives.sum(label, signatures, arrays, mean, wire)
+
+
+def reduce_along(
+    collectives: Collectives, label: str, parts: Sequence[Contribution], mean: bool
+) -> list[NDArray]:
+    """Reduce over the replicas and along the contributions' axis, rounding only at the end."""
+
+    def sums_and_counts(part: Contribution) -> list[NDArray]:
+        pairs = [(widen(array), part.axis_of(array) or 0) for array in part.arrays]
+        sums = [np.asarray(x.sum(axis, sum_dtype(x.dtype, mean))) for x, axis in pairs]
+        return [*sums, np.array([x.shape[axis] for x, axis in pairs], np.int64)]
+
+    signatures = [part.signature for part in parts]
+    *totals, counts = collectives.sum(label, signatures, [*map(sums_and_counts, parts)], False)
+    return [
+        round_to(total / count if mean else total, sum_dtype(array.dtype, mean), label)
+        for total, count, array in zip(totals, counts.tolist(), parts[0].arrays, strict=True)
+    ]
+
+
+def gather(collectives: Collectives, label: str, parts: Sequence[Contribution]) -> list[NDArray]:
+    signatures, arrays = [part.signature for part in parts], [part.arrays for part in parts]
+    groups = zip(*collectives.gather(label, signatures, arrays), strict=True)
+    return [np.concatenate(group, parts[0].axis_of(group[0])) for group in groups]
+
+
+def reduce_alone(value: Any, mean: bool, axis: int) -> Any:
+    """Reduce along `axis` a value that is the same on all replicas."""
+    (array,) = Contribution(value, axis).arrays
+    return (np.mean if mean else np.sum)(wrap(array), axis)

@@ -1,0 +1,132 @@
+"""`ReplicaContext`: what code inside `Strategy.run` can do with the other replicas."""
+
+from __future__ import annotations
+
+import contextvars
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from autocast._numerics.formats import NDArray
+from autocast._variables.hooks import STRATEGY
+from autocast.distribute import _reducing
+from autocast.distribute._collectives import Meet
+from autocast.distribute._per_replica import regroup, split
+
+if TYPE_CHECKING:
+    from autocast.distribute._strategy import Strategy
+
+REPLICA: contextvars.ContextVar[ReplicaContext | None] = contextvars.ContextVar(
+    "autocast_replica", default=None
+)
+
+
+def within(
+    strategy: Strategy | None, replica: ReplicaContext | None, function: Callable[..., Any], /
+) -> Any:
+    """Call `function` as `replica`, or with None in cross-replica context."""
+    tokens = STRATEGY.set(strategy), REPLICA.set(replica)
+    try:
+        return function()
+    finally:
+        STRATEGY.reset(tokens[0])
+        REPLICA.reset(tokens[1])
+
+
+class ReplicaContext:
+    """One replica of a running step. Get it from `get_replica_context`.
+
+    Its methods are collective: every replica must call them, in the same order.
+    """
+
+    __module__ = "autocast.distribute"
+
+    def __init__(
+        self, strategy: Strategy, index: int, meet: Meet, caller: contextvars.Context | None
+    ) -> None:
+        self._strategy, self._index, self._meeting, self._caller = strategy, index, meet, caller
+
+    @property
+    def strategy(self) -> Strategy:
+        return self._strategy
+
+    @property
+    def replica_id_in_sync_group(self) -> int:
+        """This replica's number, from 0."""
+        return self._strategy._collectives.ids[self._index]
+
+    @property
+    def num_replicas_in_sync(self) -> int:
+        return self._strategy.num_replicas_in_sync
+
+    def _meet(self, label: str, value: Any, merge: Callable[[list[Any]], Any]) -> Any:
+        """Pause the replicas, and call ``merge(their values)`` once, in cross-replica context."""
+        return self._meeting(
+            label, value, lambda values: within(STRATEGY.get(), None, lambda: merge(values))
+        )
+
+    def _combine(
+        self,
+        label: str,
+        own: _reducing.Contribution,
+        combine: Callable[[list[_reducing.Contribution]], list[NDArray]],
+    ) -> Any:
+        results = self._meet(label, own, combine)
+        # Threads get the same arrays, and each may want to write to its own.
+        shared = len(self._strategy._collectives.ids) > 1
+        return own.holding([np.copy(result) for result in results] if shared else results)
+
+    def all_reduce(self, op: str, value: Any) -> Any:
+        """Return the elementwise ``"sum"`` or ``"mean"`` of a nest over all replicas.
+
+        It accumulates in float32 or wider, and every replica gets the same bits, in new arrays.
+        """
+        mean, strategy = _reducing.is_mean(op), self._strategy
+        if strategy.num_replicas_in_sync == 1:
+            return value
+        label = f"all_reduce({op.lower()!r})"
+        return self._combine(
+            label,
+            _reducing.Contribution(value),
+            lambda parts: _reducing.reduce(
+                strategy._collectives, label, parts, mean, strategy._wire
+            ),
+        )
+
+    def all_gather(self, value: Any, axis: int) -> Any:
+        """Return a nest's arrays from all replicas, joined along `axis` in the replicas' order."""
+        label = f"all_gather(axis={axis})"
+        return self._combine(
+            label,
+            _reducing.Gathered(value, operator.index(axis)),
+            lambda parts: _reducing.gather(self._strategy._collectives, label, parts),
+        )
+
+    def merge_call(
+        self,
+        fn: Callable[..., Any],
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        """Pause all replicas, and call ``fn(strategy, *args, **kwargs)`` once in each process.
+
+        `fn` runs in cross-replica context, under the autocast scope of whoever called `run`.
+        Arguments that differ between replicas reach it as `PerReplica`, and any in its result are
+        split again.
+        """
+        strategy = self._strategy
+        collectives = strategy._collectives
+
+        def merge(calls: list[Any]) -> list[Any]:
+            if len({(len(args), frozenset(kwargs)) for args, kwargs in calls}) > 1:
+                raise ValueError("the replicas gave merge_call different arguments: give each all")
+            args, kwargs = regroup(calls, strategy._has_remote_replicas)
+            context = contextvars.copy_context() if self._caller is None else self._caller.copy()
+            result = context.run(
+                within, STRATEGY.get(), None, lambda: fn(strategy, *args, **kwargs)
+            )
+            return split(result, collectives)
+
+        return self._meet("merge_call", (tuple(args), dict(kwargs or {})), merge)[self._index]

@@ -1,0 +1,224 @@
+"""`Strategy`: what all strategies do, written over their collectives."""
+
+import contextlib
+import contextvars
+import functools
+import operator
+import os
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from autocast import _nest
+from autocast._numerics.formats import DType
+from autocast._variables.distributed import DistributedVariable
+from autocast._variables.hooks import STRATEGY
+from autocast.distribute import _reducing
+from autocast.distribute._collectives import Collectives, Meet
+from autocast.distribute._dataset import DistributedDataset
+from autocast.distribute._kinds import SyncOnReadVariable
+from autocast.distribute._per_replica import PerReplica, check_inputs, regroup, split
+from autocast.distribute._replica import REPLICA, ReplicaContext, within
+
+_BY_TOKEN: "weakref.WeakValueDictionary[bytes, Strategy]" = weakref.WeakValueDictionary()
+
+
+def _unpickle(token: bytes, cls: type["Strategy"], options: dict[str, Any]) -> "Strategy":
+    """Return the strategy that was pickled, or in another process one like it. Do not move this."""
+    strategy = _BY_TOKEN.get(token)
+    if strategy is None:
+        strategy = _BY_TOKEN[token] = cls(**options)
+        strategy._token = token
+    return strategy
+
+
+class Strategy:
+    """The base class of the strategies. It is not meant to be subclassed elsewhere.
+
+    Outside `run`, code is in *cross-replica context*, and sees all replicas at once. Inside it,
+    code is one replica.
+    """
+
+    __module__ = "autocast.distribute"
+    _kind: type[DistributedVariable] | None = None  # of variables; None for plain ones
+    _wire: DType | None = None
+    _has_remote_replicas = False
+
+    def __init__(self, collectives: Collectives, **options: Any) -> None:
+        self._collectives, self._options = collectives, options
+        self._variables_made = 0
+        self._token = os.urandom(16)
+        _BY_TOKEN[self._token] = self
+
+    @property
+    def num_replicas_in_sync(self) -> int:
+        return self._collectives.size
+
+    @property
+    def _as_current(self) -> "Strategy | None":
+        """What `STRATEGY` holds within this strategy."""
+        return self
+
+    def _require_current(self, what: str) -> None:
+        if (current := STRATEGY.get()) not in (None, self):
+            raise RuntimeError(
+                f"cannot {what} of {self!r} within another strategy, {current!r}: leave that one's "
+                "scope first, or use a single strategy object"
+            )
+
+    def _require_cross_replica(self, method: str) -> None:
+        self._require_current(f"call {method}")
+        if REPLICA.get() is not None:
+            raise RuntimeError(
+                f"cannot call strategy.{method} inside a replica: use all_reduce, all_gather or "
+                "merge_call of get_replica_context()"
+            )
+
+    @contextlib.contextmanager
+    def scope(self) -> Iterator["Strategy"]:
+        """Return a context in which ``Variable(...)`` makes this strategy's kind of variable."""
+        self._require_cross_replica("scope")
+        token = STRATEGY.set(self._as_current)
+        try:
+            yield self
+        finally:
+            STRATEGY.reset(token)
+
+    def run(
+        self,
+        fn: Callable[..., Any],
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        """Call ``fn(*args, **kwargs)`` on every replica, under the caller's autocast scope.
+
+        Each replica gets its own value of a `PerReplica` argument, and shares the others. The
+        result keeps its nest, with a `PerReplica` for each leaf unless all replicas returned the
+        very same object. If one replica raises, the step raises that error everywhere.
+        """
+        self._require_cross_replica("run")
+        if not isinstance(args, tuple | list):
+            raise TypeError(f"args must be a tuple or list, got {type(args).__name__}: write (x,)")
+        call, caller = (tuple(args), dict(kwargs or {})), contextvars.copy_context()
+        check_inputs(call, self._collectives)
+
+        def job(index: int, args: Any, kwargs: Any, meet: Meet) -> Any:
+            replica = ReplicaContext(self, index, meet, caller) if self._as_current else None
+            return within(self._as_current, replica, lambda: fn(*args, **kwargs))
+
+        calls = enumerate(split(call, self._collectives))
+        results = self._collectives.run([functools.partial(job, i, *own) for i, own in calls])
+        return regroup(results, self._has_remote_replicas)
+
+    def _copies(self, leaf: Any) -> Any:
+        """Return a variable that has a copy on each replica as a PerReplica of those."""
+        if isinstance(leaf, DistributedVariable) and len(leaf.values) == len(self._collectives.ids):
+            return PerReplica(leaf.values)
+        return leaf
+
+    def _distributed_leaves(
+        self, value: Any, combine: Callable[[list[Any]], Any], others: Callable[[Any], Any]
+    ) -> Any:
+        """Apply `combine` to the replicas' lists of per-replica leaves, `others` to the rest."""
+        value = _nest.map_leaves(self._copies, value)
+        leaves = [leaf for leaf in _nest.leaves(value) if isinstance(leaf, PerReplica)]
+        value = _nest.map_leaves(
+            lambda x: x if x is None or isinstance(x, PerReplica) else others(x), value
+        )
+        results = iter(combine(split(leaves, self._collectives)) if leaves else ())
+        return _nest.map_leaves(lambda x: next(results) if isinstance(x, PerReplica) else x, value)
+
+    def reduce(self, op: str, value: Any, axis: int | None = None) -> Any:
+        """Return the ``"sum"`` or ``"mean"`` over replicas of each `PerReplica` in a nest.
+
+        With an `axis`, it also reduces along that, so that shares of any length weigh as they
+        should. It accumulates in float32 or wider. A value that is not per replica is its own
+        mean, and has no sum unless there is a single replica.
+        """
+        self._require_cross_replica("reduce")
+        mean = _reducing.is_mean(op)
+        label = f"reduce({op.lower()!r}, axis={axis})"
+
+        def combine(nests: list[Any]) -> Any:
+            parts = [_reducing.Contribution(nest, axis) for nest in nests]
+            reduce = _reducing.reduce if axis is None else _reducing.reduce_along
+            return parts[0].holding(reduce(self._collectives, label, parts, mean))
+
+        def undistributed(leaf: Any) -> Any:
+            if not mean and self.num_replicas_in_sync > 1:
+                raise ValueError(
+                    f"cannot sum {leaf!r:.60} over replicas, since it is not a PerReplica. If each "
+                    "replica returned this very object, have them return np.array(value)."
+                )
+            return leaf if axis is None else _reducing.reduce_alone(leaf, mean, axis)
+
+        return self._distributed_leaves(value, combine, undistributed)
+
+    def gather(self, value: Any, axis: int) -> Any:
+        """Return each `PerReplica` of a nest joined along `axis`, in the order of the replicas."""
+        self._require_cross_replica("gather")
+        axis = operator.index(axis)
+
+        def combine(nests: list[Any]) -> Any:
+            parts = [_reducing.Gathered(nest, axis) for nest in nests]
+            return parts[0].holding(
+                _reducing.gather(self._collectives, f"gather(axis={axis})", parts)
+            )
+
+        return self._distributed_leaves(value, combine, lambda leaf: leaf)
+
+    def local_results(self, value: Any) -> tuple[Any, ...]:
+        """Return a version of `value` for each replica of this process, or one if all share it.
+
+        A distributed variable gives its copies.
+        """
+        value = _nest.substitute(self._copies, value)
+        if any(isinstance(leaf, PerReplica) for leaf in _nest.leaves(value)):
+            return tuple(split(value, self._collectives))
+        return (value,)
+
+    def distribute_dataset(self, dataset: Iterable[Any]) -> Iterable[Any]:
+        """Return an iterable that cuts each batch, a nest of arrays, into shares for `run`.
+
+        A batch of n rows is cut into consecutive pieces of ceil(n / replicas), so the last shares
+        may be short or empty. Under MPI, give every rank the same batches.
+        """
+        return DistributedDataset(dataset, self._collectives, per_replica=self._kind is not None)
+
+    def _for_all(self, label: str, action: Callable[[], Any]) -> Any:
+        """Do `action` once in this process, in cross-replica context."""
+        replica = REPLICA.get()
+        return action() if replica is None else replica._meet(label, None, lambda _: action())
+
+    def _create_variable(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._kind is None:
+            return None
+        on_read = str(kwargs.get("synchronization")).lower() == "on_read"
+        kind = SyncOnReadVariable if on_read else self._kind
+        return self._for_all("the making of a variable", lambda: kind(*args, **kwargs))
+
+    def _once(self, label: str, action: Callable[[], None]) -> None:
+        def on_first_process() -> None:
+            signatures: list[list[str]] = [[] for _ in self._collectives.ids]
+            self._collectives.agree(label, signatures)
+            failure = None
+            try:
+                if 0 in self._collectives.ids:
+                    action()
+            except Exception as error:
+                failure = error
+            failure = self._collectives.broadcast(label, signatures, failure)
+            if failure is not None:
+                raise failure
+
+        self._for_all(label, on_first_process)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Strategy":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickle, (self._token, type(self), self._options)
+
+    def __repr__(self) -> str:
+        options = ", ".join(f"{name}={value!r}" for name, value in self._options.items())
+        return f"{type(self).__name__}({options})"

@@ -1,0 +1,159 @@
+"""Collectives among the threads of one process."""
+
+import contextlib
+import contextvars
+import functools
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from autocast._numerics.config import get_num_threads, limit_threads
+from autocast._numerics.formats import DType, NDArray
+from autocast._numerics.rounding import report_overflow
+from autocast.distribute._collectives import (
+    END_OF_STEP,
+    Collectives,
+    Meet,
+    Signature,
+    StepAborted,
+    add_up,
+    check_signatures,
+    out_of_step,
+    sum_dtype,
+)
+
+_GRACE_SECONDS = 1.0  # how long Ctrl-C waits for replicas to reach their next collective
+
+
+class _Step:
+    """One run of the replicas. After its first `error`, no meeting in it succeeds."""
+
+    def __init__(self, size: int) -> None:
+        self.error: BaseException | None = None
+        self.results: dict[int, Any] = {}  # of the replicas that have ended
+        self._size = size
+        self._changed = threading.Condition()
+        self._reached: dict[int, tuple[str, Any]] = {}
+        self._meetings = 0
+        self._outcome: tuple[Any, Exception | None] = (None, None)
+
+    def fail(self, error: BaseException) -> None:
+        with self._changed:
+            if self.error is None:
+                self.error = error
+            self._changed.notify_all()
+
+    def wait(self, timeout: float | None = None) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: len(self.results) == self._size, timeout)
+
+    def _reach(self, replica: int, label: str, value: Any) -> None:
+        self._reached[replica] = label, value
+        labels = {replica: label for replica, (label, _) in self._reached.items()}
+        if len(set(labels.values())) > 1:
+            self.fail(out_of_step(labels))
+        self._changed.notify_all()
+
+    def work(self, replica: int, job: Callable[[Meet], Any]) -> None:
+        result = None
+        try:
+            result = job(functools.partial(self._meet, replica))
+        except BaseException as error:
+            self.fail(error)
+        with self._changed:
+            self.results[replica] = result
+            self._reach(replica, END_OF_STEP, None)
+
+    def _meet(self, replica: int, label: str, value: Any, merge: Callable[[list[Any]], Any]) -> Any:
+        with self._changed:
+            meeting = self._meetings
+            self._reach(replica, label, value)
+
+            def ready() -> bool:  # replica 0 merges when all are there; the others wait for that
+                return self._meetings > meeting if replica else len(self._reached) == self._size
+
+            self._changed.wait_for(lambda: ready() or self.error is not None)
+            if self.error is not None and self._meetings == meeting:
+                raise StepAborted(self.error)
+        if replica == 0:
+            try:
+                self._outcome = merge([self._reached[i][1] for i in range(self._size)]), None
+            except Exception as error:
+                self._outcome = None, error
+            with self._changed:
+                self._reached.clear()
+                self._meetings += 1
+                self._changed.notify_all()
+        result, failure = self._outcome  # which stays until this replica is at the next meeting
+        if failure is not None:
+            raise failure
+        return result
+
+
+_sharing = threading.Lock()
+
+
+@contextlib.contextmanager
+def _sharing_cpus(replicas: int) -> Iterator[None]:
+    """Divide the threads of the kernels and of BLAS, unless another step has done so."""
+    with contextlib.ExitStack() as stack:
+        if _sharing.acquire(blocking=False):
+            stack.callback(_sharing.release)
+            stack.callback(limit_threads(max(1, get_num_threads() // replicas)))
+        yield
+
+
+class ThreadCollectives(Collectives):
+    """A thread for each replica; a single replica runs in the caller's."""
+
+    def __init__(self, size: int) -> None:
+        self.size, self.ids = size, tuple(range(size))
+
+    def run(self, jobs: Sequence[Callable[[Meet], Any]]) -> list[Any]:
+        if self.size == 1:
+            return [jobs[0](lambda label, value, merge: merge([value]))]
+        step = _Step(self.size)
+        with _sharing_cpus(self.size):
+            try:
+                for replica, job in enumerate(jobs):
+                    # The copied context carries the autocast scope and np.errstate.
+                    work = functools.partial(
+                        contextvars.copy_context().run, step.work, replica, job
+                    )
+                    threading.Thread(target=work, name=f"replica {replica}", daemon=True).start()
+                step.wait()
+            except BaseException as error:
+                step.fail(error)
+                step.wait(_GRACE_SECONDS)
+                raise
+        if step.error is not None:
+            raise step.error
+        return [step.results[replica] for replica in self.ids]
+
+    def agree(self, label: str, signatures: Sequence[Signature]) -> None:
+        check_signatures(label, signatures)
+
+    def broadcast(self, label: str, signatures: Sequence[Signature], value: Any) -> Any:
+        check_signatures(label, signatures)
+        return value
+
+    def gather(self, label: str, signatures: Sequence[Signature], values: list[Any]) -> list[Any]:
+        check_signatures(label, signatures)
+        return values
+
+    def sum(
+        self,
+        label: str,
+        signatures: Sequence[Signature],
+        arrays: Sequence[Sequence[NDArray]],
+        mean: bool,
+        wire: DType | None = None,
+    ) -> list[NDArray]:
+        check_signatures(label, signatures)
+        totals = [np.empty(array.shape, sum_dtype(array.dtype, mean)) for array in arrays[0]]
+        groups = zip(totals, *arrays, strict=True)
+        if sum(add_up(parts, mean, total) for total, *parts in groups):
+            report_overflow(label)
+        return totals
