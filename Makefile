@@ -15,7 +15,7 @@ gpt2: .venv/has-gpt2
 
 test: .venv/has-test
 	AUTOCAST_KERNELS= $(PYTEST)
-	AUTOCAST_KERNELS=numpy $(PYTEST)
+	AUTOCAST_KERNELS=numpy $(PYTEST) --ignore=tests/distribute/test_mpi.py
 	AUTOCAST_KERNELS=portable $(PYTEST) tests/values tests/test_kernels.py
 
 test-peers: .venv/has-test .venv/has-gpt2

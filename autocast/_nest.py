@@ -66,6 +66,16 @@ def substitute(function: Callable[[Any], Any], nest: Any) -> Any:
     return nest if same else rebuild(nest, children)
 
 
+def flat_dict(nest: Any) -> dict[str, Any]:
+    """Return the leaves, in order, by paths that are made unique."""
+    found: dict[str, Any] = {}
+    for path, leaf in leaves_with_paths(nest):
+        while path in found:
+            path += "'"
+        found[path] = leaf
+    return found
+
+
 def leaves_with_paths(nest: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Any]]:
     """Yield each leaf, in the order of `leaves`, after its dotted path such as ``"h.0.bias"``."""
     if isinstance(nest, CONTAINERS):

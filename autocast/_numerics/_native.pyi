@@ -32,7 +32,7 @@ def thin_product(a: NDArray, b: NDArray, /) -> Any:
     """``a @ b`` in float32, if the larger operand is narrow and the other has few rows."""
 
 def binary(ufunc: np.ufunc, a: Any, b: Any, /) -> Any:
-    """``ufunc(a, b)``, if it is one of the usual calls on a narrow array."""
+    """``ufunc(a, b)``, if it is one of the usual calls on an Array."""
 
 def mean(array: Any, axis: Any, keepdims: Any, /) -> Any:
     """``np.mean`` of a narrow array, rounded."""

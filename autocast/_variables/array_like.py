@@ -105,8 +105,11 @@ class ArrayLike(Readable):
     def shape(self) -> tuple[int, ...]:
         raise NotImplementedError
 
-    def _select(self, pick: Callable[[NDArray], Any]) -> Any:
-        """Return a copy of ``pick(self.read_value())``, having cast no more than that."""
+    def _select(self, pick: Callable[[NDArray], Any], key: Any) -> Any:
+        """Return a copy of ``pick(self.read_value())``, having cast no more than that.
+
+        `key` is a nest of the indices that `pick` uses, which ranks that read together compare.
+        """
         raise NotImplementedError
 
     # What needs no read
@@ -140,7 +143,7 @@ class ArrayLike(Readable):
 
     def __getitem__(self, key: Any) -> Any:
         key = read_key(key)
-        return self._select(lambda array: array[key])
+        return self._select(lambda array: array[key], key)
 
     # NumPy's protocols
 
@@ -189,7 +192,7 @@ class ArrayLike(Readable):
                 blank = np.broadcast_to(np.zeros((), first.dtype), first.shape)
                 return wrap(with_first()(wrap(blank)))
             if function is np.take and "out" not in kwargs:
-                return first._select(with_first())
+                return first._select(with_first(), list(arguments.values())[1:])
         args, kwargs = _nest.map_leaves(read, (args, kwargs))
         return function(*args, **kwargs)
 

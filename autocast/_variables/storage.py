@@ -4,7 +4,7 @@ import contextlib
 import os
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -122,16 +122,21 @@ class Storage:
             self.casts = ()
 
 
-def commit(changes: dict[Storage, Callable[[NDArray], tuple[Any, NDArray]]]) -> None:
+def commit(
+    changes: Mapping[Storage, Callable[[NDArray], tuple[Any, NDArray]]],
+    confirm: Callable[[], None] = lambda: None,
+) -> None:
     """Write to several storages of one shape and dtype in one step, or to none.
 
     A change takes the master, and returns a key and values of the master's dtype to put there.
-    With the key `WHOLE`, they are a new array that becomes the master.
+    With the key `WHOLE`, they are a new array that becomes the master. `confirm` is called when
+    all is computed and nothing written, and may raise.
     """
     with contextlib.ExitStack() as locks:
         for storage in sorted(changes, key=id):
             locks.enter_context(storage._lock)
         writes = {storage: change(storage._master) for storage, change in changes.items()}
+        confirm()
         for storage, (key, values) in writes.items():
             storage._write(key, values)
 

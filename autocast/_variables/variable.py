@@ -236,10 +236,10 @@ class Variable(Viewable):
         value = self.read_value()
         return next((s for s in self._storages() if s.is_read_as(value)), None) or Storage(value)
 
-    def _select(self, pick: Callable[[NDArray], Any]) -> Any:
-        return self._pick(pick, self._read_dtype())
+    def _select(self, pick: Callable[[NDArray], Any], key: Any) -> Any:
+        return self._pick(pick, key, self._read_dtype())
 
-    def _pick(self, pick: Callable[[NDArray], Any], dtype: DType | None) -> Any:
+    def _pick(self, pick: Callable[[NDArray], Any], key: Any, dtype: DType | None) -> Any:
         return self._master().select(pick, dtype)
 
     def value(self) -> NDArray:

@@ -94,8 +94,8 @@ class VariableView(Viewable):
         """Return a copy in the master's dtype, whatever the scope."""
         return self._arrange(self._source.numpy())
 
-    def _select(self, pick: Callable[[NDArray], Any]) -> Any:
-        return self._source._select(lambda array: pick(self._arrange(array)))
+    def _select(self, pick: Callable[[NDArray], Any], key: Any) -> Any:
+        return self._source._select(lambda array: pick(self._arrange(array)), [self._shape, key])
 
     def __reduce__(self) -> tuple[Any, ...]:
         return VariableView, (self._source, self._method, self._arguments, self._shape)

@@ -7,21 +7,28 @@ from typing import Any
 
 import numpy as np
 
-from autocast._numerics.formats import FORMATS, NDArray
+from autocast import _nest
+from autocast._numerics.formats import FORMATS, DType, NDArray
 from autocast._numerics.rounding import round_to, widen
+from autocast._numerics.state import read
 from autocast._variables.updates import ItemUpdate, Scatter, Update
 from autocast.distribute._collectives import Collectives, describe
 
 ADDITIONS = (np.add, np.subtract)
 
 
-def _spell(index: Any) -> str:
-    if not isinstance(index, np.ndarray | list | int | np.integer):
-        return repr(index)
-    array = np.ascontiguousarray(index)
-    if array.size < 9:
-        return repr(np.asarray(index).tolist())
-    return f"<indices {hashlib.blake2b(repr(array.tolist()).encode(), digest_size=8).hexdigest()}>"
+def describe_key(key: Any) -> str:
+    """Return an item of a signature for an index. It has a digest in place of a long array."""
+
+    def spell(index: Any) -> str:
+        if not isinstance(index, np.ndarray | int | np.integer):
+            return repr(index)
+        array = np.asarray(index)
+        if array.size < 9:
+            return repr(array.tolist())
+        return hashlib.blake2b(array.astype(np.int64).tobytes(), digest_size=8).hexdigest()
+
+    return f"the index [{', '.join(spell(read(leaf)) for leaf in _nest.leaves(key))}]"
 
 
 def operation_of(update: Update) -> str:
@@ -31,8 +38,7 @@ def operation_of(update: Update) -> str:
 
 def _signature(update: Update) -> list[str]:
     if isinstance(update, ItemUpdate):
-        key = update.key if isinstance(update.key, tuple) else (update.key,)
-        return [f"the index [{', '.join(map(_spell, key))}]", describe(update.values)]
+        return [describe_key(update.key), describe(update.values)]
     return [describe(update.values, free_axis=0 if isinstance(update, Scatter) else None)]
 
 
@@ -49,12 +55,25 @@ def require_meaning(update: Update, aggregation: str, name: str) -> None:
             "could diverge. Make it with aggregation='sum', 'mean' or 'only_first_replica', or "
             "write outside run or in a merge_call."
         )
+    if aggregation == "sum" and isinstance(update, ItemUpdate):
+        raise NotImplementedError(
+            f"cannot set items of {name!r} from replicas with aggregation='sum': v[i] += x would "
+            "add up the old values too. Use scatter_add."
+        )
     dense = not isinstance(update, Scatter) and (aggregation == "mean" or update.ufunc is None)
     if not (dense or update.ufunc in ADDITIONS or aggregation == "only_first_replica"):
         raise NotImplementedError(
             f"the {aggregation} of the replicas' writes to {name!r} ({operation_of(update)}) has "
             "no meaning: use aggregation='only_first_replica', or write outside run"
         )
+
+
+def in_dtype(total: NDArray, dtype: DType, label: str) -> NDArray:
+    """Return a sum in a variable's dtype, which for integers is narrower than the sum's."""
+    converted = total.astype(dtype, copy=False)
+    if dtype.kind in "iu" and (converted != total).any():
+        raise ValueError(f"the replicas' sum in {label} does not fit {dtype}: make it int64")
+    return converted
 
 
 def aggregate(
@@ -67,7 +86,7 @@ def aggregate(
     signatures = [_signature(own) for own in updates]
     if not isinstance(update, Scatter):
         (total,) = collectives.sum(label, signatures, [[own.values] for own in updates], mean)
-        return dataclasses.replace(update, values=total.astype(update.values.dtype, copy=False))
+        return dataclasses.replace(update, values=in_dtype(total, update.values.dtype, label))
     scatters = collectives.gather(label, signatures, list(updates))
     values = np.concatenate([scatter.values for scatter in scatters])
     axes = zip(*(scatter.coordinates for scatter in scatters), strict=True)

@@ -1,7 +1,9 @@
 """The interface that threads and MPI each implement, and the arithmetic that they share."""
 
 import abc
+import contextlib
 import itertools
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -33,6 +35,17 @@ class Collectives(abc.ABC):
 
     size: int
     ids: tuple[int, ...]
+
+    def new_token(self) -> str:
+        """Return a name for a new strategy, the same in all its processes."""
+        return os.urandom(16).hex()
+
+    def count_step(self) -> None:  # noqa: B027
+        """Note that a step is asked for, before anything can fail in one process alone."""
+
+    def holding_interrupts(self) -> contextlib.AbstractContextManager[None]:
+        """Return a context that Ctrl-C does not cut short."""
+        return contextlib.nullcontext()
 
     @abc.abstractmethod
     def run(self, jobs: Sequence[Callable[[Meet], Any]]) -> list[Any]:

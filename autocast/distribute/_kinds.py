@@ -57,7 +57,7 @@ class _StrategyVariable(DistributedVariable):
         options.pop("name", None)
         copies = (Variable(value, name=name, **options) for name in (first.name, *names))
         super().__init__(within(None, None, lambda: list(copies)))
-        self._strategy, self._number = strategy, strategy._variables_made
+        self._strategy, self._number = strategy, str(strategy._variables_made)
         strategy._variables_made += 1
 
     def _count(self, strategy: Strategy) -> int:
@@ -90,7 +90,17 @@ class _StrategyVariable(DistributedVariable):
             self._apply_in_replica(replica, label, update)
 
     def _apply_across(self, update: Update) -> None:
-        super()._apply(update)
+        self._commit([update] * len(self._copies))
+
+    def _commit(self, updates: list[Update]) -> None:
+        """Apply an update to each copy, in all processes or in none."""
+        collectives, label = self._strategy._collectives, self._label("the end of a write")
+        changes = {s: update.change for s, update in zip(self._storages(), updates, strict=True)}
+        with collectives.holding_interrupts():
+            commit(changes, confirm=lambda: collectives.agree(label, [[]]))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state | {"_number": f"{state['_number']} (a copy)"})
 
     def _apply_in_replica(self, replica: ReplicaContext, label: str, update: Update) -> None:
         _aggregation.require_meaning(update, self.aggregation, self.name)
@@ -133,7 +143,7 @@ class SyncOnReadVariable(_StrategyVariable):
     __module__ = "autocast.distribute"
     _synchronized = "on_read"
 
-    def _combined(self, pick: Callable[[NDArray], Any]) -> NDArray:
+    def _combined(self, pick: Callable[[NDArray], Any], where: str = "") -> NDArray:
         """Return the aggregate of ``pick(master)`` over all copies."""
         if self.aggregation == "none":
             raise ValueError(
@@ -142,25 +152,23 @@ class SyncOnReadVariable(_StrategyVariable):
             )
         label, collectives = self._label("a read"), self._strategy._collectives
         parts = [np.asarray(storage.select(pick, None)) for storage in self._storages()]
-        signatures = [[describe(part)] for part in parts]
+        signatures = [[describe(part), where] for part in parts]
         if self.aggregation == "only_first_replica":
             return np.asarray(collectives.broadcast(label, signatures, parts[0]))
         mean = self.aggregation == "mean"
         (total,) = collectives.sum(label, signatures, [[part] for part in parts], mean)
-        converted = total.astype(self.dtype, copy=False)
-        if self.dtype.kind in "iu" and (converted != total).any():
-            raise OverflowError(f"the sum of {self.name!r} is beyond {self.dtype}: make it int64")
-        return converted
+        return _aggregation.in_dtype(total, self.dtype, label)
 
     def _source(self) -> Storage:
         return super()._source() if self._replica() else Storage(self._combined(lambda x: x))
 
-    def _pick(self, pick: Callable[[NDArray], Any], dtype: Any) -> Any:
+    def _pick(self, pick: Callable[[NDArray], Any], key: Any, dtype: Any) -> Any:
         if self._replica() or type(self).read_value is not Variable.read_value:
-            return super()._pick(pick, dtype)
-        # Only what is picked is combined. A single value is a scalar if `pick` makes it one.
+            return super()._pick(pick, key, dtype)
+        # Only what is picked is combined, once the ranks are seen to pick the same places.
+        value = self._combined(pick, _aggregation.describe_key(key))
         scalar = np.isscalar(pick(np.broadcast_to(0, self.shape)))
-        return Storage(self._combined(pick)).select(lambda x: x[()] if scalar else x, dtype)
+        return Storage(value).select(lambda x: x[()] if scalar else x, dtype)
 
     def _apply_in_replica(self, replica: ReplicaContext, label: str, update: Update) -> None:
         commit({self._source(): update.change})
@@ -180,9 +188,4 @@ class SyncOnReadVariable(_StrategyVariable):
             return
         collectives = self._strategy._collectives
         shares = _aggregation.shares_of(update.values, collectives.size)
-        commit(
-            {
-                storage: dataclasses.replace(update, values=shares[replica > 0]).change
-                for replica, storage in zip(collectives.ids, self._storages(), strict=True)
-            }
-        )
+        self._commit([dataclasses.replace(update, values=shares[i > 0]) for i in collectives.ids])

@@ -1,7 +1,8 @@
 """Collectives among MPI ranks, which end in an error where MPI alone would hang.
 
 Before any data moves, the ranks reduce a header of fixed size. It shows whether all have reached
-the same collective with the same signature, and whether one has failed or is exiting.
+the same collective of the same step with the same signature,
+ and whether one has failed or is exiting.
 """
 
 from __future__ import annotations
@@ -42,21 +43,29 @@ _GRACE_SECONDS = 5.0  # how long Ctrl-C waits for the other ranks, before it abo
 _KEY = MPI.Comm.Create_keyval()
 
 
-def _header(label: str, signature: Signature, failed: bool, exiting_rank: int = -1) -> NDArray:
-    """Return what a rank puts into a maximum, which also yields the minimum of each digest."""
-    digests = [
+def _header(
+    step: int, label: str, signature: Signature, failed: bool, exiting_rank: int = -1
+) -> NDArray:
+    """Return what a rank puts into a maximum. Negated, a field also yields its minimum."""
+    fields = [step] + [
         int.from_bytes(hashlib.blake2b(repr(text).encode(), digest_size=7).digest(), "little")
         for text in (label, list(signature))
     ]
-    return np.array([*digests, *(-digest for digest in digests), failed, exiting_rank], np.int64)
+    return np.array([*fields, *(-field for field in fields), failed, exiting_rank], np.int64)
 
 
-def _portable(error: BaseException) -> bytes:
+def _pack(error: BaseException) -> tuple[str, bytes]:
     try:
-        pickle.loads(data := pickle.dumps(error))
+        return repr(error), pickle.dumps(error)
     except Exception:
-        return pickle.dumps(RuntimeError(repr(error)))
-    return data
+        return repr(error), b""
+
+
+def _unpack(text: str, data: bytes) -> BaseException:
+    try:
+        return pickle.loads(data)  # type: ignore[no-any-return]
+    except Exception:
+        return RuntimeError(text)
 
 
 def _cpu_share(comm: MPI.Intracomm) -> int:
@@ -88,7 +97,8 @@ class MPICollectives(Collectives):
         self.size, self.ids = comm.size, (comm.rank,)
         self._comm, self._objects = comm, pkl5.Intracomm(comm)  # which takes over 2 GB
         self._process = os.getpid()
-        self._in_step = False
+        self._steps = self._strategies = 0
+        self._in_step = self._holding = False
         self._step_error: BaseException | None = None
         self._exited_rank: int | None = None
         self._interrupted_at: float | None = None
@@ -110,27 +120,43 @@ class MPICollectives(Collectives):
         print(f"autocast: rank {self._comm.rank} {cause}", file=sys.stderr, flush=True)
         self._comm.Abort(1)
 
+    def new_token(self) -> str:
+        self._strategies += 1
+        return f"strategy {self._strategies} of communicator {_ALL.index(self)}"
+
+    def count_step(self) -> None:
+        self._steps += 1
+
     @contextlib.contextmanager
-    def _undisturbed(self) -> Iterator[None]:
-        """Keep a rank from leaving an exchange halfway, where the others could not follow."""
+    def holding_interrupts(self) -> Iterator[None]:
         handler = signal.getsignal(signal.SIGINT)
-        defer = callable(handler) and threading.current_thread() is threading.main_thread()
+        main = threading.current_thread() is threading.main_thread()
+        if self._holding or not main or not callable(handler):
+            yield
+            return
 
         def note(*_: Any) -> None:
             self._interrupted_at = self._interrupted_at or time.monotonic()
 
-        if defer:
-            signal.signal(signal.SIGINT, note)
+        signal.signal(signal.SIGINT, note)
+        self._holding = True
         try:
             yield
-        except BaseException:
-            self._abort(f"failed in the middle of an exchange:\n{traceback.format_exc()}")
         finally:
-            if defer:
-                signal.signal(signal.SIGINT, handler)
+            self._holding = False
+            signal.signal(signal.SIGINT, handler)
             interrupted, self._interrupted_at = self._interrupted_at, None
             if interrupted is not None:
                 signal.raise_signal(signal.SIGINT)
+
+    @contextlib.contextmanager
+    def _undisturbed(self) -> Iterator[None]:
+        """Keep a rank from leaving an exchange halfway, where the others could not follow."""
+        with self.holding_interrupts():
+            try:
+                yield
+            except BaseException:
+                self._abort(f"failed in the middle of an exchange:\n{traceback.format_exc()}")
 
     def _maximum(self, values: NDArray) -> list[int]:
         self._wait(self._comm.Iallreduce(MPI.IN_PLACE, values, MPI.MAX))
@@ -140,19 +166,28 @@ class MPICollectives(Collectives):
         self, label: str, signature: Signature, error: BaseException | None
     ) -> tuple[BaseException | None, list[Signature]]:
         """Return what has put the ranks out of step, if anything, and signatures that differ."""
-        if self._exited_rank is None:
-            *digests, failed, exiting = self._maximum(_header(label, signature, error is not None))
-            self._exited_rank = exiting if exiting >= 0 else None
+        while self._exited_rank is None:
+            header = _header(self._steps, label, signature, error is not None)
+            *fields, failed, exiting = self._maximum(header)
+            highest, lowest = fields[:3], [-field for field in fields[3:]]
+            if exiting >= 0:
+                self._exited_rank = exiting
+            elif self._steps < highest[0]:
+                message = f"the replicas are out of step: another rank never reached {label}"
+                return RuntimeError(f"{message}, and is at a later run. See its output."), []
+            elif self._steps == lowest[0]:
+                break
+            # Otherwise this rank is ahead. The others raise, and it waits for them to catch up.
         if self._exited_rank is not None:
             message = f"rank {self._exited_rank} has exited, so {label} cannot be completed"
             return RuntimeError(f"{message}: see that rank's output for the cause"), []
-        if not failed and digests[:2] == [-digest for digest in digests[2:]]:
+        if not failed and highest == lowest:
             return None, []
-        report = (label, list(signature), None if error is None else _portable(error))
+        report = (label, list(signature), None if error is None else _pack(error))
         labels, signatures, errors = zip(*self._comm.allgather(report), strict=True)
         for rank, data in enumerate(errors):
             if data is not None:
-                cause: BaseException = pickle.loads(data)
+                cause = _unpack(*data)
                 cause.__cause__ = RuntimeError(f"raised by replica {rank}, on another rank")
                 return cause, []
         if len(set(labels)) > 1:
@@ -241,7 +276,7 @@ def _announce_exit() -> None:
     if MPI.Is_finalized():
         return
     waited_for = [c for c in _ALL if c._exited_rank is None and c._process == os.getpid()]
-    headers = [_header("exit", (), False, c._comm.rank) for c in waited_for]
+    headers = [_header(0, "exit", (), False, c._comm.rank) for c in waited_for]
     requests = [
         c._comm.Iallreduce(MPI.IN_PLACE, header, MPI.MAX)
         for c, header in zip(waited_for, headers, strict=True)

@@ -81,11 +81,11 @@ def regroup(nests: Sequence[Any], remote_replicas: bool) -> Any:
 
 def check_inputs(nest: Any, collectives: Collectives) -> None:
     """Check that each PerReplica's arrays have one dtype, and differ only along the batch axis."""
-    inputs = [leaf for leaf in _nest.leaves(nest) if isinstance(leaf, PerReplica)]
+    inputs = {path: x for path, x in _nest.flat_dict(nest).items() if isinstance(x, PerReplica)}
     signatures = [
         [
             describe(np.asarray(leaf), free_axis=0)
-            for leaf in _nest.leaves(version)
+            for _, leaf in sorted(_nest.flat_dict(version).items())
             if isinstance(leaf, NUMPY_VALUES)
         ]
         for version in split(inputs, collectives)
@@ -94,5 +94,5 @@ def check_inputs(nest: Any, collectives: Collectives) -> None:
         collectives.agree("the inputs of run", signatures)
     except ValueError as error:
         with np.printoptions(threshold=12, edgeitems=2):
-            shown = "\n".join(map(repr, inputs))
+            shown = "\n".join(map(repr, inputs.values()))
         raise ValueError(f"{error} Only the batch axis may differ. Got:\n{shown}") from None

@@ -30,15 +30,13 @@ class Contribution:
     def __init__(self, nest: Any, axis: Any = None) -> None:
         self._nest = nest
         self._axis = None if axis is None else operator.index(axis)
-        leaves = [
-            pair for pair in enumerate(_nest.leaves_with_paths(nest)) if pair[1][1] is not None
-        ]
-        leaves.sort(key=lambda pair: pair[1][0])  # a dict's order may differ between replicas
-        self._places = [place for place, _ in leaves]
-        self.arrays = [self._as_array(path, leaf) for _, (path, leaf) in leaves]
+        # Sorted, because a dict's order may differ between replicas.
+        leaves = sorted(pair for pair in _nest.flat_dict(nest).items() if pair[1] is not None)
+        self._paths = [path for path, _ in leaves]
+        self.arrays = [self._as_array(path, leaf) for path, leaf in leaves]
         self.signature = [
             f"{path and f'{path!r}: '}{describe(array, self.axis_of(array))}"
-            for (_, (path, _)), array in zip(leaves, self.arrays, strict=True)
+            for path, array in zip(self._paths, self.arrays, strict=True)
         ]
 
     def _as_array(self, path: str, leaf: Any) -> NDArray:
@@ -58,8 +56,8 @@ class Contribution:
 
     def holding(self, results: Sequence[NDArray]) -> Any:
         """Return the nest with `results`, which go with `arrays`, for its leaves."""
-        found = dict(zip(self._places, results, strict=True))
-        ordered = (found.get(place) for place in range(len(_nest.leaves(self._nest))))
+        found = dict(zip(self._paths, results, strict=True))
+        ordered = map(found.get, _nest.flat_dict(self._nest))
 
         def leaf(_: Any) -> Any:
             result = next(ordered)

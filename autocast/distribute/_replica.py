@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 REPLICA: contextvars.ContextVar[ReplicaContext | None] = contextvars.ContextVar(
     "autocast_replica", default=None
 )
+MERGING = contextvars.ContextVar("autocast_merging", default=False)
 
 
 def within(
@@ -84,7 +85,7 @@ class ReplicaContext:
         It accumulates in float32 or wider, and every replica gets the same bits, in new arrays.
         """
         mean, strategy = _reducing.is_mean(op), self._strategy
-        if strategy.num_replicas_in_sync == 1:
+        if strategy._as_current is None:
             return value
         label = f"all_reduce({op.lower()!r})"
         return self._combine(
@@ -124,6 +125,7 @@ class ReplicaContext:
                 raise ValueError("the replicas gave merge_call different arguments: give each all")
             args, kwargs = regroup(calls, strategy._has_remote_replicas)
             context = contextvars.copy_context() if self._caller is None else self._caller.copy()
+            context.run(MERGING.set, strategy._as_current is not None)
             result = context.run(
                 within, STRATEGY.get(), None, lambda: fn(strategy, *args, **kwargs)
             )

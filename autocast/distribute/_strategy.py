@@ -4,7 +4,6 @@ import contextlib
 import contextvars
 import functools
 import operator
-import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -13,17 +12,18 @@ from autocast import _nest
 from autocast._numerics.formats import DType
 from autocast._variables.distributed import DistributedVariable
 from autocast._variables.hooks import STRATEGY
+from autocast._variables.wrapper import AutoCastVariable
 from autocast.distribute import _reducing
 from autocast.distribute._collectives import Collectives, Meet
 from autocast.distribute._dataset import DistributedDataset
 from autocast.distribute._kinds import SyncOnReadVariable
 from autocast.distribute._per_replica import PerReplica, check_inputs, regroup, split
-from autocast.distribute._replica import REPLICA, ReplicaContext, within
+from autocast.distribute._replica import MERGING, REPLICA, ReplicaContext, within
 
-_BY_TOKEN: "weakref.WeakValueDictionary[bytes, Strategy]" = weakref.WeakValueDictionary()
+_BY_TOKEN: "weakref.WeakValueDictionary[str, Strategy]" = weakref.WeakValueDictionary()
 
 
-def _unpickle(token: bytes, cls: type["Strategy"], options: dict[str, Any]) -> "Strategy":
+def _unpickle(token: str, cls: type["Strategy"], options: dict[str, Any]) -> "Strategy":
     """Return the strategy that was pickled, or in another process one like it. Do not move this."""
     strategy = _BY_TOKEN.get(token)
     if strategy is None:
@@ -47,7 +47,7 @@ class Strategy:
     def __init__(self, collectives: Collectives, **options: Any) -> None:
         self._collectives, self._options = collectives, options
         self._variables_made = 0
-        self._token = os.urandom(16)
+        self._token = collectives.new_token()
         _BY_TOKEN[self._token] = self
 
     @property
@@ -97,6 +97,11 @@ class Strategy:
         very same object. If one replica raises, the step raises that error everywhere.
         """
         self._require_cross_replica("run")
+        if MERGING.get():
+            raise RuntimeError(
+                "cannot call strategy.run inside a merge_call: let the step end first"
+            )
+        self._collectives.count_step()
         if not isinstance(args, tuple | list):
             raise TypeError(f"args must be a tuple or list, got {type(args).__name__}: write (x,)")
         call, caller = (tuple(args), dict(kwargs or {})), contextvars.copy_context()
@@ -110,22 +115,26 @@ class Strategy:
         results = self._collectives.run([functools.partial(job, i, *own) for i, own in calls])
         return regroup(results, self._has_remote_replicas)
 
-    def _copies(self, leaf: Any) -> Any:
-        """Return a variable that has a copy on each replica as a PerReplica of those."""
-        if isinstance(leaf, DistributedVariable) and len(leaf.values) == len(self._collectives.ids):
-            return PerReplica(leaf.values)
-        return leaf
+    def _copies(self, leaf: Any, cast: bool = False) -> Any:
+        """Return a distributed variable as a PerReplica of the copies that the replicas read."""
+        if not isinstance(leaf, DistributedVariable):
+            return leaf
+        copies = leaf.values * len(self._collectives.ids) if len(leaf.values) == 1 else leaf.values
+        wrapped = cast and isinstance(leaf, AutoCastVariable)
+        return PerReplica(map(AutoCastVariable, copies) if wrapped else copies)
 
     def _distributed_leaves(
         self, value: Any, combine: Callable[[list[Any]], Any], others: Callable[[Any], Any]
     ) -> Any:
-        """Apply `combine` to the replicas' lists of per-replica leaves, `others` to the rest."""
-        value = _nest.map_leaves(self._copies, value)
-        leaves = [leaf for leaf in _nest.leaves(value) if isinstance(leaf, PerReplica)]
+        """Apply `combine` to the replicas' dicts of per-replica leaves, `others` to the rest."""
+        value = _nest.map_leaves(lambda leaf: self._copies(leaf, cast=True), value)
+        leaves = {
+            path: x for path, x in _nest.flat_dict(value).items() if isinstance(x, PerReplica)
+        }
         value = _nest.map_leaves(
             lambda x: x if x is None or isinstance(x, PerReplica) else others(x), value
         )
-        results = iter(combine(split(leaves, self._collectives)) if leaves else ())
+        results = iter(combine(split(leaves, self._collectives)).values() if leaves else ())
         return _nest.map_leaves(lambda x: next(results) if isinstance(x, PerReplica) else x, value)
 
     def reduce(self, op: str, value: Any, axis: int | None = None) -> Any:
@@ -172,6 +181,8 @@ class Strategy:
 
         A distributed variable gives its copies.
         """
+        if isinstance(value, DistributedVariable):
+            return value.values
         value = _nest.substitute(self._copies, value)
         if any(isinstance(leaf, PerReplica) for leaf in _nest.leaves(value)):
             return tuple(split(value, self._collectives))
@@ -185,33 +196,31 @@ class Strategy:
         """
         return DistributedDataset(dataset, self._collectives, per_replica=self._kind is not None)
 
-    def _for_all(self, label: str, action: Callable[[], Any]) -> Any:
-        """Do `action` once in this process, in cross-replica context."""
-        replica = REPLICA.get()
-        return action() if replica is None else replica._meet(label, None, lambda _: action())
-
     def _create_variable(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._kind is None:
             return None
         on_read = str(kwargs.get("synchronization")).lower() == "on_read"
         kind = SyncOnReadVariable if on_read else self._kind
-        return self._for_all("the making of a variable", lambda: kind(*args, **kwargs))
+        replica = REPLICA.get()
+        if replica is None:
+            return kind(*args, **kwargs)
+        return replica._meet("the making of a variable", None, lambda _: kind(*args, **kwargs))
 
     def _once(self, label: str, action: Callable[[], None]) -> None:
-        def on_first_process() -> None:
-            signatures: list[list[str]] = [[] for _ in self._collectives.ids]
-            self._collectives.agree(label, signatures)
-            failure = None
-            try:
-                if 0 in self._collectives.ids:
-                    action()
-            except Exception as error:
-                failure = error
-            failure = self._collectives.broadcast(label, signatures, failure)
-            if failure is not None:
-                raise failure
-
-        self._for_all(label, on_first_process)
+        if REPLICA.get() is not None and self._kind is not None:
+            raise RuntimeError(
+                f"cannot {label} inside a replica: do it after run, or in a merge_call"
+            )
+        self._collectives.agree(label, [[]])
+        failure = None
+        try:
+            if 0 in self._collectives.ids:
+                action()
+        except Exception as error:
+            failure = error
+        failure = self._collectives.broadcast(label, [[]], failure)
+        if failure is not None:
+            raise failure
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Strategy":
         return self

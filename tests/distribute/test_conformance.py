@@ -369,7 +369,7 @@ def test_a_failure_cannot_be_swallowed(strategy):
 
 @on_several
 def test_writes_to_different_variables_do_not_mix(strategy):
-    pair = [make(strategy, aggregation="sum") for _ in range(2)]
+    pair = [make(strategy, aggregation="mean") for _ in range(2)]
     with pytest.raises(RuntimeError, match="out of step"):
         strategy.run(lambda: pair[me() > 0].assign_add(1.0))
     with pytest.raises(ValueError, match="index"):
@@ -459,7 +459,7 @@ WRITES = {
     "*=": (lambda v, x: v.__imul__(x), lambda x: 10 * x),
 }
 MEANINGLESS = {
-    "sum": {"scatter_update", "scatter_min", "*="},
+    "sum": {"setitem", "scatter_update", "scatter_min", "*="},
     "mean": {"scatter_update", "scatter_min"},
 }
 
@@ -608,3 +608,43 @@ def test_files_are_those_of_plain_variables(strategy, path):
     assert nest["total"] == values["total"]
     with pytest.raises(FileNotFoundError):
         autocast.save(os.path.join(path + ".absent", "weights"), nest)
+
+
+@on_several
+def test_dicts_are_matched_by_key(strategy):
+    def step():
+        return {key: np.full(len(key), me()) for key in ("a", "bb")[:: -1 if me() else 1]}
+
+    results, total = strategy.run(step), sum(range(strategy.num_replicas_in_sync))
+    totals = strategy.reduce("sum", results)
+    assert (totals["a"].tolist(), totals["bb"].tolist()) == ([total], [total] * 2)
+    strategy.run(len, (strategy.run(lambda: {key: x[None] for key, x in step().items()}),))
+    with pytest.raises(ValueError, match="differ"):
+        strategy.reduce("sum", strategy.run(lambda: {str(me()): np.ones(1)}))
+
+
+@on_several
+def test_reducing_a_variable_reduces_what_the_replicas_read(strategy):
+    v = make(strategy, 1.0)
+    with scope(BF16):
+        assert_same(strategy.reduce("sum", v), astype(strategy.num_replicas_in_sync, BF16))
+
+
+@on_several
+def test_what_a_step_cannot_hold(strategy, path):
+    with strategy.scope():
+        count = Variable(0, aggregation="sum")
+    twin = copy.deepcopy(count)
+    for error, message, step in [
+        (ValueError, "does not fit int32", lambda: count.assign(2**30 + 5)),
+        (RuntimeError, "out of step", lambda: (twin if me() else count).assign(1)),
+        (RuntimeError, "inside a replica", lambda: autocast.save(path, [count])),
+        (
+            RuntimeError,
+            "inside a merge_call",
+            lambda: get_replica_context().merge_call(lambda s: s.run(int)),
+        ),
+    ]:
+        with pytest.raises(error, match=message):
+            strategy.run(step)
+    assert count == twin == 0

@@ -186,3 +186,69 @@ def test_ctrl_c_ends_the_job_though_a_rank_never_answers():
     )
     assert status != 0
     assert "did not answer" in output
+
+
+def test_a_fault_on_one_rank_between_steps_does_not_leave_the_ranks_a_step_apart():
+    passes(
+        """
+        strategy, PerReplica = MPIStrategy(), autocast.distribute.PerReplica
+        faults = [
+            lambda: strategy.run(id, (PerReplica([1.0] * (2 + rank)),)),
+            lambda: (strategy.reduce("sum", PerReplica([1.0])) if rank else 1 / 0),
+        ]
+        for i, fault in enumerate(faults):
+            try:
+                fault()
+                sys.exit(1)
+            except (ValueError, ZeroDivisionError, RuntimeError):
+                assert strategy.run(all_reduce, (i,)).values == (2 * i,)
+        """
+    )
+
+
+def test_copies_stay_equal_when_one_rank_fails_or_is_interrupted_in_a_write():
+    passes(
+        """
+        import threading
+        strategy = MPIStrategy()
+        with strategy.scope():
+            v = autocast.Variable(3e38, aggregation="mean")
+
+        def assert_equal():
+            assert len(set(MPI.COMM_WORLD.allgather(float(v)))) == 1
+
+        def overflow():
+            with np.errstate(over="raise" if rank else "ignore"):
+                v.assign_add(1e38)
+
+        def count():
+            if rank:
+                threading.Timer(0.01, os.kill, (os.getpid(), signal.SIGINT)).start()
+            while True:
+                v.assign_add(1.0)
+
+        for step in [overflow] + [count] * 40:
+            try:
+                strategy.run(step)
+                sys.exit(1)
+            except (FloatingPointError, KeyboardInterrupt):
+                assert_equal()
+            v.assign(0.0)
+        """
+    )
+
+
+def test_variables_pass_between_ranks_and_reads_must_agree():
+    passes(
+        """
+        strategy = MPIStrategy()
+        with strategy.scope():
+            v = autocast.Variable([1.0, 2.0], aggregation="sum", synchronization="on_read")
+        assert MPI.COMM_WORLD.bcast(v).distribute_strategy is strategy
+        try:
+            v[rank]
+            sys.exit(1)
+        except ValueError as error:
+            assert "the index [1]" in str(error)
+        """
+    )

@@ -314,3 +314,8 @@ def test_changes_through_numpy_name_the_method_to_use(change, dtype):
     with scope(dtype), pytest.raises(TypeError, match="assign"):
         change(v)
     assert v.tolist() == [[2, 1], [4, 3]]
+
+
+def test_a_plain_narrow_operand_does_not_bring_the_rules_to_an_uncast_read():
+    v, other = wrapper(np.float64(0.1)), np.ones(2, F16)
+    assert_same(v + other, v.read_value() + other)

@@ -256,7 +256,7 @@ static PyObject *array_ufunc(PyObject *self, PyObject *const *args, Py_ssize_t c
 
 PyObject *dispatch_binary(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count)
 {
-    if (count != 3 || !shortcuts)
+    if (count != 3 || !(Py_IS_TYPE(args[1], array_type) || Py_IS_TYPE(args[2], array_type)))
         Py_RETURN_NOTIMPLEMENTED;
     PyObject *call[] = {args[0], call_method, args[1], args[2]};
     return try_shortcut(call, 4, NULL);
