@@ -68,6 +68,15 @@ def limit_threads(count: int) -> Callable[[], None]:
     return undo
 
 
+def checked_count(count: Any, name: str, most: int) -> int:
+    if isinstance(count, bool) or not hasattr(count, "__index__"):
+        raise TypeError(f"{name} must be an integer, got {count!r}")
+    number = operator.index(count)
+    if not 1 <= number <= most:
+        raise ValueError(f"{name} must be from 1 to {most}, got {number}")
+    return number
+
+
 def get_num_threads() -> int:
     """Return how many threads a kernel may use, the calling thread included.
 
@@ -83,11 +92,7 @@ def set_num_threads(count: int) -> None:
     This also sets NumPy's BLAS, which does the large products, though to no more threads than
     there are CPUs. The kernels give the same bits for any count.
     """
-    if isinstance(count, bool) or not hasattr(count, "__index__"):
-        raise TypeError(f"the number of threads must be an integer, got {count!r}")
-    count = operator.index(count)
-    if not 1 <= count <= _MAX_THREADS:
-        raise ValueError(f"the number of threads must be from 1 to {_MAX_THREADS}, got {count}")
+    count = checked_count(count, "the number of threads", _MAX_THREADS)
     for library in _blas_libraries():
         library.set_num_threads(min(count, _available_cpus()))
     _choose(count)

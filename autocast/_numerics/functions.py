@@ -133,13 +133,9 @@ def _compare(function: Function, args: Args, kwargs: Kwargs) -> Any:
 def _move(function: Function, args: Args, kwargs: Kwargs) -> Any:
     if "out" not in kwargs:
         return _call(function, plain, args, kwargs)
-    return _into_out(_move, function, args, kwargs)
-
-
-def _into_out(handler: Handler, function: Function, args: Args, kwargs: Kwargs) -> Any:
-    """Call `handler` without ``out``, whose dtype must not matter to it, and fill that after."""
+    # Move first and fill `out` after, so that only what is moved is converted.
     out = kwargs["out"]
-    result = handler(function, args, {key: kwargs[key] for key in kwargs.keys() - {"out"}})
+    result = _call(function, plain, args, {key: kwargs[key] for key in kwargs.keys() - {"out"}})
     if not is_float(out) or not is_float(result) or out.shape != result.shape:
         return _compute(function, args, kwargs)
     require_writeable(out)

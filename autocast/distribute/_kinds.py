@@ -165,9 +165,16 @@ class SyncOnReadVariable(_StrategyVariable):
     def _pick(self, pick: Callable[[NDArray], Any], key: Any, dtype: Any) -> Any:
         if self._replica() or type(self).read_value is not Variable.read_value:
             return super()._pick(pick, key, dtype)
+        scalar = False
+
+        def noting_pick(master: NDArray) -> Any:
+            nonlocal scalar
+            picked = pick(master)
+            scalar = isinstance(picked, np.generic)
+            return picked
+
         # Only what is picked is combined, once the ranks are seen to pick the same places.
-        value = self._combined(pick, _aggregation.describe_key(key))
-        scalar = np.isscalar(pick(np.broadcast_to(0, self.shape)))
+        value = self._combined(noting_pick, _aggregation.describe_key(key))
         return Storage(value).select(lambda x: x[()] if scalar else x, dtype)
 
     def _apply_in_replica(self, replica: ReplicaContext, label: str, update: Update) -> None:

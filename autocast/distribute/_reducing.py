@@ -28,10 +28,10 @@ class Contribution:
     _other_kinds = ""
 
     def __init__(self, nest: Any, axis: Any = None) -> None:
-        self._nest = nest
+        self._nest, self._leaves = nest, _nest.flat_dict(nest)
         self._axis = None if axis is None else operator.index(axis)
         # Sorted, because a dict's order may differ between replicas.
-        leaves = sorted(pair for pair in _nest.flat_dict(nest).items() if pair[1] is not None)
+        leaves = sorted(pair for pair in self._leaves.items() if pair[1] is not None)
         self._paths = [path for path, _ in leaves]
         self.arrays = [self._as_array(path, leaf) for path, leaf in leaves]
         self.signature = [
@@ -57,7 +57,7 @@ class Contribution:
     def holding(self, results: Sequence[NDArray]) -> Any:
         """Return the nest with `results`, which go with `arrays`, for its leaves."""
         found = dict(zip(self._paths, results, strict=True))
-        ordered = map(found.get, _nest.flat_dict(self._nest))
+        ordered = map(found.get, self._leaves)
 
         def leaf(_: Any) -> Any:
             result = next(ordered)

@@ -1,8 +1,8 @@
 """The strategies."""
 
-import operator
 from typing import Any
 
+from autocast._numerics.config import checked_count
 from autocast._numerics.formats import as_dtype
 from autocast._variables.hooks import STRATEGY
 from autocast.distribute._kinds import AggregatingVariable, MirroredVariable
@@ -38,11 +38,7 @@ class _DefaultStrategy(Strategy):
 
 class _ThreadStrategy(Strategy):
     def __init__(self, num_replicas: int) -> None:
-        if isinstance(num_replicas, bool) or not hasattr(num_replicas, "__index__"):
-            raise TypeError(f"num_replicas must be an integer, got {num_replicas!r}")
-        count = operator.index(num_replicas)
-        if not 1 <= count <= _MAX_REPLICAS:
-            raise ValueError(f"num_replicas must be from 1 to {_MAX_REPLICAS}, got {count}")
+        count = checked_count(num_replicas, "num_replicas", _MAX_REPLICAS)
         super().__init__(ThreadCollectives(count), num_replicas=count)
 
 

@@ -582,6 +582,7 @@ def test_rows_cost_rows(strategy, synchronization):
     with scope(BF16):
         for use in (
             lambda: v[[3]],
+            lambda: v.take([3], 0),
             lambda: strategy.run(lambda: v.scatter_add(IndexedSlices(v[[3]], [3]))),
         ):
             assert peak_bytes(use) < v.nbytes / 50
