@@ -10,7 +10,8 @@ code computes on them with one rounding per operation.
 Array([[4096, 4096]], dtype=bfloat16)
 """
 
-from autocast import distribute
+from autocast import distribute, layers, train
+from autocast._autodiff.gradients import custom_gradient, stop_gradient, value_and_grad
 from autocast._checkpoint.reading import load, load_metadata, restore
 from autocast._checkpoint.writing import save
 from autocast._numerics.array import Array
@@ -20,7 +21,8 @@ from autocast._numerics.formats import is_floating
 from autocast._variables.factory import as_variables, create_autocast_variable
 from autocast._variables.policy import Policy, global_policy, set_global_policy
 from autocast._variables.scope import current_dtype, enable_auto_cast_variables, full_precision
-from autocast._variables.values import IndexedSlices, convert_to_array
+from autocast._variables.sparse import IndexedSlices
+from autocast._variables.values import convert_to_array
 from autocast._variables.variable import Variable
 from autocast._variables.wrapper import AutoCastVariable
 
@@ -37,12 +39,14 @@ __all__ = [
     "convert_to_array",
     "create_autocast_variable",
     "current_dtype",
+    "custom_gradient",
     "distribute",
     "enable_auto_cast_variables",
     "full_precision",
     "get_num_threads",
     "global_policy",
     "is_floating",
+    "layers",
     "load",
     "load_metadata",
     "restore",
@@ -50,4 +54,7 @@ __all__ = [
     "set_global_policy",
     "set_num_threads",
     "show_config",
+    "stop_gradient",
+    "train",
+    "value_and_grad",
 ]

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 import autocast
-from benchmarks import decoding, memory, operations, peers, timing
+from benchmarks import decoding, memory, operations, peers, timing, training
 
 DTYPES = ("float16", "bfloat16")
 FLOAT8 = ("float8_e4m3fn", "float8_e5m2")
@@ -63,7 +63,7 @@ def main():
     print_row("work", "dtype", *SIDES, "speed", "target")
     print_row(*["---"] * (len(SIDES) + 4))
     rows = {"GPT-2, one token": functools.partial(decoding.row, model=options.model)}
-    for name, make_row in (rows | operations.ROWS).items():
+    for name, make_row in (rows | operations.ROWS | training.ROWS).items():
         for dtype in DTYPES + FLOAT8 * name.startswith("cast") if options.only in name else ():
             print_speed(name, dtype, make_row(dtype), options.rounds)
 
@@ -72,6 +72,8 @@ def main():
         for dtype in DTYPES:
             for name, ratio, bound in memory.measure(dtype):
                 print(f"| {name} | {dtype} | {ratio:.3f} | {bound} |", flush=True)
+            ratio = training.held_bytes(dtype) / training.held_bytes("float32")
+            print(f"| held for the MLP's backward pass | {dtype} | {ratio:.3f} | 0.6 |")
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ import importlib
 import itertools
 import pkgutil
 import re
+import sys
 
 import numpy as np
 import pytest
@@ -63,5 +64,6 @@ def test_the_promotion_table_is_true():
 
 def test_every_public_name_is_documented():
     text = "".join(page.read_text("utf-8") for page in PAGES)
-    names = [*autocast.__all__, *autocast.distribute.__all__]
+    modules = (sys.modules[name] for name in MODULES if "._" not in name)
+    names = [name for module in modules for name in module.__all__]
     assert [name for name in names if not re.search(rf"\b{name}\b", text)] == []

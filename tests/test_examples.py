@@ -8,6 +8,7 @@ import digits
 import gpt2
 import numpy as np
 import pytest
+import train
 from support import BF16, F16, mpiexec, scope
 
 import autocast
@@ -85,3 +86,11 @@ def test_data_parallel_on_uneven_and_empty_shares_equals_one_replica():
     one, four = (data_parallel.train(strategy, "float32", epochs=1)[1] for strategy in strategies)
     for name in one:
         np.testing.assert_allclose(four[name].numpy(), one[name].numpy(), atol=1e-5)
+
+
+def test_mixed_training_ends_within_a_point_of_float32(capsys):
+    train.main()
+    rows = re.findall(r"(\w+) +(fit|loop) +accuracy ([\d.]+)%", capsys.readouterr().out)
+    assert [row[0] for row in rows] == ["float32", "mixed_float16", "mixed_bfloat16"] * 2
+    for wide, *mixed in np.reshape([float(row[2]) for row in rows], (2, 3)):
+        assert wide >= 96 and mixed == pytest.approx([wide] * 2, abs=1)

@@ -1,6 +1,5 @@
 """`load`, `load_metadata` and `restore`."""
 
-import contextlib
 import os
 from typing import Any
 
@@ -9,7 +8,7 @@ from autocast._checkpoint.writing import named_leaves
 from autocast._numerics.array import wrap
 from autocast._numerics.formats import FORMATS, DType, NDArray, as_float_dtype
 from autocast._variables.values import replacement
-from autocast._variables.variable import Variable
+from autocast._variables.variable import Variable, assign_together
 from autocast._variables.wrapper import unwrap
 
 _SHOWN = 5
@@ -79,34 +78,37 @@ def restore(path: str | os.PathLike[str], nest: Any, *, partial: bool = False) -
         Also if it has an array that the nest has no place for, unless `partial` is true.
     """
     leaves = named_leaves(nest)
-    variables = {name: leaf for name, leaf in leaves.items() if isinstance(leaf, Variable)}
-    if leaves and not variables:
+    if leaves and not any(isinstance(leaf, Variable) for leaf in leaves.values()):
         raise ValueError(
             f"cannot restore '{path}' into a nest with no variables: make them with "
             "autocast.as_variables, or get arrays with autocast.load"
         )
     with open_model(path) as model:
-        faults = _mismatches(model, variables)
-        if not partial:
-            extra = (name for name in model.files if name not in leaves)
-            faults += [f"{name!r} is not in the nest (partial=True skips it)" for name in extra]
-        if faults:
-            more = [f"and {len(faults) - _SHOWN} more"] if len(faults) > _SHOWN else []
-            raise ValueError(
-                f"cannot restore '{path}', so no variable was changed: "
-                f"{'; '.join(faults[:_SHOWN] + more)}. Use a nest like the one that was saved."
-            )
-        arrays = {}
-        for name, variable in variables.items():
-            floats = variable.dtype if variable.dtype.type in FORMATS else None
-            stored = model.files[name].read(name, floats)
-            try:
-                arrays[name] = replacement(stored, variable.dtype, name)
-            except ValueError as error:
-                raise ValueError(f"cannot restore '{path}': {error}") from None
+        assign_together(read_into(model, path, leaves, partial))
+
+
+def read_into(
+    model: Model, path: Any, leaves: dict[str, Any], partial: bool
+) -> list[tuple[Variable, NDArray]]:
+    """Return each variable among `leaves` with its array from the file, checked."""
+    variables = {name: leaf for name, leaf in leaves.items() if isinstance(leaf, Variable)}
+    faults = _mismatches(model, variables)
+    if not partial:
+        extra = (name for name in model.files if name not in leaves)
+        faults += [f"{name!r} is not in the nest (partial=True skips it)" for name in extra]
+    if faults:
+        more = [f"and {len(faults) - _SHOWN} more"] if len(faults) > _SHOWN else []
+        raise ValueError(
+            f"cannot restore '{path}', so no variable was changed: "
+            f"{'; '.join(faults[:_SHOWN] + more)}. Use a nest like the one that was saved."
+        )
+    arrays = {}
+    for name, variable in variables.items():
+        floats = variable.dtype if variable.dtype.type in FORMATS else None
+        stored = model.files[name].read(name, floats)
+        try:
+            arrays[name] = replacement(stored, variable.dtype, name)
+        except ValueError as error:
+            raise ValueError(f"cannot restore '{path}': {error}") from None
     _check_tied(path, variables, arrays)
-    with contextlib.ExitStack() as undo:  # a subclass's assign may refuse
-        for name, variable in variables.items():
-            undo.callback(variable._undoer())
-            variable.assign(arrays.pop(name))
-        undo.pop_all()
+    return [(variable, arrays[name]) for name, variable in variables.items()]

@@ -8,10 +8,10 @@ import numpy as np
 
 from autocast import _nest
 from autocast._numerics.array import wrap
-from autocast._numerics.formats import NDArray, as_float_dtype
+from autocast._numerics.formats import FORMATS, NDArray, as_float_dtype
 from autocast._numerics.operands import is_float, refuse_masked
 from autocast._numerics.rounding import convert, report_overflow, round_stochastically
-from autocast._numerics.state import Readable, read
+from autocast._numerics.state import Readable, Tracked, read
 
 Rounding = Literal["nearest", "stochastic"]
 
@@ -78,6 +78,8 @@ def cast(
 
     def cast_leaf(leaf: Any) -> Any:
         leaf = read(leaf)
+        if isinstance(leaf, Tracked):
+            return leaf._converted(cast_leaf, FORMATS[target.type].max if saturate else None)
         if not (is_float(leaf) or isinstance(leaf, float)):
             return leaf
         refuse_masked(leaf)

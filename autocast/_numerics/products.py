@@ -93,7 +93,7 @@ def _tensordot(a: NDArray, b: NDArray, axes: Any = 2) -> Any:
     return contract(a, left, b, right, [x for x in (*left, *right) if x not in first])
 
 
-def _labels(term: str, ndim: int) -> list[Hashable]:
+def labels_of(term: str, ndim: int) -> list[Hashable]:
     """Spell out an ellipsis as negative numbers, which line up as broadcasting does."""
     before, dots, after = term.partition("...")
     return [*before, *(range(len(before + after) - ndim, 0) if dots else ()), *after]
@@ -104,7 +104,7 @@ def _einsum(subscripts: Any, a: NDArray, b: NDArray, **kwargs: Any) -> Any:
     kwargs.pop("optimize", None)
     if not match or set(kwargs) - {"dtype"} or "." in match[0].replace("...", ""):
         return NotImplemented
-    left, right = _labels(match[1], a.ndim), _labels(match[2], b.ndim)
+    left, right = labels_of(match[1], a.ndim), labels_of(match[2], b.ndim)
     letters = (match[1] + match[2]).replace(".", "")
     output = match[3]
     if output is None:
@@ -112,7 +112,7 @@ def _einsum(subscripts: Any, a: NDArray, b: NDArray, **kwargs: Any) -> Any:
     broadcast = len({x for x in (*left, *right) if isinstance(x, int)})
     if broadcast and "..." not in output:
         return NotImplemented
-    result = _labels(output, len(output.replace(".", "")) + broadcast)
+    result = labels_of(output, len(output.replace(".", "")) + broadcast)
     return contract(a, left, b, right, result, **kwargs)
 
 

@@ -1,5 +1,6 @@
-"""What this layer needs to know of the one above it: the current scope, and what a variable is."""
+"""What this layer needs to know of those above it: the scope, variables and traced values."""
 
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -29,6 +30,20 @@ class Readable:
     def _operand(self) -> NDArray:
         """As `read_value`, for an operator, which may be lent an array object that others share."""
         return self.read_value()
+
+
+class Tracked:
+    """Something that stands for an array of floats while a gradient is taken through it."""
+
+    __slots__ = ()
+
+    @property
+    def dtype(self) -> DType:
+        raise NotImplementedError
+
+    def _converted(self, convert: Callable[[Any], Any], limit: float | None) -> Any:
+        """Return ``convert(its array)``, a cast that clamps to `limit` if that is not None."""
+        raise NotImplementedError
 
 
 def read(value: Any) -> Any:

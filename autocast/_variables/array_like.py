@@ -148,7 +148,7 @@ class ArrayLike(Readable):
     # NumPy's protocols
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray:
-        value = self.read_value()
+        value = np.asanyarray(self.read_value())  # which raises while the variable is traced
         if dtype is None or value.dtype == dtype:
             return value.copy() if copy else value
         if copy is False:

@@ -6,10 +6,10 @@ from typing import Any, ParamSpec, TypeVar, overload
 
 from autocast import _nest
 from autocast._numerics.casting import cast
-from autocast._numerics.formats import FORMATS, NARROW, DType, as_dtype, as_float_dtype
+from autocast._numerics.formats import FLOAT32, FORMATS, NARROW, DType, as_dtype, as_float_dtype
 from autocast._numerics.operands import is_float
 from autocast._numerics.rounding import widen
-from autocast._numerics.state import SCOPE, Frame
+from autocast._numerics.state import SCOPE, Frame, Tracked
 from autocast._variables.array_like import ArrayLike
 from autocast._variables.decorating import Call, decorate
 
@@ -82,14 +82,16 @@ _CASTING_OFF = enable_auto_cast_variables(None)
 
 
 def _widen_argument(argument: Any) -> Any:
-    if isinstance(argument, ArrayLike) and argument.dtype.type in NARROW:
+    if isinstance(argument, ArrayLike | Tracked) and argument.dtype.type in NARROW:
         with _CASTING_OFF:
-            return widen(argument.read_value())
+            return cast(argument, FLOAT32)
     return widen(argument)
 
 
 def _cast_results(results: Any, dtype: DType) -> Any:
-    return _nest.substitute(lambda x: cast(x, dtype) if is_float(x) else x, results)
+    return _nest.substitute(
+        lambda x: cast(x, dtype) if is_float(x) or isinstance(x, Tracked) else x, results
+    )
 
 
 @overload

@@ -1,6 +1,5 @@
 """Turns what a user passes into values that a variable can hold."""
 
-import dataclasses
 from typing import Any
 
 import numpy as np
@@ -22,19 +21,6 @@ from autocast._numerics.operands import refuse_masked
 from autocast._numerics.promotion import as_array
 from autocast._numerics.rounding import round_to
 from autocast._numerics.state import read
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class IndexedSlices:
-    """Some rows of a larger array: ``values[i]`` belongs to row ``indices[i]``.
-
-    This is what a variable's ``scatter_*`` methods take. A row may be named more than once.
-    """
-
-    __module__ = "autocast"
-
-    values: Any
-    indices: Any
 
 
 def storable_dtype(dtype: Any) -> DType:

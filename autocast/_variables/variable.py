@@ -1,19 +1,21 @@
 """`Variable`: a named array that is read in snapshots and changed only by its own methods."""
 
+import contextlib
 import dataclasses
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import numpy as np
 
+from autocast._numerics.casting import cast
 from autocast._numerics.formats import DType, NDArray
 from autocast._variables import updates, values
 from autocast._variables.array_like import read_key
-from autocast._variables.hooks import STRATEGY, Distributor
+from autocast._variables.hooks import STRATEGY, TRACER, Distributor, setting, traced
+from autocast._variables.sparse import IndexedSlices
 from autocast._variables.storage import Storage, commit
 from autocast._variables.updates import split_coordinates
-from autocast._variables.values import IndexedSlices
 from autocast._variables.views import Viewable
 
 V = TypeVar("V", bound="Variable")
@@ -99,9 +101,7 @@ class Variable(Viewable):
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         # Copying and unpickling give no arguments, and so keep the kind.
         if cls is Variable and (args or kwargs) and (strategy := STRATEGY.get()) is not None:
-            made = strategy._create_variable(args, kwargs)
-            if made is not None:
-                return made
+            return strategy._create_variable(args, kwargs)
         return object.__new__(cls)
 
     def __init__(
@@ -227,16 +227,19 @@ class Variable(Viewable):
 
     def read_value(self) -> NDArray:
         """Return the value as a read-only array, which no later write changes."""
-        return self._source().read(None)
+        return traced(self, self._source().read(None))
 
     def _master(self) -> Storage:
         """Return a storage that holds what `read_value` gives, which a subclass may override."""
         if type(self).read_value is Variable.read_value:
             return self._source()
-        value = self.read_value()
+        with setting(TRACER, None):
+            value = self.read_value()
         return next((s for s in self._storages() if s.is_read_as(value)), None) or Storage(value)
 
     def _select(self, pick: Callable[[NDArray], Any], key: Any) -> Any:
+        if (tracer := TRACER.get()) is not None and tracer.follows(self):
+            return cast(pick(tracer.read(self, self._master().read(None))), self.cast_dtype)
         return self._pick(pick, key, self._read_dtype())
 
     def _pick(self, pick: Callable[[NDArray], Any], key: Any, dtype: DType | None) -> Any:
@@ -248,7 +251,8 @@ class Variable(Viewable):
 
     def numpy(self) -> NDArray:
         """Return a writeable copy of the master, whatever the scope."""
-        return self._master().select(lambda master: master, None)  # type: ignore[no-any-return]
+        copy: NDArray = self._master().select(lambda master: master, None)
+        return traced(self, copy)
 
     def sparse_read(self, indices: Any) -> Any:
         """Return a copy of the rows at `indices`. Only those are cast."""
@@ -261,6 +265,8 @@ class Variable(Viewable):
     # Writing
 
     def _values(self, ufunc: np.ufunc | None, value: Any) -> NDArray:
+        if (tracer := TRACER.get()) is not None:
+            value = tracer.stored(self, value)
         return (values.operand if ufunc else values.replacement)(value, self.dtype, self.name)
 
     def _assign(self: V, ufunc: np.ufunc | None, value: Any, read_value: bool) -> V:
@@ -385,7 +391,7 @@ class Variable(Viewable):
             self._storage = Storage(state["_storage"].copy())
 
     def _describe(self, detail: str, show_scalar: Callable[[Any], str]) -> str:
-        with np.errstate(over="ignore"):
+        with np.errstate(over="ignore"), setting(TRACER, None):
             value = np.asarray(self[...])
         text = repr(value) if value.ndim else show_scalar(value[()])
         text = f"\n{text}" if "\n" in text else text
@@ -394,3 +400,12 @@ class Variable(Viewable):
 
     def __repr__(self) -> str:
         return self._describe("", str)
+
+
+def assign_together(pairs: Iterable[tuple[Variable, NDArray]]) -> None:
+    """Assign to every variable, or, if one refuses, to none."""
+    with contextlib.ExitStack() as undo:
+        for variable, value in pairs:
+            undo.callback(variable._undoer())
+            variable.assign(value)
+        undo.pop_all()

@@ -7,6 +7,7 @@ from typing import Any
 
 from autocast._numerics.formats import FORMATS, DType, NDArray
 from autocast._numerics.state import SCOPE
+from autocast._variables.hooks import TRACER, traced
 from autocast._variables.storage import Storage
 from autocast._variables.variable import Variable
 
@@ -50,14 +51,14 @@ class AutoCastVariable(Variable):
 
     def read_value(self) -> NDArray:
         """Return the master cast to the scope's dtype, as a read-only array that never changes."""
-        return self._variable._master().read(SCOPE.get().dtype)
+        return traced(self, self._variable._master().read(SCOPE.get().dtype))
 
     def _operand(self) -> NDArray:
         # On a few values, the calls on the way to the cache would cost more than the arithmetic.
         variable = self._variable
         if type(variable) is Variable and (casts := variable._storage.casts):
             dtype, array, overflowed = casts[0]
-            if dtype is SCOPE.get().dtype and not overflowed:
+            if dtype is SCOPE.get().dtype and not overflowed and TRACER.get() is None:
                 return array
         return self.read_value()
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -20,6 +21,9 @@ from autocast.distribute._replica import REPLICA, ReplicaContext, within
 
 if TYPE_CHECKING:
     from autocast.distribute._strategy import Strategy
+
+# The strategy, while all its processes are known to make the same writes, and so need not compare.
+AGREED: ContextVar[Strategy | None] = ContextVar("autocast_agreed", default=None)
 
 
 class _StrategyVariable(DistributedVariable):
@@ -82,8 +86,11 @@ class _StrategyVariable(DistributedVariable):
         return f"{what} of variable {self._number}, {self.name!r}"
 
     def _apply(self, update: Update) -> None:
-        label = self._label(f"a write ({_aggregation.operation_of(update)})")
         replica = self._replica()
+        if replica is None and AGREED.get() is self._strategy and self._synchronized == "on_write":
+            commit(dict.fromkeys(self._storages(), update.change))
+            return
+        label = self._label(f"a write ({_aggregation.operation_of(update)})")
         if replica is None:  # ranks may hold different values, and the copies must not
             self._apply_across(_aggregation.first(self._strategy._collectives, label, update))
         else:
@@ -156,6 +163,8 @@ class SyncOnReadVariable(_StrategyVariable):
         if self.aggregation == "only_first_replica":
             return np.asarray(collectives.broadcast(label, signatures, parts[0]))
         mean = self.aggregation == "mean"
+        if mean and self.dtype == np.float32:  # so that equal copies have their value as their mean
+            parts = [part.astype(np.float64) for part in parts]
         (total,) = collectives.sum(label, signatures, [[part] for part in parts], mean)
         return _aggregation.in_dtype(total, self.dtype, label)
 

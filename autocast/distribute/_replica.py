@@ -9,7 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from autocast import _nest
+from autocast._autodiff.recording import record_jointly
+from autocast._autodiff.traced import is_live, values_of
 from autocast._numerics.formats import NDArray
+from autocast._numerics.state import read
 from autocast._variables.hooks import STRATEGY
 from autocast.distribute import _reducing
 from autocast.distribute._collectives import Meet
@@ -36,10 +40,27 @@ def within(
         REPLICA.reset(tokens[1])
 
 
+def _traced(collective: Callable[[Any], Any], pullback: Callable[[Any], Any], nest: Any) -> Any:
+    """Return ``collective(nest)``. `pullback` is a collective too, on gradients by their paths."""
+    nest = _nest.substitute(read, nest)
+    result, operands = collective(values_of(nest)), _nest.flat_dict(nest)
+    if not any(map(is_live, operands.values())):
+        return result
+    paths = list(operands)
+
+    def of_operands(gradients: list[Any]) -> list[Any]:
+        pairs = zip(paths, gradients, strict=True)
+        return [*map(pullback({path: g for path, g in pairs if g is not None}).get, paths)]
+
+    traced = iter(record_jointly(_nest.leaves(result), [*operands.values()], of_operands))
+    return _nest.map_leaves(lambda _: next(traced), result)
+
+
 class ReplicaContext:
     """One replica of a running step. Get it from `get_replica_context`.
 
-    Its methods are collective: every replica must call them, in the same order.
+    Its methods are collective: every replica must call them, in the same order. Gradients flow
+    through `all_reduce` and `all_gather`, and are those of the sum of all replicas' values.
     """
 
     __module__ = "autocast.distribute"
@@ -88,22 +109,42 @@ class ReplicaContext:
         if strategy._as_current is None:
             return value
         label = f"all_reduce({op.lower()!r})"
-        return self._combine(
-            label,
-            _reducing.Contribution(value),
-            lambda parts: _reducing.reduce(
-                strategy._collectives, label, parts, mean, strategy._wire
-            ),
-        )
+
+        def reduce(nest: Any) -> Any:
+            return self._combine(
+                label,
+                _reducing.Contribution(nest),
+                lambda parts: _reducing.reduce(
+                    strategy._collectives, label, parts, mean, strategy._wire
+                ),
+            )
+
+        return _traced(reduce, reduce, value)
 
     def all_gather(self, value: Any, axis: int) -> Any:
         """Return a nest's arrays from all replicas, joined along `axis` in the replicas' order."""
-        label = f"all_gather(axis={axis})"
-        return self._combine(
-            label,
-            _reducing.Gathered(value, operator.index(axis)),
-            lambda parts: _reducing.gather(self._strategy._collectives, label, parts),
-        )
+        label, axis = f"all_gather(axis={axis})", operator.index(axis)
+        value = _nest.substitute(read, value)
+        shapes = {path: getattr(x, "shape", ()) for path, x in _nest.flat_dict(value).items()}
+
+        def gather(nest: Any) -> Any:
+            return self._combine(
+                label,
+                _reducing.Gathered(nest, axis),
+                lambda parts: _reducing.gather(self._strategy._collectives, label, parts),
+            )
+
+        def own_share(gradients: dict[str, Any]) -> dict[str, Any]:
+            own = self.replica_id_in_sync_group
+            lengths = self.all_gather(
+                {path: np.array([shapes[path][axis]]) for path in gradients}, 0
+            )
+            return {
+                path: np.split(total, np.cumsum(lengths[path]), axis)[own]
+                for path, total in self.all_reduce("sum", gradients).items()
+            }
+
+        return _traced(gather, own_share, value)
 
     def merge_call(
         self,
@@ -132,3 +173,17 @@ class ReplicaContext:
             return split(result, collectives)
 
         return self._meet("merge_call", (tuple(args), dict(kwargs or {})), merge)[self._index]
+
+
+def once(label: str, action: Callable[[], Any]) -> None:
+    """Do `action`, which changes what replicas share. Inside `run`, they pause and one does it."""
+    replica = REPLICA.get()
+    action() if replica is None else replica._meet(label, None, lambda _: action())
+
+
+def is_first() -> bool:
+    """Return whether this is replica 0, or outside `run` the process that has it."""
+    replica, strategy = REPLICA.get(), STRATEGY.get()
+    if replica is not None:
+        return replica.replica_id_in_sync_group == 0
+    return strategy is None or 0 in strategy._collectives.ids

@@ -12,6 +12,7 @@ from autocast import _nest
 from autocast._numerics.formats import DType
 from autocast._variables.distributed import DistributedVariable
 from autocast._variables.hooks import STRATEGY
+from autocast._variables.variable import Variable
 from autocast._variables.wrapper import AutoCastVariable
 from autocast.distribute import _reducing
 from autocast.distribute._collectives import Collectives, Meet
@@ -198,7 +199,9 @@ class Strategy:
 
     def _create_variable(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._kind is None:
-            return None
+            plain = object.__new__(Variable)  # which Python goes on to initialise
+            plain._strategy = self
+            return plain
         on_read = str(kwargs.get("synchronization")).lower() == "on_read"
         kind = SyncOnReadVariable if on_read else self._kind
         replica = REPLICA.get()

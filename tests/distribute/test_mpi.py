@@ -32,11 +32,18 @@ def passes(code, ranks=2):
     assert (status, output.count("passed\n")) == (0, ranks), output
 
 
-@pytest.mark.parametrize("ranks", [2, 3])
-def test_conformance(ranks, tmp_path):
+@pytest.mark.parametrize(
+    ("file", "ranks"),
+    [
+        ("distribute/test_conformance", 2),
+        ("distribute/test_conformance", 3),
+        ("train/test_strategies", 2),
+    ],
+)
+def test_what_every_strategy_does(file, ranks, tmp_path):
     status, output = mpiexec(
         ranks,
-        *"-m pytest -qx -p no:cacheprovider tests/distribute/test_conformance.py".split(),
+        *f"-m pytest -qx -p no:cacheprovider tests/{file}.py".split(),
         AUTOCAST_TEST_MPI_FOLDER=str(tmp_path),
         HYPOTHESIS_PROFILE="quick",  # seeded, so that all ranks draw the same examples
     )
@@ -250,5 +257,30 @@ def test_variables_pass_between_ranks_and_reads_must_agree():
             sys.exit(1)
         except ValueError as error:
             assert "the index [1]" in str(error)
+        """
+    )
+
+
+def test_a_step_sends_only_gradients_and_needs_equal_settings():
+    passes(
+        """
+        from benchmarks.traffic import CountingComm
+        strategy = MPIStrategy(CountingComm(MPI.COMM_WORLD), communication_dtype="bfloat16")
+        with strategy.scope():
+            v = autocast.as_variables(np.zeros(100_000))
+        optimizer = autocast.train.SGD(1)
+
+        def step():
+            optimizer.minimize(lambda: v.sum() * (rank + 1), v)
+
+        CountingComm.sent = 0
+        strategy.run(step)
+        assert CountingComm.sent < 0.51 * v.nbytes and (v.numpy() == -3).all()
+        optimizer.learning_rate = 1 + rank
+        try:
+            strategy.run(step)
+        except ValueError as error:
+            assert "rate 2.0" in str(error)
+        assert (v.numpy() == -3).all()
         """
     )

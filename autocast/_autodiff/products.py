@@ -1,0 +1,183 @@
+"""The derivative rules of products, and of linear algebra."""
+
+import functools
+import math
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from autocast._autodiff.recording import Pairs, keep, rule_for, shape_of, wide
+from autocast._autodiff.sums import accumulator_of
+from autocast._autodiff.traced import is_live
+from autocast._numerics.formats import NDArray
+from autocast._numerics.products import Labels, contract, labels_of, multiply
+from autocast._variables.updates import Shape
+
+
+def _rows(array: NDArray) -> NDArray:
+    return array.reshape(math.prod(array.shape[:-1]), array.shape[-1])
+
+
+def _times(a: NDArray, b: NDArray, g: NDArray) -> NDArray:
+    if b.ndim == 2 and a.ndim > 2:  # one large product, in place of one for each batch
+        return _times(_rows(a), b, g).reshape(*a.shape[:-1], b.shape[-1])
+    return multiply("matmul", a, b, accumulator_of(g.dtype))
+
+
+def _as_matrices(g: NDArray, left: Shape, right: Shape) -> NDArray:
+    """Return a product's gradient with the axes that vector operands leave out."""
+    g = np.asarray(g)[..., None] if len(right) == 1 else np.asarray(g)
+    return g[..., None, :] if len(left) == 1 else g
+
+
+def _by_left(b: NDArray, shape: Shape, g: NDArray) -> NDArray:
+    g, b = _as_matrices(g, shape, b.shape), b[:, None] if b.ndim == 1 else b
+    is_shared = len(shape) <= 2 < g.ndim  # by all batches, which are then summed inside the product
+    part = _times(_rows(g.mT).T, _rows(b.mT), g) if is_shared else _times(g, b.mT, g)
+    return part[0] if len(shape) == 1 else part
+
+
+def _by_right(a: NDArray, shape: Shape, g: NDArray) -> NDArray:
+    g, a = _as_matrices(g, a.shape, shape), a[None] if a.ndim == 1 else a
+    part = _times(_rows(a).T, _rows(g), g) if len(shape) <= 2 else _times(a.mT, g, g)
+    return part[:, 0] if len(shape) == 1 else part
+
+
+@rule_for("matmul", np.linalg.matmul)
+def _matmul(a: Any, b: Any, dtype: Any = None, casting: Any = None) -> Pairs:
+    if is_live(a):
+        yield a, functools.partial(_by_left, np.asarray(keep(b)), a.shape)
+    if is_live(b):
+        yield b, functools.partial(_by_right, np.asarray(keep(a)), b.shape)
+
+
+def _contracted(operands: Sequence[NDArray], terms: Sequence[Labels], result: Labels) -> Any:
+    if len(operands) == 2:
+        product = contract(operands[0], terms[0], operands[1], terms[1], result)
+        if product is not NotImplemented:
+            return product
+    number = {x: i for i, x in enumerate(dict.fromkeys(x for term in terms for x in term))}
+    arguments: list[Any] = [x for pair in zip(operands, terms, strict=True) for x in pair]
+    arguments[1::2] = [[number[x] for x in term] for term in terms]
+    return np.einsum(*arguments, [number[x] for x in result], optimize=len(operands) > 2)
+
+
+def _by_factor(
+    others: list[Any], terms: list[Labels], own: Labels, shape: Shape, g: NDArray
+) -> NDArray:
+    """Return the gradient of the factor `own`. `terms` label the result and then the `others`."""
+    sizes = dict(zip(own, shape, strict=True))
+    # An axis of length one may have been broadcast, and one that only it has was summed over.
+    kept = [x for x in sizes if sizes[x] != 1 and any(x in term for term in terms)]
+    part = _contracted(wide(g, *others), terms, kept)
+    part = part[(*(slice(None) if x in kept else None for x in sizes), ...)]
+    if len(sizes) == len(own):
+        return part  # type: ignore[no-any-return]
+    whole, labels = np.zeros(shape, part.dtype), list(sizes)
+    diagonal = np.einsum(whole, [labels.index(x) for x in own], range(len(labels)))
+    diagonal[...] = part
+    return whole
+
+
+def _sum_of_products(operands: Sequence[Any], terms: Sequence[Labels], result: Labels) -> Pairs:
+    for i, operand in enumerate(operands):
+        if is_live(operand):
+            others = [keep(x) for j, x in enumerate(operands) if j != i]
+            labels = [result, *terms[:i], *terms[i + 1 :]]
+            yield operand, functools.partial(_by_factor, others, labels, terms[i], operand.shape)
+
+
+def _spelled(sublist: Any) -> str:
+    """Return one of einsum's lists of axes as subscripts."""
+    return "".join("..." if x is ... else chr(x + (65 if x < 26 else 71)) for x in sublist)
+
+
+@rule_for(np.einsum)
+def _einsum(
+    *args: Any, optimize: Any = None, dtype: Any = None, order: Any = None, casting: Any = None
+) -> Pairs:
+    if isinstance(args[0], str):
+        subscripts, operands = args[0].replace(" ", ""), args[1:]
+    else:
+        operands = args[: len(args) // 2 * 2 : 2]
+        subscripts = ",".join(map(_spelled, args[1::2]))
+        subscripts += f"->{_spelled(args[-1])}" if len(args) % 2 else ""
+    inputs, arrow, output = subscripts.partition("->")
+    terms = [
+        labels_of(term, len(shape_of(x)))
+        for term, x in zip(inputs.split(","), operands, strict=True)
+    ]
+    if not arrow:
+        output = "..." + "".join(sorted(x for x in inputs if x.isalpha() and inputs.count(x) == 1))
+    broadcast = len({x for term in terms for x in term if isinstance(x, int)})
+    result = labels_of(output, len(output.replace(".", "")) + broadcast)
+    return _sum_of_products(operands, terms, result)
+
+
+def _tensordot_labels(a: Any, b: Any, axes: Any) -> tuple[list[Labels], Labels]:
+    m, n = len(shape_of(a)), len(shape_of(b))
+    if isinstance(axes, int | np.integer):
+        axes = range(-axes, 0), range(axes)
+    first, second = normalize_axis_tuple(axes[0], m), normalize_axis_tuple(axes[1], n)
+    shared = dict(zip(second, first, strict=True))
+    right = [shared.get(axis, m + axis) for axis in range(n)]
+    return [range(m), right], [x for x in (*range(m), *right) if x not in first]
+
+
+@rule_for(np.tensordot, np.linalg.tensordot)
+def _tensordot(a: Any, b: Any, axes: Any = 2) -> Pairs:
+    return _sum_of_products((a, b), *_tensordot_labels(a, b, axes))
+
+
+@rule_for(np.dot)
+def _dot(a: Any, b: Any) -> Pairs:
+    if not shape_of(a) or not shape_of(b):
+        return _tensordot(a, b, 0)
+    return _matmul(a, b) if len(shape_of(b)) <= 2 else _tensordot(a, b, (-1, -2))
+
+
+@rule_for(np.inner)
+def _inner(a: Any, b: Any) -> Pairs:
+    return _tensordot(a, b, (-1, -1) if shape_of(a) and shape_of(b) else 0)
+
+
+@rule_for("vecdot", np.linalg.vecdot)
+def _vecdot(a: Any, b: Any, axis: int = -1, dtype: Any = None) -> Pairs:
+    ranks = [len(shape_of(x)) - 1 for x in (a, b)]
+    terms: list[list[Hashable]] = [[*range(-rank, 0)] for rank in ranks]
+    for term in terms:
+        term.insert(axis % (len(term) + 1), "summed")
+    return _sum_of_products((a, b), terms, range(-max(ranks), 0))
+
+
+rule_for("matvec")(lambda a, b, dtype=None: _einsum("...ij,...j->...i", a, b))
+rule_for("vecmat")(lambda a, b, dtype=None: _einsum("...i,...ij->...j", a, b))
+
+
+@rule_for(np.linalg.inv)
+def _inv(a: Any) -> Pairs:
+    kept = keep(a)
+
+    def pullback(g: NDArray) -> Any:
+        g, x = wide(g, kept)
+        inverse = np.linalg.inv(x).mT
+        return -inverse @ g @ inverse
+
+    return [(a, pullback)]
+
+
+@rule_for(np.linalg.solve)
+def _solve(a: Any, b: Any) -> Pairs:
+    kept = keep(a), keep(b)
+
+    def pullback(of_matrix: bool, g: NDArray) -> Any:
+        g, matrix, right = wide(g, *kept)
+        vector = right.ndim == 1
+        part = np.linalg.solve(matrix.mT, g[..., None] if vector else g)
+        if of_matrix:
+            return -part @ np.linalg.solve(matrix, right[:, None] if vector else right).mT
+        return part[..., 0] if vector else part
+
+    return [(a, functools.partial(pullback, True)), (b, functools.partial(pullback, False))]

@@ -1,0 +1,181 @@
+"""Puts operations on the tape, by their derivative rules.
+
+A *rule* takes the arguments of a call that has succeeded, and returns a pair for each operand: the
+operand, and its pullback. A pullback gives an array that broadcasts with the operand, a `Patch`, or
+None for no contribution. It may hold only what went through `keep`, so that nothing else stays in
+memory. It computes in float32 or wider, from the operands and never from the rounded result; the
+tape then sums over broadcast axes and rounds once.
+"""
+
+import functools
+import inspect
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from autocast import _nest
+from autocast._autodiff.sums import accumulator_of
+from autocast._autodiff.tape import Edge, Pullback, Tape
+from autocast._autodiff.traced import (
+    HANDLERS,
+    Function,
+    Traced,
+    is_live,
+    no_rule,
+    value_of,
+    values_of,
+    would_drop,
+)
+from autocast._numerics.formats import FLOAT32, NDArray
+from autocast._numerics.operands import NUMPY_VALUES, is_float, is_special
+from autocast._numerics.promotion import as_array
+from autocast._numerics.rounding import round_to, widen
+from autocast._variables.hooks import TRACER
+from autocast._variables.updates import Shape
+
+Pairs = Iterable[tuple[Any, Pullback]]
+Rule = Callable[..., Pairs]
+F = TypeVar("F", bound=Function)
+
+_signature = functools.lru_cache(256)(inspect.signature)
+
+
+def shape_of(operand: Any) -> Shape:
+    value = value_of(operand)
+    return value.shape if isinstance(value, NUMPY_VALUES) else np.shape(value)
+
+
+def keep(operand: Any) -> Any:
+    """Return an operand's values as they are now, in their own dtype."""
+    if is_live(operand):
+        # No write changes this array. But each makes a new one, which a view would hold whole.
+        return operand._value.copy() if operand._written and operand._source else operand._value
+    value = value_of(operand)
+    if isinstance(value, list | tuple):
+        return as_array(values_of(value))
+    if not isinstance(value, np.ndarray):
+        is_sequence = hasattr(value, "__len__") and not isinstance(value, str)
+        return np.array(value) if is_sequence else value
+    tape = TRACER.get()
+    return tape.keep(value) if isinstance(tape, Tape) else value.copy("K")
+
+
+def wide(gradient: NDArray, *operands: Any) -> list[Any]:
+    """Return a result's gradient, and kept operands, in the dtype that it was computed in."""
+    dtype = accumulator_of(gradient.dtype)
+
+    def enter(value: Any) -> Any:
+        if is_float(value):
+            return round_to(value, dtype)
+        return None if value is None else np.asarray(value, dtype)
+
+    return [enter(value) for value in (gradient, *operands)]
+
+
+def only(mask: Any, gradient: NDArray) -> NDArray:
+    """Return ``np.where(mask, gradient, 0)``, without its unpredictable branches."""
+    gradient = np.asarray(gradient)
+    if gradient.itemsize > 8:
+        return np.where(mask, gradient, 0)
+    return np.asarray(gradient.view(f"u{gradient.itemsize}") * mask).view(gradient.dtype)
+
+
+def _tape_of(operands: Sequence[Traced]) -> Tape:
+    tape = operands[0]._tape
+    if any(operand._tape is not tape for operand in operands):
+        raise would_drop("Mixing the values of two gradient calls")
+    return tape
+
+
+def record(value: Any, pairs: Pairs) -> Any:
+    """Return the result `value`, traced if it is floating-point and an operand is traced."""
+    live = [(operand, pullback) for operand, pullback in pairs if is_live(operand)]
+    if not live or (isinstance(value, NUMPY_VALUES) and value.dtype.kind in "biu"):
+        return value
+    if not is_float(value) or is_special(value):
+        kind = value.dtype if type(value) in (np.ndarray, np.complex64) else type(value).__name__
+        raise would_drop(f"A result of type {kind}", "Only plain real arrays are traced.")
+    tape = _tape_of([operand for operand, _ in live])
+    edges = [Edge(x._node, x._value.dtype, x._value.shape, pullback) for x, pullback in live]
+    return Traced(value, tape, tape.add(edges))
+
+
+def record_jointly(
+    values: Sequence[Any], operands: Sequence[Any], pullback: Callable[[list[Any]], Sequence[Any]]
+) -> list[Any]:
+    """As `record`, for several results whose operands' gradients come from a single call.
+
+    `pullback` gets each result's gradient in that result's dtype, and None for what is not a float.
+    """
+    gradients = [np.zeros((), x.dtype) if is_float(x) else None for x in values]
+    shapes = [shape_of(x) if is_float(x) else () for x in values]
+
+    @functools.cache
+    def pulled() -> Sequence[Any]:
+        pairs = zip(gradients, shapes, strict=True)
+        return pullback([x if x is None else np.broadcast_to(x, shape) for x, shape in pairs])
+
+    def arrive(index: int, dtype: Any, gradient: NDArray) -> Any:
+        gradients[index] = round_to(gradient, dtype, "the gradient")
+        return FLOAT32.type(0)
+
+    # The results all come after this node, so their gradients have arrived when its turn comes.
+    joint = record(
+        FLOAT32.type(0),
+        [(x, lambda _, i=i: pulled()[i]) for i, x in enumerate(operands)],
+    )
+    return [
+        record(x, [(joint, functools.partial(arrive, i, x.dtype))]) if is_float(x) else x
+        for i, x in enumerate(values)
+    ]
+
+
+def note_view(result: Any, source: Any, remake: Function) -> None:
+    """If `result` is a view of `source`, have writes to either show in the other."""
+    if not (type(result) is type(source) is Traced and isinstance(result._value, np.ndarray)):
+        return
+    if np.may_share_memory(np.asarray(result._value), np.asarray(source._value)):
+        result._source, result._written = (source, remake), source._written
+        source._views.append(weakref.ref(result))
+
+
+def apply_rule(rule: Rule, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    value = function(*values_of(args), **values_of(kwargs))
+    name = getattr(function, "__name__", "this call")
+    if kwargs or len(args) > 2:
+        try:
+            _signature(rule).bind(*args, **kwargs)
+        except TypeError as error:
+            raise no_rule(f"{name} with these arguments ({error})") from None
+    pairs = list(rule(*args, **kwargs))
+    covered = {id(operand) for operand, _ in pairs}
+    if any(is_live(x) and id(x) not in covered for x in _nest.leaves([args, kwargs])):
+        raise no_rule(f"that argument of {name}")
+    return record(value, pairs)
+
+
+def handles(*keys: Any) -> Callable[[F], F]:
+    """Enter a handler for the operations `keys`."""
+
+    def enter(handler: F) -> F:
+        HANDLERS.update(dict.fromkeys(keys, handler))
+        return handler
+
+    return enter
+
+
+def rule_for(*keys: Any) -> Callable[[F], F]:
+    """Enter a rule for the operations `keys`."""
+
+    def enter(rule: F) -> F:
+        handles(*keys)(functools.partial(apply_rule, rule))
+        return rule
+
+    return enter
+
+
+def no_gradient(gradient: NDArray) -> Any:
+    """The pullback of a step function."""
+    return widen(np.zeros((), gradient.dtype))

@@ -1,0 +1,107 @@
+"""The record of a forward pass, and the backward pass over it."""
+
+import itertools
+import zlib
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from autocast._autodiff.sums import Patch, Sum
+from autocast._numerics.array import wrap
+from autocast._numerics.formats import DType, NDArray
+from autocast._variables.updates import Shape
+
+# Takes the gradient of a result, and returns an operand's. It must not change its argument.
+Pullback = Callable[[Any], Any]
+
+_ALWAYS_COPIED = 1 << 16  # bytes
+
+
+class Edge(NamedTuple):
+    """How the gradient of a result reaches one operand."""
+
+    node: int
+    dtype: DType
+    shape: Shape
+    pullback: Pullback
+
+
+def _is_frozen(array: NDArray) -> bool:
+    """Return whether `array` is a snapshot of a variable, or lies in other read-only memory."""
+    owner: Any = array
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    return isinstance(owner, bytes) or (isinstance(owner, memoryview) and owner.readonly)
+
+
+def _checksum(array: NDArray) -> int:
+    return zlib.crc32(np.asarray(array).ravel("K").view(np.uint8).data)
+
+
+class Tape:
+    """Nodes are numbered as they are made, so each comes after its operands."""
+
+    def __init__(self) -> None:
+        self.is_open = True
+        self._numbers = itertools.count()
+        self._edges: dict[int, list[Edge]] = {}
+        self._borrowed: dict[tuple[int, int], NDArray] = {}
+
+    def add(self, edges: list[Edge]) -> int:
+        node = next(self._numbers)
+        self._edges[node] = edges
+        return node
+
+    def keep(self, array: NDArray) -> NDArray:
+        """Return the present values of a caller's array, for use in the backward pass.
+
+        A small array is copied, so that its buffer can be reused. A large one, such as a batch or a
+        frozen weight, is borrowed, and `backward` checks that it has not changed.
+        """
+        if _is_frozen(array):
+            return array
+        if array.nbytes <= _ALWAYS_COPIED or not array.flags.forc:
+            return array.copy("K")
+        self._borrowed[id(array), _checksum(array)] = array
+        return array
+
+    def backward(self, seeds: Iterable[tuple[int, NDArray]], wanted: Sequence[int]) -> list[Sum]:
+        """Return the gradients of the nodes `wanted`, which have no operands, from `seeds`.
+
+        This closes the tape. Each saved value is let go once it has been used.
+        """
+        self.is_open = False
+        for (_, checksum), array in self._borrowed.items():
+            if _checksum(array) != checksum:
+                raise ValueError(
+                    f"an array of shape {array.shape} was changed in place after it was used, but "
+                    "the gradient needs its earlier values: use a copy of it, or a new array"
+                )
+        sums = {node: Sum(keeps_rows=True) for node in wanted}
+        results = [sums[node] for node in wanted]
+        for node, seed in seeds:
+            sums.setdefault(node, Sum()).add(seed, seed.dtype, seed.shape, is_new=False)
+        for node in sorted(self._edges, reverse=True):
+            edges = self._edges.pop(node)
+            if edges and node in sums:
+                self._pull(wrap(sums.pop(node).dense()), edges, sums)
+        return results
+
+    def _pull(self, gradient: NDArray, edges: list[Edge], sums: dict[int, Sum]) -> None:
+        for node, dtype, shape, pullback in edges:
+            part = pullback(gradient)
+            if part is None:
+                continue
+            if node not in sums:
+                sums[node] = Sum()
+            if isinstance(part, Patch):
+                sums[node].add_patch(part, dtype, shape)
+            else:
+                is_new = part is not gradient and type(part) is np.ndarray and part.base is None
+                sums[node].add(part, dtype, shape, is_new)
+
+    def close(self) -> None:
+        self.is_open = False
+        self._edges.clear()
+        self._borrowed.clear()

@@ -1,0 +1,125 @@
+"""Writes to traced values.
+
+The backward pass may need the earlier values, so a write gives the Traced a new array. It then
+reaches what that was a view of, and all views of that, as it would in NumPy.
+"""
+
+import functools
+import operator
+from typing import Any
+
+import numpy as np
+
+from autocast._autodiff.moves import kept_key
+from autocast._autodiff.recording import handles, record
+from autocast._autodiff.sums import may_repeat
+from autocast._autodiff.traced import Function, Traced, is_live, value_of, values_of, would_drop
+from autocast._numerics.formats import NDArray
+from autocast._numerics.operands import is_float
+from autocast._numerics.promotion import require_writeable
+
+
+def _require_target(target: Any) -> None:
+    if type(target) is not Traced:
+        raise would_drop(
+            "Writing to a plain array, as in plain += x or out=plain,",
+            "Write a = a + x, or make the array with np.zeros_like(x).",
+        )
+    if not isinstance(target._value, np.ndarray):
+        raise TypeError("cannot write to a scalar: make an array of it with x[None]")
+    require_writeable(target._value)
+
+
+def _become(target: Traced, new: Traced) -> None:
+    """Give `target` a new value, and make its views again."""
+    target._value, target._tape, target._node = new._value, new._tape, new._node
+    target._written = True
+    views, target._views = [ref for ref in target._views if ref() is not None], []
+    for ref in views:
+        if (view := ref()) is not None and view._source is not None:
+            _become(view, view._source[1](target))
+    target._views = views
+
+
+def _overwrite(target: Traced, new: Traced) -> None:
+    while target._source is not None:
+        target, remake = target._source
+        places = remake(np.arange(target.size).reshape(target.shape))
+        key = np.unravel_index(places, target.shape) if target.ndim else ...
+        new = _with_items(target, key, new if target.ndim else new.reshape(()))
+    _become(target, new)
+
+
+def _with_items(target: Traced, key: Any, values: Any) -> Any:
+    """Return a copy of `target` in which ``[key] = values``."""
+    result = target._value.copy("K")
+    result[key] = values_of(values)
+    key, shape = kept_key(key), target.shape
+
+    def of_target(g: NDArray) -> NDArray:
+        part = np.array(g)
+        part[key] = 0
+        return part
+
+    def of_values(g: NDArray) -> Any:
+        part = np.asarray(g)[key]
+        if may_repeat(key):  # only the value that was written last counts
+            numbers, written = np.arange(part.size).reshape(part.shape), np.empty(shape, np.intp)
+            written[key] = numbers
+            part = np.where(written[key] == numbers, part, np.zeros((), part.dtype))
+        return part
+
+    if isinstance(values, list | tuple) and values_of(values) is not values:
+        raise would_drop("Assigning a list", "Join it with np.stack.")
+    return record(result, [(target, of_target), (values, of_values)])
+
+
+@handles(operator.setitem)
+def _setitem(function: Function, target: Traced, key: Any, values: Any) -> None:
+    _require_target(target)
+    _overwrite(target, _with_items(target, key, values))
+
+
+@handles("out")
+def _with_out(handler: Function, function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
+    out = kwargs.pop("out")
+    out = out[0] if isinstance(out, tuple) else out
+    _require_target(out)
+    is_elementwise = isinstance(getattr(function, "__self__", None), np.ufunc)
+    where = (
+        kwargs.get("where", True) if is_elementwise and function.__name__ == "__call__" else True
+    )
+    fresh = np.zeros_like(out._value)
+
+    @functools.wraps(function)
+    def into_fresh(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs, out=fresh)
+
+    result = handler(into_fresh, *args, **kwargs)
+    if where is True and is_live(result) and result._value is fresh:
+        _overwrite(out, result)
+    else:
+        out[...] = result if where is True else np.where(where, result, out)
+    return out
+
+
+@handles("add.at")
+def _add_at(function: Function, target: Traced, key: Any, values: Any) -> None:
+    _require_target(target)
+    result, kept = target._value.copy("K"), kept_key(key)
+    function(result, key, value_of(values))
+    _overwrite(target, record(result, [(target, lambda g: g), (values, lambda g: g[kept])]))
+
+
+@handles(np.zeros_like, np.ones_like, np.empty_like)
+def _like(function: Function, a: Traced, /, *args: Any, **kwargs: Any) -> Any:
+    """These are traced, so that they can be filled with what is."""
+    value = function(a._value, *args, **kwargs)
+    return Traced(value, a._tape, a._tape.add([])) if is_float(value) else value
+
+
+@handles(np.full_like)
+def _full_like(function: Function, a: Traced, fill_value: Any, **options: Any) -> Any:
+    if not is_live(fill_value):
+        return _like(function, a, fill_value, **options)
+    return record(function(value_of(a), fill_value._value, **options), [(fill_value, lambda g: g)])

@@ -1,0 +1,75 @@
+"""The arguments of a layer's call: its inputs, `training` and `mask`."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+
+from autocast import _nest
+from autocast._autodiff.traced import Traced
+from autocast._numerics.operands import refuse_masked
+from autocast._numerics.state import read
+from autocast.layers._notes import mask_of
+
+# The `training` of the innermost call, or None outside any.
+TRAINING: ContextVar[bool | None] = ContextVar("autocast_training", default=None)
+
+
+def as_inputs(inputs: Any) -> Any:
+    """Return a nest in which each list of Python's numbers or strings is an array."""
+    if not isinstance(inputs, _nest.CONTAINERS):
+        refuse_masked(inputs)
+        inputs = read(inputs)
+        is_foreign = hasattr(inputs, "shape") and not isinstance(inputs, np.ndarray | Traced)
+        return np.asarray(inputs) if is_foreign else inputs
+    if isinstance(inputs, list):
+        leaves = _nest.leaves(inputs)
+        if all(isinstance(leaf, str | bytes) for leaf in leaves) and leaves:
+            return np.array(inputs, object)  # NumPy's own strings would lose their final NULs
+        if all(isinstance(leaf, int | float | np.number) for leaf in leaves):
+            return np.array(inputs)
+    return _nest.rebuild(inputs, [as_inputs(inputs[key]) for key in _nest.keys(inputs)])
+
+
+@functools.lru_cache(1024)
+def places_in(call: Callable[..., Any]) -> dict[str, int | None]:
+    """Return which of ``training`` and ``mask`` a `call` takes, with their places in ``*args``."""
+    parameters = list(inspect.signature(call).parameters.values())[2:]
+    found: dict[str, int | None] = {}
+    if any(p.kind is p.VAR_KEYWORD for p in parameters):
+        found = {"training": None, "mask": None}
+    for i, p in enumerate(parameters):
+        if p.name in ("training", "mask"):
+            found[p.name] = None if p.kind is p.KEYWORD_ONLY else i
+    return found
+
+
+def masks_of(inputs: Any) -> Any:
+    """Return the masks that came with `inputs`, in their form, or None if there is none."""
+    masks = _nest.map_leaves(mask_of, inputs)
+    return masks if any(mask is not None for mask in _nest.leaves(masks)) else None
+
+
+def complete(
+    call: Callable[..., Any], inputs: Any, args: list[Any], kwargs: dict[str, Any]
+) -> tuple[bool, Any]:
+    """Return the call's ``training`` and ``mask``, and leave in its arguments those it takes."""
+    places = places_in(call)
+    given = {name: i for name, i in places.items() if i is not None and i < len(args)}
+    training, mask = (
+        args[given[name]] if name in given else kwargs.pop(name, None)
+        for name in ("training", "mask")
+    )
+    chosen = {
+        "training": bool(TRAINING.get() if training is None else training),
+        "mask": masks_of(inputs) if mask is None else as_inputs(mask),
+    }
+    for name in places:
+        if name in given:
+            args[given[name]] = chosen[name]
+        else:
+            kwargs[name] = chosen[name]
+    return chosen["training"], chosen["mask"]

@@ -1,0 +1,147 @@
+"""The basic layers."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+
+from autocast import _arguments, _nest
+from autocast._autodiff.traced import values_of
+from autocast._numerics.formats import FLOAT32, as_dtype
+from autocast.layers import _shapes, activations
+from autocast.layers._layer import Layer
+from autocast.layers._notes import mask_of, with_mask
+from autocast.layers._precision import in_dtype
+
+
+def project(x: Any, kernel: Any, bias: Any = None) -> Any:
+    """Return ``x @ kernel + bias`` as a single product, however many leading axes `x` has."""
+    if x.ndim > 2:
+        return project(merged(x, x.ndim - 1), kernel, bias).reshape(*x.shape[:-1], kernel.shape[-1])
+    return x @ kernel if bias is None else x @ kernel + bias
+
+
+def merged(x: Any, count: int) -> Any:
+    """Return `x` with its first `count` axes as one. Unlike -1, this suits an empty batch."""
+    return x.reshape(int(np.prod(x.shape[:count])), *x.shape[count:])
+
+
+class InputLayer(Layer):
+    """Says what a `Sequential` takes, so that it is built at once. It passes its input through.
+
+    `input_shape` leaves out the batch axis, and may have None for any length. In a strategy's
+    scope, `batch_size` is that of all replicas together.
+    """
+
+    supports_masking = True
+
+    def __init__(
+        self,
+        input_shape: Sequence[int | None],
+        batch_size: int | None = None,
+        dtype: Any = None,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(True, name, FLOAT32, autocast=False)
+        shape = self._declare(input_shape, batch_size).shape
+        is_text = dtype is str or (isinstance(dtype, str) and dtype in ("string", "str"))
+        dtype = np.dtype(object) if is_text else FLOAT32 if dtype is None else as_dtype(dtype)
+        self._declared, self._expected = _shapes.Spec(shape, dtype), (None, *shape[1:])
+
+    @property
+    def input_shape(self) -> _shapes.Shape:
+        """The shape of a replica's batch."""
+        return _shapes.shapes_in(self._declared)  # type: ignore[no-any-return]
+
+    def call(self, inputs: Any) -> Any:
+        return inputs
+
+
+class Dense(Layer):
+    """``activation(inputs @ kernel + bias)``, on the last axis."""
+
+    supports_masking = _needs_floats = True
+    _expected: _shapes.Pattern = (..., None)
+    _roles: ClassVar = {"kernel": "glorot_uniform", "bias": "zeros"}
+
+    def __init__(
+        self, units: int, activation: Any = None, use_bias: bool = True, **options: Any
+    ) -> None:
+        if "input_dim" in options:
+            options["input_shape"] = (options.pop("input_dim"),)
+        super().__init__(**options)
+        self.units, self.use_bias = _arguments.integer("units", units), bool(use_bias)
+        self.activation = activations._get(activation)
+
+    def build(self, input_shape: Any) -> None:
+        self._expected = (..., input_shape[-1])
+        self.kernel = self._add("kernel", (input_shape[-1], self.units))
+        self.bias = self._add("bias", (self.units,)) if self.use_bias else None
+
+    def call(self, inputs: Any) -> Any:
+        return activations._activate(self.activation, project(inputs, self.kernel, self.bias))
+
+
+class Activation(Layer):
+    """Applies a function from `activations`, or your own."""
+
+    supports_masking = _needs_floats = True
+    _expected = (...,)
+
+    def __init__(self, activation: Any, **options: Any) -> None:
+        super().__init__(**options)
+        self.activation = activations._get(activation)
+
+    def call(self, inputs: Any) -> Any:
+        return activations._activate(self.activation, inputs)
+
+
+class Masking(Layer):
+    """Masks, and sets to zero, each step whose features all equal `mask_value` before any cast."""
+
+    _needs_exact_inputs = True
+    _expected = (None, ..., None)
+
+    def __init__(self, mask_value: float = 0.0, **options: Any) -> None:
+        super().__init__(**options)
+        self.mask_value = float(mask_value)
+
+    def compute_mask(self, inputs: Any, mask: Any = None) -> Any:
+        values = np.asanyarray(values_of(inputs))
+        is_nan = self.mask_value != self.mask_value
+        return np.any(values == values if is_nan else values != self.mask_value, axis=-1)
+
+    def call(self, inputs: Any) -> Any:
+        kept = np.where(self.compute_mask(inputs)[..., None], inputs, 0)
+        return in_dtype(kept, self.compute_dtype)
+
+
+class TimeDistributed(Layer):
+    """Applies `layer` to each step of axis 1, in that layer's own policy."""
+
+    def __init__(self, layer: Layer, **options: Any) -> None:
+        if not isinstance(layer, Layer):
+            raise TypeError(f"expected a Layer, got {layer!r:.60}: wrap a function in Lambda")
+        options = {"autocast": False, "dtype": layer.dtype_policy, **options}
+        super().__init__(**options)
+        self.layer = layer
+
+    def _check(self, shapes: Any) -> None:
+        for spec in _nest.leaves(_shapes.specs_from(shapes)):
+            self._require_shape(spec.shape, (None, None, ...))
+
+    def _build_for(self, specs: Any) -> None:
+        _shapes.output_specs(self, specs)
+
+    def call(self, inputs: Any, mask: Any = None) -> Any:
+        steps = _nest.leaves(inputs)[0].shape[:2]
+        outputs = self.layer(_nest.map_leaves(lambda x: merged(x, 2), inputs))
+
+        def in_steps(x: Any) -> Any:
+            return None if x is None else x.reshape(*steps, *x.shape[1:])
+
+        def restored(output: Any) -> Any:
+            inner = in_steps(mask_of(output))
+            return with_mask(in_steps(output), _nest.leaves(mask)[0] if inner is None else inner)
+
+        return _nest.map_leaves(restored, outputs)

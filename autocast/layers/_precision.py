@@ -1,0 +1,69 @@
+"""How layers keep a step in float32 and still save only narrow values for the backward pass."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from autocast import _nest
+from autocast._autodiff.formulas import as_one_step
+from autocast._autodiff.traced import Traced
+from autocast._numerics.array import wrap
+from autocast._numerics.casting import cast
+from autocast._numerics.formats import FLOAT32, FORMATS, NARROW, DType
+from autocast._numerics.rounding import widen
+from autocast._numerics.state import read
+from autocast._variables.scope import enable_auto_cast_variables
+
+CASTING_OFF = enable_auto_cast_variables(None)
+
+
+def as_value(x: Any) -> Any:
+    """Return `x` as an array, or as it is if it is traced."""
+    x = read(x)
+    return x if isinstance(x, Traced) else wrap(np.asanyarray(x))
+
+
+def in_dtype(x: Any, dtype: DType) -> Any:
+    """Return numbers of any kind in a float `dtype`, with no copy if they have it."""
+    x = as_value(x)
+    if x.dtype == dtype:
+        return x
+    if x.dtype.type not in FORMATS and x.dtype.kind not in "biu":
+        raise TypeError(f"expected real numbers, got {x.dtype}: convert or encode them first")
+    if x.dtype.type not in FORMATS:
+        x = x.astype(FLOAT32 if x.itemsize <= 2 else np.float64)
+    return cast(x, dtype)
+
+
+def as_floats(x: Any) -> Any:
+    x = as_value(x)
+    return x if x.dtype.type in FORMATS else in_dtype(x, FLOAT32)
+
+
+def widened(x: Any) -> Any:
+    """Return numbers of any kind in float32, or in their own dtype if that is wider."""
+    x = as_floats(x)
+    return cast(x, FLOAT32) if x.dtype.type in NARROW else x
+
+
+def in_float32(formula: Callable[..., Any]) -> Callable[..., Any]:
+    """Make one operation of a formula: it widens, and rounds once to its first argument's dtype.
+
+    Whatever gradients are to reach must be among its arguments.
+    """
+
+    def rounded(x: Any, /, *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = _nest.map_leaves(widen, (args, kwargs))
+        return cast(formula(widen(x), *args, **kwargs), x.dtype)
+
+    @functools.wraps(formula)
+    def operation(x: Any, /, *args: Any, **kwargs: Any) -> Any:
+        x, (args, kwargs) = as_floats(x), _nest.substitute(read, (args, kwargs))
+        with CASTING_OFF:
+            if x.dtype.type in NARROW:
+                return as_one_step(rounded, formula, x, *args, **kwargs)
+            return formula(x, *args, **kwargs)
+
+    return operation

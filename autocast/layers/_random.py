@@ -1,0 +1,38 @@
+"""Where layers get their random numbers."""
+
+from __future__ import annotations  # so that np.random is not imported
+
+from typing import Any
+
+import numpy as np
+
+from autocast import _arguments
+from autocast._variables.variable import Variable
+from autocast.distribute._replica import REPLICA
+
+
+def checked_seed(seed: Any) -> int | None:
+    return None if seed is None else _arguments.integer("seed", seed, 0) % 2**63
+
+
+def seed_or_draw(seed: int | None) -> int:
+    """With no seed, draw one from NumPy's global state, so that `np.random.seed` repeats a run."""
+    return int(np.random.randint(2**63, dtype=np.int64)) if seed is None else seed  # noqa: NPY002
+
+
+class RandomStream:
+    """A seed and a count of uses, which is all that a checkpoint needs to go on from here."""
+
+    def __init__(self, seed: int | None) -> None:
+        self.state = Variable(
+            np.array([seed_or_draw(seed), 0], np.int64),
+            name="random_state",
+            synchronization="on_read",
+            aggregation="only_first_replica",
+        )
+
+    def next(self) -> np.random.Generator:
+        """Return a generator that no other use, and no other replica, gets."""
+        replica, key = REPLICA.get(), self.state.numpy().tolist()
+        self.state.assign_add([0, 1])
+        return np.random.default_rng([*key, replica.replica_id_in_sync_group if replica else 0])

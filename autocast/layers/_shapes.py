@@ -1,0 +1,102 @@
+"""Shapes with unknown lengths, and finding a layer's by running it on zeros."""
+
+import dataclasses
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+
+from autocast import _arguments, _nest
+from autocast._numerics.formats import FLOAT32, DType
+from autocast._variables.hooks import TRACER, setting
+
+Shape = tuple[int | None, ...]
+Pattern = tuple[Any, ...]  # lengths, None for any length, and at most one ... for any axes
+
+# During a trial run, the outputs of each layer by its id. Layers then change no state.
+TRIAL: ContextVar[dict[int, Any] | None] = ContextVar("autocast_trial", default=None)
+
+# What an unknown length is tried as: long enough for strides, short enough to be quick.
+_TRIAL_LENGTHS = {1: (256, 384), 2: (96, 128), 3: (32, 48)}
+
+
+@dataclasses.dataclass(frozen=True)
+class Spec:
+    shape: Shape
+    dtype: DType = FLOAT32
+
+
+def as_shape(shape: Any) -> Shape:
+    if not isinstance(shape, tuple | list):
+        raise TypeError(f"a shape is a tuple, got {shape!r:.60}: for one axis, write (n,)")
+    return tuple(n if n is None else _arguments.integer("a length", n, 0) for n in shape)
+
+
+def specs_from(shapes: Any) -> Any:
+    """Return a nest of Spec for a shape, or a nest of shapes."""
+    if isinstance(shapes, dict):
+        return {key: specs_from(shape) for key, shape in shapes.items()}
+    if isinstance(shapes, tuple | list) and shapes and isinstance(shapes[0], _nest.CONTAINERS):
+        return [*map(specs_from, shapes)]
+    return Spec(as_shape(shapes))
+
+
+def specs_of(values: Any) -> Any:
+    def spec(value: Any) -> Spec | None:
+        return Spec(value.shape, value.dtype) if hasattr(value, "dtype") else None
+
+    return _nest.map_leaves(spec, values)
+
+
+def shapes_in(specs: Any) -> Any:
+    return _nest.map_leaves(lambda spec: spec and spec.shape, specs)
+
+
+def matches(shape: Shape, pattern: Pattern) -> bool:
+    if ... in pattern:
+        at = pattern.index(...)
+        pattern = (*pattern[:at], *[None] * (len(shape) - len(pattern) + 1), *pattern[at + 1 :])
+    pairs = zip(shape, pattern, strict=False)
+    return len(shape) == len(pattern) and all(None in pair or pair[0] == pair[1] for pair in pairs)
+
+
+def spelled(pattern: Pattern) -> str:
+    return repr(pattern).replace("Ellipsis", "...")
+
+
+def _trial(call: Callable[[Any], Any], specs: Any, which: int) -> dict[int, Any]:
+    def zeros(spec: Spec | None) -> Any:
+        if spec is None:
+            return None
+        unknown = _TRIAL_LENGTHS.get(spec.shape[1:].count(None), (8, 12))[which]
+        lengths = [
+            (unknown if i else 1 + which) if n is None else n for i, n in enumerate(spec.shape)
+        ]
+        return np.zeros(lengths, str if spec.dtype.hasobject else spec.dtype)
+
+    outputs: dict[int, Any] = {}
+    with setting(TRIAL, outputs), setting(TRACER, None), np.errstate(all="ignore"):
+        call(_nest.map_leaves(zeros, specs))
+    return outputs
+
+
+def output_specs(call: Callable[[Any], Any], specs: Any) -> dict[int, Any]:
+    """Return what each layer gives in a `call`, by its id. A length that varies is None."""
+    first = _trial(call, specs, 0)
+    if not any(spec and None in spec.shape for spec in _nest.leaves(specs)):
+        return first
+    second = _trial(call, specs, 1)
+
+    def merged(one: Any, other: Any) -> Any:
+        others = iter(_nest.leaves(other))
+
+        def merge(spec: Spec | None) -> Spec | None:
+            if (rival := next(others)) is None or spec is None:
+                return None
+            pairs = zip(spec.shape, rival.shape, strict=False)
+            return Spec(tuple(n if n == m else None for n, m in pairs), spec.dtype)
+
+        return _nest.map_leaves(merge, one)
+
+    return {key: merged(first[key], second[key]) for key in first.keys() & second.keys()}

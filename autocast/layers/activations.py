@@ -1,0 +1,204 @@
+"""Activation functions. Each computes in float32 and rounds once. Layers also take their names."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from autocast import _arguments
+from autocast._autodiff.recording import keep, only, record, wide
+from autocast._autodiff.traced import is_live, value_of
+from autocast._numerics.casting import cast
+from autocast._numerics.formats import NDArray
+from autocast._numerics.rounding import widen
+from autocast.layers import _gaussian
+from autocast.layers._notes import note
+from autocast.layers._precision import as_floats, in_float32
+
+__all__ = [
+    "elu",
+    "exponential",
+    "gelu",
+    "hard_sigmoid",
+    "leaky_relu",
+    "linear",
+    "log_softmax",
+    "mish",
+    "relu",
+    "relu6",
+    "selu",
+    "sigmoid",
+    "silu",
+    "softmax",
+    "softplus",
+    "softsign",
+    "swish",
+    "tanh",
+]
+
+_Function = Callable[..., Any]
+
+
+def _with_rule(x: Any, forward: _Function, backward: _Function, *options: Any) -> Any:
+    """Return ``forward(x)``, whose gradient is ``backward(g, x)``. Both get wide arrays."""
+    x = as_floats(x)
+    result = forward(widen(value_of(x)), *options)
+    result = result if result.dtype == x.dtype else cast(result, x.dtype)
+    if not is_live(x):
+        return result
+    kept = keep(x)
+    return record(result, [(x, lambda g: backward(*wide(g, kept), *options))])
+
+
+def linear(x: Any) -> Any:
+    return x
+
+
+def tanh(x: Any) -> Any:
+    return np.tanh(as_floats(x))
+
+
+def exponential(x: Any) -> Any:
+    return np.exp(as_floats(x))
+
+
+def relu(x: Any, alpha: float = 0.0, max_value: float | None = None, threshold: float = 0.0) -> Any:
+    """`x` above `threshold`, at most `max_value`; below it, ``alpha * (x - threshold)``."""
+    if alpha or threshold or max_value is not None:
+        return _general_relu(x, alpha, max_value, threshold)
+    x = as_floats(x)
+    result = np.maximum(value_of(x), 0)  # which the next layer keeps too
+    return record(result, [(x, lambda g: only(result > 0, g))])
+
+
+@in_float32
+def _general_relu(x: Any, alpha: float, max_value: float | None, threshold: float) -> Any:
+    above = x if max_value is None else np.where(x >= max_value, max_value, x)
+    return np.where(x <= threshold, alpha * (x - threshold) if alpha else 0, above)
+
+
+def relu6(x: Any) -> Any:
+    return relu(x, max_value=6.0)
+
+
+def leaky_relu(x: Any, alpha: float = 0.2) -> Any:
+    return relu(x, alpha)
+
+
+def _sigmoid(x: NDArray) -> Any:
+    with np.errstate(over="ignore"):
+        return 1 / (1 + np.exp(-x))
+
+
+def _sigmoid_gradient(g: NDArray, x: NDArray) -> Any:
+    small = np.exp(-abs(x))
+    return g * small / (1 + small) ** 2
+
+
+def sigmoid(x: Any) -> Any:
+    return _with_rule(x, _sigmoid, _sigmoid_gradient)
+
+
+@in_float32
+def hard_sigmoid(x: Any) -> Any:
+    """``clip(0.2 * x + 0.5, 0, 1)``."""
+    return np.clip(0.2 * x + 0.5, 0, 1)
+
+
+def _softmax(x: NDArray, axis: Any, mask: NDArray | None) -> Any:
+    if mask is not None:
+        # Where nothing is left, everything counts equally, and the result stays finite.
+        x = np.where(mask, x, np.where(mask.any(axis, keepdims=True), -np.inf, 0).astype(x.dtype))
+    weights = x - x.max(axis, keepdims=True, initial=-np.inf)
+    np.exp(weights, out=weights)
+    weights /= weights.sum(axis, keepdims=True)
+    return weights
+
+
+def _softmax_gradient(g: NDArray, x: NDArray, axis: Any, mask: NDArray | None) -> Any:
+    weights = _softmax(x, axis, mask)
+    part = weights * g
+    part -= weights * part.sum(axis, keepdims=True)
+    return part if mask is None else only(mask, part)
+
+
+def _masked_softmax(x: Any, axis: Any, mask: Any) -> Any:
+    """A softmax over the places where `mask`, which broadcasts to `x`, is true."""
+    axis = tuple(axis) if isinstance(axis, list) else axis
+    if mask is not None:
+        mask = np.array(mask, bool, ndmin=x.ndim)
+    return _with_rule(x, _softmax, _softmax_gradient, axis, mask)
+
+
+def softmax(x: Any, axis: Any = -1) -> Any:
+    return _masked_softmax(x, axis, None)
+
+
+@in_float32
+def log_softmax(x: Any, axis: Any = -1) -> Any:
+    shifted = x - np.max(value_of(x), axis, keepdims=True, initial=-np.inf)
+    return shifted - np.log(np.sum(np.exp(shifted), axis, keepdims=True))
+
+
+@in_float32
+def elu(x: Any, alpha: float = 1.0) -> Any:
+    return np.where(x > 0, x, alpha * np.expm1(np.clip(x, None, 0)))
+
+
+@in_float32
+def selu(x: Any) -> Any:
+    return _SELU_SCALE * elu(x, _SELU_ALPHA)
+
+
+_SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
+
+
+def softplus(x: Any) -> Any:
+    return np.logaddexp(as_floats(x), 0)
+
+
+@in_float32
+def softsign(x: Any) -> Any:
+    return x / (1 + abs(x))
+
+
+@in_float32
+def swish(x: Any) -> Any:
+    return x * sigmoid(x)
+
+
+silu = swish
+
+
+@in_float32
+def mish(x: Any) -> Any:
+    return x * np.tanh(softplus(x))
+
+
+@in_float32
+def _gelu_by_tanh(x: Any) -> Any:
+    return 0.5 * x * (1 + np.tanh(math.sqrt(2 / math.pi) * x * (1 + 0.044715 * x * x)))
+
+
+def gelu(x: Any, approximate: bool = False) -> Any:
+    if approximate:
+        return _gelu_by_tanh(x)
+    return _with_rule(
+        x,
+        lambda x: x * _gaussian.cdf(x),
+        lambda g, x: g * (_gaussian.cdf(x) + x * _gaussian.pdf(x)),
+    )
+
+
+def _get(identifier: Any) -> _Function:
+    names = {name: globals()[name] for name in __all__}
+    return linear if identifier is None else _arguments.function("activation", identifier, names)
+
+
+def _activate(activation: _Function, x: Any) -> Any:
+    """Apply an activation, and let a loss on probabilities find the logits that they came from."""
+    result = activation(x)
+    if activation in (softmax, sigmoid):
+        note(result, logits=(activation, x))
+    return result

@@ -1,0 +1,203 @@
+"""Functions ``(shape, dtype)`` that give a weight its first value. Layers also take their names.
+
+A random one draws from NumPy's global state, unless it has a `seed`: then each call gives the same.
+"""
+
+from __future__ import annotations  # so that np.random is not imported
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from autocast import _arguments
+from autocast._numerics.formats import NDArray
+from autocast._variables.values import initial_array
+from autocast.layers._random import checked_seed, seed_or_draw
+
+__all__ = [
+    "Constant",
+    "GlorotNormal",
+    "GlorotUniform",
+    "HeNormal",
+    "HeUniform",
+    "Identity",
+    "LecunNormal",
+    "LecunUniform",
+    "Ones",
+    "Orthogonal",
+    "RandomNormal",
+    "RandomUniform",
+    "TruncatedNormal",
+    "VarianceScaling",
+    "Zeros",
+]
+
+_Shape = tuple[int, ...]
+_TRUNCATED_STDDEV = 0.87962566103423978  # of a standard normal variable within (-2, 2)
+
+
+class _Initializer:
+    def __call__(self, shape: Sequence[int], dtype: Any = None) -> NDArray:
+        values = self._values(tuple(shape))
+        return initial_array(values, "float32" if dtype is None else dtype, "an initial value")
+
+    def _values(self, shape: _Shape) -> NDArray:
+        raise NotImplementedError
+
+
+class Constant(_Initializer):
+    """A number, or an array that broadcasts to the shape."""
+
+    def __init__(self, value: Any = 0) -> None:
+        self.value = value
+
+    def _values(self, shape: _Shape) -> NDArray:
+        return np.broadcast_to(self.value, shape).copy()
+
+
+class Zeros(Constant):
+    def __init__(self) -> None:
+        super().__init__(0)
+
+
+class Ones(Constant):
+    def __init__(self) -> None:
+        super().__init__(1)
+
+
+class Identity(_Initializer):
+    def __init__(self, gain: float = 1.0) -> None:
+        self.gain = _arguments.number("gain", gain)
+
+    def _values(self, shape: _Shape) -> NDArray:
+        if len(shape) != 2:
+            raise ValueError(f"Identity makes a matrix, got shape {shape}: use another initializer")
+        return self.gain * np.eye(*shape)
+
+
+class _Random(_Initializer):
+    def __init__(self, seed: int | None) -> None:
+        self.seed = checked_seed(seed)
+
+    def _rng(self) -> np.random.Generator:
+        return np.random.default_rng(seed_or_draw(self.seed))
+
+    def _truncated(self, shape: _Shape) -> NDArray:
+        rng = self._rng()
+        values = rng.standard_normal(shape)
+        while (outside := abs(values) >= 2).any():
+            values[outside] = rng.standard_normal(outside.sum())
+        return values
+
+
+class RandomUniform(_Random):
+    def __init__(self, minval: float = -0.05, maxval: float = 0.05, seed: int | None = None):
+        super().__init__(seed)
+        self.minval = _arguments.number("minval", minval)
+        self.maxval = _arguments.number("maxval", maxval, f"[{self.minval}, inf)")
+
+    def _values(self, shape: _Shape) -> NDArray:
+        return self._rng().uniform(self.minval, self.maxval, shape)
+
+
+class RandomNormal(_Random):
+    def __init__(self, mean: float = 0.0, stddev: float = 0.05, seed: int | None = None) -> None:
+        super().__init__(seed)
+        self.mean = _arguments.number("mean", mean)
+        self.stddev = _arguments.number("stddev", stddev, "[0, inf)")
+
+    def _values(self, shape: _Shape) -> NDArray:
+        return self._rng().normal(self.mean, self.stddev, shape)
+
+
+class TruncatedNormal(RandomNormal):
+    """As `RandomNormal`, with what lies beyond two deviations drawn again."""
+
+    def _values(self, shape: _Shape) -> NDArray:
+        return self.mean + self.stddev * self._truncated(shape)
+
+
+class Orthogonal(_Random):
+    """Orthonormal rows or columns, with all axes but the last taken as one."""
+
+    def __init__(self, gain: float = 1.0, seed: int | None = None) -> None:
+        super().__init__(seed)
+        self.gain = _arguments.number("gain", gain)
+
+    def _values(self, shape: _Shape) -> NDArray:
+        if len(shape) < 2:
+            raise ValueError(
+                f"Orthogonal needs two axes, got shape {shape}: use another initializer"
+            )
+        sides = math.prod(shape[:-1]), shape[-1]
+        q, r = np.linalg.qr(self._rng().standard_normal((max(sides), min(sides))))
+        q *= self.gain * np.sign(np.diagonal(r))
+        return (q if sides[0] >= sides[1] else q.T).reshape(shape)
+
+
+class VarianceScaling(_Random):
+    """Values of variance ``scale / n``, where n counts a kernel's inputs, outputs or their mean."""
+
+    def __init__(
+        self,
+        scale: float = 1.0,
+        mode: str = "fan_in",
+        distribution: str = "truncated_normal",
+        seed: int | None = None,
+    ) -> None:
+        super().__init__(seed)
+        self.scale = _arguments.number("scale", scale, "(0, inf)")
+        self.mode = _arguments.choice("mode", mode, ("fan_in", "fan_out", "fan_avg"))
+        kinds = ("truncated_normal", "normal", "untruncated_normal", "uniform")
+        self.distribution = _arguments.choice("distribution", distribution, kinds)
+
+    def _values(self, shape: _Shape) -> NDArray:
+        inputs, outputs = (math.prod(shape[:-2]) * n for n in (shape * 2 or (1, 1))[-2:])
+        fans = {"fan_in": inputs, "fan_out": outputs, "fan_avg": (inputs + outputs) / 2}
+        stddev = math.sqrt(self.scale / max(1, fans[self.mode]))
+        if self.distribution == "uniform":
+            return self._rng().uniform(-1, 1, shape) * (stddev * math.sqrt(3))
+        if self.distribution == "untruncated_normal":
+            return self._rng().normal(0, stddev, shape)
+        return self._truncated(shape) * (stddev / _TRUNCATED_STDDEV)
+
+
+class _Preset(VarianceScaling):
+    _settings: tuple[float, str, str]
+
+    def __init__(self, seed: int | None = None) -> None:
+        super().__init__(*self._settings, seed)
+
+
+class GlorotNormal(_Preset):
+    _settings = 1.0, "fan_avg", "truncated_normal"
+
+
+class GlorotUniform(_Preset):
+    _settings = 1.0, "fan_avg", "uniform"
+
+
+class HeNormal(_Preset):
+    _settings = 2.0, "fan_in", "truncated_normal"
+
+
+class HeUniform(_Preset):
+    _settings = 2.0, "fan_in", "uniform"
+
+
+class LecunNormal(_Preset):
+    _settings = 1.0, "fan_in", "truncated_normal"
+
+
+class LecunUniform(_Preset):
+    _settings = 1.0, "fan_in", "uniform"
+
+
+_BY_NAME = {_arguments.snake_case(name): globals()[name] for name in __all__}
+_BY_NAME |= {"zero": Zeros, "one": Ones, "uniform": RandomUniform, "normal": RandomNormal}
+
+
+def _get(identifier: Any) -> Callable[..., Any]:
+    return _arguments.function("initializer", identifier, _BY_NAME)  # type: ignore[no-any-return]

@@ -1,0 +1,125 @@
+"""What happens to gradients on their way to an update: checks, the sum over replicas, clipping."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from autocast._autodiff.gradients import key_of
+from autocast._autodiff.sums import accumulator_of
+from autocast._numerics.formats import FORMATS, NDArray
+from autocast._variables.scope import enable_auto_cast_variables
+from autocast._variables.sparse import IndexedSlices, distinct_rows
+from autocast._variables.values import operand
+from autocast._variables.variable import Reference, Variable
+from autocast.distribute._collectives import describe
+from autocast.distribute._strategy import Strategy
+
+Gradient = NDArray | IndexedSlices  # wide, and with each row named once
+Pairs = list[tuple[Any, Variable]]
+
+
+def values_in(gradient: Gradient) -> NDArray:
+    return gradient.values if isinstance(gradient, IndexedSlices) else gradient
+
+
+def changed(gradient: Any, change: Callable[[NDArray], NDArray]) -> Any:
+    if isinstance(gradient, IndexedSlices):
+        return dataclasses.replace(gradient, values=change(gradient.values))
+    return None if gradient is None else change(gradient)
+
+
+def _checked(gradient: Any, variable: Variable) -> Gradient | None:
+    if gradient is None:
+        return None
+    if variable.dtype.type not in FORMATS:
+        raise TypeError(f"cannot train {variable.name!r}, which is {variable.dtype}: leave it out")
+    with enable_auto_cast_variables(None):
+        gradient = changed(gradient, lambda x: operand(x, variable.dtype, variable.name))
+    if isinstance(gradient, IndexedSlices) and gradient.dense_shape in (None, variable.shape):
+        return IndexedSlices(*distinct_rows(gradient, variable.shape), variable.shape)
+    if gradient.shape != variable.shape:
+        raise ValueError(
+            f"got a gradient of shape {gradient.shape} for variable {variable.name!r} of shape "
+            f"{variable.shape}: pass them in the same order"
+        )
+    return gradient  # type: ignore[no-any-return]
+
+
+def checked_pairs(grads_and_vars: Any) -> Pairs:
+    """Return each variable once, with its gradient in float32 or wider."""
+    found: dict[Reference, tuple[Any, Variable]] = {}
+    for pair in grads_and_vars:
+        if not (
+            isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[1], Variable)
+        ):
+            raise TypeError(
+                f"expected pairs of a gradient and a variable, got {pair!r:.80}: pass "
+                "zip(gradients, variables) of two flat lists"
+            )
+        gradient, variable = _checked(*pair), pair[1]
+        first = found.get(key_of(variable), (None,))[0]
+        if first is None:
+            found[key_of(variable)] = gradient, variable
+        elif gradient is not None and not np.array_equal(first, gradient, equal_nan=True):
+            raise ValueError(
+                f"got variable {variable.name!r} twice, with different gradients: pass it once, "
+                "with their sum"
+            )
+    return list(found.values())
+
+
+def summed(strategy: Strategy, shares: Sequence[Pairs], settings: str) -> Pairs:
+    """Return the sums over all replicas, given the pairs of those in this process.
+
+    A gradient may be missing, or sparse, on some replicas alone. All must have the same `settings`.
+    """
+    collectives, label = strategy._collectives, "apply_gradients"
+    variables = [variable for _, variable in shares[0]]
+    if len({tuple(key_of(variable) for _, variable in share) for share in shares}) > 1:
+        raise ValueError("the replicas gave apply_gradients different variables: give each all")
+    gradients = [[gradient for gradient, _ in share] for share in shares]
+    signatures = [[settings, *(describe(variable) for variable in variables)]] * len(shares)  # type: ignore[arg-type]
+    kinds = [
+        [
+            np.array(
+                [[isinstance(g, kind) for g in own] for kind in (np.ndarray, IndexedSlices)], int
+            )
+        ]
+        for own in gradients
+    ]
+    ((dense, sparse),) = collectives.sum(label, signatures, kinds, False)
+
+    def filled(gradient: Any, variable: Variable) -> NDArray:
+        dtype = accumulator_of(variable.dtype)
+        return np.zeros(variable.shape, dtype) if gradient is None else np.asarray(gradient)
+
+    chosen = np.flatnonzero(dense).tolist()
+    arrays = [[filled(own[i], variables[i]) for i in chosen] for own in gradients]
+    totals: dict[int, Any] = dict(
+        zip(chosen, collectives.sum(label, signatures, arrays, False, strategy._wire), strict=True)
+    )
+    if chosen := np.flatnonzero(sparse * (dense == 0)).tolist():
+        rows = collectives.gather(
+            label, signatures, [[own[i] for i in chosen] for own in gradients]
+        )
+        for i, *parts in zip(chosen, *rows, strict=True):
+            pieces = [(part.values, part.indices) for part in parts if part is not None]
+            values, indices = map(np.concatenate, zip(*pieces, strict=True))
+            totals[i] = _checked(IndexedSlices(values, indices), variables[i])
+    return [(totals.get(i), variable) for i, variable in enumerate(variables)]
+
+
+def norm(gradient: Gradient) -> float:
+    values = values_in(gradient).reshape(-1)
+    return math.sqrt(np.einsum("i,i", values, values, dtype=np.float64, casting="same_kind"))
+
+
+def within_norm(gradients: list[Gradient], limit: float) -> list[Gradient]:
+    """Return the gradients scaled so that their joint norm is at most `limit`."""
+    total = math.hypot(*map(norm, gradients))
+    if total <= limit:
+        return gradients
+    return [changed(gradient, lambda x: x * (limit / total)) for gradient in gradients]

@@ -1,0 +1,350 @@
+"""`Model`."""
+
+import functools
+import os
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from autocast import _arguments, _nest
+from autocast._autodiff.gradients import key_of
+from autocast._variables.hooks import STRATEGY, setting
+from autocast.distribute._kinds import SyncOnReadVariable
+from autocast.distribute._strategies import _default_strategy
+from autocast.distribute._strategy import Strategy
+from autocast.layers import _shapes
+from autocast.layers._layer import Layer
+from autocast.train import _data, _optimizers, _overview, _weights_file
+from autocast.train._loop import Loop
+from autocast.train._loss_scale import LossScaleOptimizer
+from autocast.train._objective import Objective
+from autocast.train._optimizer import Optimizer
+from autocast.train.callbacks import Callback, History
+
+_Path = str | os.PathLike[str]
+
+
+class Model(Layer):
+    """A layer that can be compiled, trained and saved. A subclass writes `call`.
+
+    It runs under the strategy in whose scope it was made, or else compiled. The methods have the
+    arguments of Keras's. `x` is an array, a list or dict of them for several inputs, or an iterable
+    of batches, each ``x``, ``(x, y)`` or ``(x, y, sample_weight)``.
+    """
+
+    __module__ = "autocast.train"
+    _lists_children_first = True
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self.optimizer: Any = None
+        self.history: History | None = None
+        self.stop_training = False
+        self._objective: Objective | None = None
+        self._steps_per_execution = 1
+        self._shuffler = _data.Shuffler()
+
+    def call(self, inputs: Any, /, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError(f"{type(self).__name__} must define call(self, inputs)")
+
+    def _build_for(self, specs: Any) -> None:
+        self._build_once(specs)
+        self._input_specs = specs
+        _shapes.output_specs(self, specs)  # which builds the layers within
+
+    @property
+    def layers(self) -> list[Layer]:
+        """The layers that its attributes hold, without the layers within those."""
+        return list({id(layer): layer for _, layer in self._members(Layer)}.values())
+
+    def get_layer(self, name: str | None = None, index: int | None = None) -> Layer:
+        if (name is None) == (index is None):
+            raise ValueError("get_layer takes a name or an index: give one of them")
+        named = {layer.name: layer for layer in self.layers}
+        if index is None and name not in named:
+            raise ValueError(f"there is no layer named {name!r}: use one of {list(named)}")
+        return named[str(name)] if index is None else self.layers[index]
+
+    def summary(self, *, print_fn: Callable[[str], Any] | None = None) -> None:
+        """Print each layer's output shape, policy and size. This runs the model on zeros."""
+        self._require_built("print a summary")
+
+        def any_batch(spec: Any) -> Any:
+            return spec and _shapes.Spec((None, *spec.shape[1:])[: len(spec.shape)], spec.dtype)
+
+        specs = self._declared or _nest.map_leaves(any_batch, self._input_specs)
+        for line in _overview.lines(self, _shapes.output_specs(self, specs)):
+            (print_fn or print)(line)
+
+    # Compiling
+
+    def _current_strategy(self) -> Strategy:
+        """Return the strategy to run under, and check that all variables were made under it."""
+        strategy = STRATEGY.get() or self._strategy
+        owners = {f"variable {v.name!r}": v._strategy for v in self.weights}
+        if strategy is None:
+            strategy = next(filter(None, owners.values()), None)
+        for what, owner in owners.items() if strategy else ():
+            _require_made_under(strategy, what, owner)
+        return strategy or _default_strategy()
+
+    def compile(
+        self,
+        optimizer: Any = "rmsprop",
+        loss: Any = None,
+        metrics: Any = None,
+        loss_weights: Any = None,
+        weighted_metrics: Any = None,
+        *,
+        steps_per_execution: int | None = None,
+    ) -> None:
+        """Choose how to train. If any layer computes in float16, the optimizer gets a loss scale.
+
+        For several outputs, `loss`, `loss_weights` and the metrics may be lists or dicts like them.
+        Only `weighted_metrics` take the sample weights. Callbacks are called, and summaries
+        recorded, once in `steps_per_execution` steps.
+        """
+        for name in ("train_step", "test_step", "predict_step"):
+            if hasattr(self, name):
+                raise NotImplementedError(
+                    f"{type(self).__name__} defines {name}, which would not be called: write your "
+                    "own loop with value_and_grad, and rename it"
+                )
+        strategy, optimizer = (
+            self._current_strategy(),
+            _arguments.named("optimizer", optimizer, _optimizers.BY_NAME),
+        )
+        if not isinstance(optimizer, Optimizer | LossScaleOptimizer):
+            raise TypeError(
+                f"expected an optimizer of autocast.train or its name, got {optimizer!r}"
+            )
+        steps = 1 if steps_per_execution is None else steps_per_execution
+        steps = _arguments.integer("steps_per_execution", steps)
+        with setting(STRATEGY, strategy._as_current):
+            objective = Objective(loss, loss_weights, metrics, weighted_metrics)
+        for metric in objective.given_metrics:
+            if strategy._as_current or metric._strategy:
+                _require_made_under(strategy, f"metric {metric.name!r}", metric._strategy)
+        self.optimizer, self._objective, self._steps_per_execution = optimizer, objective, steps
+        self._strategy = strategy._as_current
+        self._add_loss_scale()
+
+    def _add_loss_scale(self) -> None:
+        narrow = any(layer.compute_dtype == np.float16 for _, layer in self._walk())
+        if narrow and isinstance(self.optimizer, Optimizer):
+            self.optimizer = self.optimizer._wrapper or LossScaleOptimizer(self.optimizer)
+
+    def _compiled(self) -> tuple[Objective, Strategy]:
+        if self._objective is None:
+            raise RuntimeError(
+                f"{self.name!r} is not compiled: call compile(optimizer, loss) first"
+            )
+        strategy = self._current_strategy()
+        _require_made_under(strategy, "compiled model", self._strategy)
+        return self._objective, strategy
+
+    @property
+    def metrics_names(self) -> list[str]:
+        """The names of what `evaluate` returns, once a batch has been seen."""
+        return ["loss", *self._objective.trackers()] if self._objective else []
+
+    # One replica's share of a step
+
+    def _loss(self, x: Any, y: Any, weights: Any, training: bool = False) -> Any:
+        outputs = self(x, training=training)
+        return self._objective.loss(x, y, weights, outputs, self.losses)  # type: ignore[union-attr]
+
+    def _train_step(self, x: Any, y: Any, weights: Any, class_weight: Any) -> None:
+        if class_weight is not None:
+            weights = _data.class_weighted(y, weights, class_weight)
+        # Not the trainable ones, since this very step may build more.
+        frozen = set(map(key_of, self.non_trainable_weights))
+        self.optimizer._minimize(
+            functools.partial(self._loss, x, y, weights, training=True),
+            lambda variable: variable.trainable and key_of(variable) not in frozen,
+            lambda: self.trainable_weights,
+        )
+
+    def _share_statistics(self) -> None:
+        """Give all replicas the mean of their moving statistics, as a saved file would."""
+        for variable in self.weights:
+            if isinstance(variable, SyncOnReadVariable) and variable.aggregation == "mean":
+                variable.assign(variable.numpy())
+
+    # Running
+
+    def _takes_one_array(self) -> bool:
+        return False
+
+    def _batches(self, data: _data.Batch, *args: Any) -> _data.Batches:
+        is_batched = _data.is_dataset(data[0], self._takes_one_array() and data[1] is None)
+        return _data.Batches(data, is_batched, *args)
+
+    def _test(self, loop: Loop, objective: Objective, batches: _data.Batches) -> dict[str, Any]:
+        objective.reset()
+        loop.call("test_begin", {})
+        step = functools.partial(loop.run, self._loss)
+        loop.epoch("test", batches.epoch(False), step, objective.logs, self._steps_per_execution)
+        loop.call("test_end", logs := objective.logs())
+        return logs
+
+    def fit(
+        self,
+        x: Any = None,
+        y: Any = None,
+        batch_size: int | None = None,
+        epochs: int = 1,
+        verbose: int | str = "auto",
+        callbacks: Sequence[Callback] | None = None,
+        validation_split: float = 0.0,
+        validation_data: Any = None,
+        shuffle: bool = True,
+        class_weight: Mapping[int, float] | None = None,
+        sample_weight: Any = None,
+        initial_epoch: int = 0,
+        steps_per_epoch: int | None = None,
+        validation_steps: int | None = None,
+        validation_batch_size: int | None = None,
+        validation_freq: int | Collection[int] = 1,
+        *,
+        seed: int = 0,
+    ) -> History:
+        """Train from `initial_epoch` until `epochs`, and return the `History`.
+
+        `batch_size`, 32 by default, is that of all replicas together. Arrays are shuffled for each
+        pass, by `seed` and the number of passes that the model has made; batches are not.
+        """
+        objective, strategy = self._compiled()
+        first = _arguments.integer("initial_epoch", initial_epoch, 0)
+        todo = range(first, _arguments.integer("epochs", epochs, 0))
+        data, held_out = (x, y, sample_weight), _data.validation_of(validation_data)
+        if validation_split and held_out is None:
+            data, held_out = _data.split_off(data, validation_split)
+        order = functools.partial(self._shuffler.order, _arguments.integer("seed", seed, 0))
+        batches = self._batches(
+            data, batch_size, steps_per_epoch, "steps_per_epoch", order if shuffle else None
+        )
+        batches.require(len(todo))
+        batches.skip_epochs(first)
+        if not isinstance(validation_freq, Collection):
+            period = _arguments.integer("validation_freq", validation_freq)
+            validation_freq = range(period, epochs + 1, period)
+        validated = [epoch for epoch in todo if epoch + 1 in validation_freq] if held_out else []
+        if held_out:
+            size = validation_batch_size or (None if _data.is_dataset(held_out[0]) else batch_size)
+            validation = self._batches(held_out, size, validation_steps, "validation_steps")
+            validation.require(len(validated))
+
+        params = {"epochs": epochs, "steps": batches.steps, "validates_at_times": bool(validated)}
+        loop = Loop(self, strategy, callbacks, verbose, **params)
+        self.history, self.stop_training, logs = History(), False, {}
+        loop.callbacks.append(self.history)
+        train_step = functools.partial(self._train_step, class_weight=class_weight)
+
+        def step(batch: _data.Batch) -> None:
+            was_built = self.built
+            loop.run(train_step, batch)
+            if not was_built:  # building may have added layers
+                self._add_loss_scale()
+
+        with loop:
+            loop.call("train_begin", {})
+            for epoch in todo:
+                objective.reset()
+                loop.call("epoch_begin", epoch, {})
+                per_execution = self._steps_per_execution
+                if not loop.epoch(
+                    "train", batches.epoch(True), step, objective.logs, per_execution
+                ):
+                    break
+                self._share_statistics()
+                logs = objective.logs()
+                if epoch in validated:
+                    results = self._test(loop, objective, validation)
+                    logs |= {f"val_{name}": value for name, value in results.items()}
+                loop.call("epoch_end", epoch, logs)
+                if self.stop_training or batches.is_exhausted:
+                    break
+            loop.call("train_end", logs)
+        return self.history
+
+    def evaluate(
+        self,
+        x: Any = None,
+        y: Any = None,
+        batch_size: int | None = None,
+        verbose: int | str = "auto",
+        sample_weight: Any = None,
+        steps: int | None = None,
+        callbacks: Sequence[Callback] | None = None,
+        *,
+        return_dict: bool = False,
+    ) -> Any:
+        """Return the loss; with metrics, a list of it and them; or on request a dict."""
+        objective, strategy = self._compiled()
+        batches = self._batches((x, y, sample_weight), batch_size, steps)
+        batches.require(1)
+        with Loop(self, strategy, callbacks, verbose, epochs=1, steps=batches.steps) as loop:
+            logs = self._test(loop, objective, batches)
+        return logs if return_dict else list(logs.values()) if len(logs) > 1 else logs["loss"]
+
+    def predict(
+        self,
+        x: Any,
+        batch_size: int | None = None,
+        verbose: int | str = "auto",
+        steps: int | None = None,
+        callbacks: Sequence[Callback] | None = None,
+    ) -> Any:
+        """Return the outputs for all of `x`, in the dtype that the model gives them."""
+        strategy, batches = (
+            self._current_strategy(),
+            self._batches((x, None, None), batch_size, steps),
+        )
+        parts: list[Any] = []
+
+        def step(batch: _data.Batch) -> None:
+            outputs = loop.run(lambda x, *_: self(x, training=False), batch)
+            # Copied, since they may be views of a buffer that the next batch reuses.
+            parts.append(_nest.map_leaves(np.copy, strategy.gather(outputs, 0)))
+
+        with Loop(self, strategy, callbacks, verbose, epochs=1, steps=batches.steps) as loop:
+            loop.call("predict_begin", {})
+            latest = lambda: {"outputs": parts[-1]}  # noqa: E731
+            loop.epoch("predict", batches.epoch(False), step, latest, self._steps_per_execution)
+            loop.call("predict_end", {})
+        joined = map(np.concatenate, zip(*map(_nest.leaves, parts), strict=True))
+        return _nest.map_leaves(lambda _: next(joined), parts[0])
+
+    # Files
+
+    def save_weights(self, filepath: _Path, *, include_optimizer: bool = False) -> None:
+        """Write the masters to a safetensors file, whatever its suffix.
+
+        With `include_optimizer`, it also has the optimizer's state, the loss scale and the random
+        state: all that is needed to resume.
+        """
+        self._require_built("save its weights")
+        strategy = self._compiled()[1] if include_optimizer else self._current_strategy()
+        with setting(STRATEGY, strategy._as_current):
+            _weights_file.write(self, filepath, include_optimizer)
+
+    def load_weights(self, filepath: _Path, *, include_optimizer: bool | None = None) -> None:
+        """Read a file of `save_weights`, from any policy or strategy: all of it, or nothing.
+
+        By default the training state is restored too, if the file has it and the model is compiled.
+        """
+        self._require_built("load weights")
+        if include_optimizer:
+            self._compiled()
+        _weights_file.read(self, filepath, include_optimizer)
+
+
+def _require_made_under(strategy: Strategy, what: str, owner: Any) -> None:
+    if owner is not strategy._as_current:
+        place = "outside any strategy's scope" if owner is None else f"in the scope of {owner!r}"
+        raise ValueError(
+            f"the {what} was made {place}, but the model runs under {strategy!r}: make the layers, "
+            "the model and its metrics inside one `with strategy.scope():`"
+        )

@@ -1,0 +1,185 @@
+"""A compiled model's losses and metrics: what a step minimises, and what the logs show."""
+
+import copy
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from autocast import _arguments, _nest
+from autocast._autodiff.traced import value_of
+from autocast.distribute._replica import once
+from autocast.distribute._strategies import get_replica_context
+from autocast.layers._notes import mask_of, with_mask
+from autocast.layers._precision import CASTING_OFF, widened
+from autocast.train import losses, metrics
+from autocast.train._targets import for_custom, weighted
+
+
+@dataclasses.dataclass
+class _Output:
+    prefix: str  # of its names in the logs
+    loss: losses.Loss | None
+    weight: float
+    tracker: metrics.Mean
+    metrics: list[tuple[metrics.Metric, bool]]  # and whether each takes the sample weights
+
+
+def _per_output(what: str, given: Any, outputs: Any, shared: bool = True) -> list[Any]:
+    """Return an item for each output, of a dict or list like them, or of one for all."""
+    keys = _nest.keys(outputs) if isinstance(outputs, _nest.CONTAINERS) else [0]
+    if isinstance(given, dict):
+        if given.keys() <= set(keys):
+            return [*map(given.get, keys)]
+    elif isinstance(given, list | tuple):
+        if len(given) == len(keys) and not isinstance(outputs, dict):
+            return list(given)
+    elif shared or given is None or len(keys) == 1:
+        return [given] * len(keys)
+    form = f"a dict with keys among {keys}" if isinstance(outputs, dict) else f"{len(keys)} of them"
+    found = list(given) if isinstance(given, dict) else type(given).__name__
+    raise ValueError(f"the {what} do not match the model's outputs: expected {form}, got {found}")
+
+
+def _metrics_per_output(given: Any, outputs: Any) -> list[list[Any]]:
+    if not isinstance(given, dict) and not any(isinstance(x, list | tuple) for x in given or ()):
+        count = len(_per_output("metrics", None, outputs))
+        # Each output needs its own state.
+        return [list(copy.deepcopy(given or ()) if i else given or ()) for i in range(count)]
+    return [_nest.leaves(own or []) for own in _per_output("metrics", given, outputs)]
+
+
+def _with_rows(y: Any) -> Any:
+    """Give a vector an axis for features, so that a loss does not take its rows for them."""
+    return with_mask(y[:, None], mask_of(y)) if getattr(y, "ndim", None) == 1 else y
+
+
+class Objective:
+    """Which outputs there are shows in the first batch, so their trackers are made then."""
+
+    def __init__(self, loss: Any, loss_weights: Any, plain: Any, with_weights: Any) -> None:
+        self._losses = _nest.map_leaves(lambda x: None if x is None else losses._get(x), loss)
+        self._weights = _nest.map_leaves(
+            lambda x: None if x is None else _arguments.number("a loss weight", x), loss_weights
+        )
+        self._metrics = [
+            x if x is None or isinstance(x, _nest.CONTAINERS) else [x]
+            for x in (plain, with_weights)
+        ]
+        self.given_metrics = [
+            x for x in _nest.leaves(self._metrics) if isinstance(x, metrics.Metric)
+        ]
+        for identifier in filter(None, _nest.leaves(self._metrics)):
+            metrics._get(identifier, None)  # so that an unknown name fails now
+        self._added = metrics.Mean("added_losses")
+        self._outputs: list[_Output] = []
+
+    def _prepare(self, outputs: Any) -> None:
+        if len(_nest.leaves(outputs)) != len(_per_output("losses", None, outputs)):
+            raise ValueError("a model to be trained must return an array, or a flat list or dict")
+        names = outputs if isinstance(outputs, dict) else range(1, len(_nest.leaves(outputs)) + 1)
+        made = []
+        for name, loss, weight, *chosen in zip(
+            names,
+            _per_output("losses", self._losses, outputs),
+            _per_output("loss weights", self._weights, outputs),
+            *(_metrics_per_output(given, outputs) for given in self._metrics),
+            strict=True,
+        ):
+            prefix = f"{name}_" if isinstance(outputs, dict) else f"output_{name}_"
+            own = [(metrics._get(x, loss), bool(i)) for i in (0, 1) for x in chosen[i]]
+            weight = 1.0 if weight is None else weight
+            made.append(_Output(prefix * (len(names) > 1), loss, weight, metrics.Mean("loss"), own))
+        self._outputs = made
+
+    def loss(self, x: Any, y: Any, weights: Any, outputs: Any, added: Sequence[Any]) -> Any:
+        """Note a share of a batch, and return its part of the whole batch's loss.
+
+        The parts of all replicas add up to what one replica would find for the whole batch.
+        """
+        if not self._outputs:
+            once("the making of metrics", lambda: self._prepare(outputs))
+        rows = len(_nest.leaves(x)[0])
+        shares = zip(
+            self._outputs,
+            _per_output("targets", y, outputs, shared=False),
+            _nest.leaves(outputs),
+            _per_output("sample weights", weights, outputs),
+            strict=True,
+        )
+        with CASTING_OFF:
+            terms = [self._term(*share, rows) for share in shares]
+            if not added and all(output.loss is None for output in self._outputs):
+                raise ValueError("the model has no loss: give one to compile, or use add_loss")
+            replica: Any = get_replica_context()
+            counts = replica.all_reduce("sum", np.array([rows, *(n for _, n in terms)]))
+            all_rows, *counts = counts.tolist()
+            total: Any = 0.0
+            for output, (term, own), count in zip(self._outputs, terms, counts, strict=True):
+                value = float(value_of(term))
+                if output.loss is not None and output.loss.reduction in ("sum", "none"):
+                    # The logs show the mean of the batches' sums, each weighed by its rows.
+                    value, own, count = value * all_rows, rows, 1
+                output.tracker._totals.assign_add([value, own])
+                total = total + term * (output.weight / max(count, 1))
+            if rows and added:
+                extra = sum(np.sum(widened(loss)) for loss in added)
+                self._added.update_state(extra, rows)
+                total = total + extra * (rows / all_rows)
+            else:
+                self._added.update_state(0, rows)
+        return total
+
+    def _term(
+        self, output: _Output, y_true: Any, y_pred: Any, weights: Any, rows: int
+    ) -> tuple[Any, int]:
+        """Return the sum of an output's losses, and how many of them count."""
+        if y_true is None and (output.loss is not None or output.metrics):
+            raise ValueError("got no targets: pass y, or batches that are tuples (x, y)")
+        if not rows:  # it still takes part in the collectives of the backward pass
+            return np.sum(widened(y_pred)) if output.loss else 0.0, 0
+        y_pred, mask = _with_rows(y_pred), mask_of(y_pred)
+        for metric, takes_weights in output.metrics:
+            factors = weights if takes_weights else None
+            if mask is not None:
+                factors = weighted(mask.astype(float), factors)
+            options = {} if factors is None else {"sample_weight": factors}
+            metric.update_state(*for_custom(y_true, value_of(y_pred)), **options)
+        if output.loss is None:
+            return 0.0, 0
+        values, count = output.loss._terms(y_true, y_pred, weights, rows)
+        return np.sum(values), count
+
+    def trackers(self) -> dict[str, metrics.Metric]:
+        """Return what the logs show besides the loss, by name."""
+        found: dict[str, metrics.Metric] = {}
+        for output in self._outputs:
+            if output.prefix and output.loss is not None:
+                found[f"{output.prefix}loss"] = output.tracker
+        for output in self._outputs:
+            for metric, takes_weights in output.metrics:
+                name = output.prefix + metric.name
+                name = (
+                    f"{output.prefix}weighted_{metric.name}"
+                    if takes_weights and name in found
+                    else name
+                )
+                if name in found or name == "loss":
+                    raise ValueError(f"two metrics are named {name!r}: give each its own name")
+                found[name] = metric
+        return found
+
+    def logs(self) -> dict[str, float]:
+        parts = (output.weight * float(output.tracker.result()) for output in self._outputs)
+        loss = float(self._added.result()) + sum(parts)
+        return {"loss": loss} | {name: _plain(x.result()) for name, x in self.trackers().items()}
+
+    def reset(self) -> None:
+        own = [self._added, *(output.tracker for output in self._outputs)]
+        for metric in (*own, *(self.trackers().values() if self._outputs else self.given_metrics)):
+            metric.reset_state()
+
+
+def _plain(result: Any) -> Any:
+    return float(result) if np.ndim(result) == 0 else np.array(result)

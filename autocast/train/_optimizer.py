@@ -1,0 +1,159 @@
+"""What all optimizers do around their formulas."""
+
+import re
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from autocast import _arguments
+from autocast._autodiff.gradients import key_of, variables_in
+from autocast._autodiff.sums import accumulator_of
+from autocast._numerics.formats import NDArray
+from autocast._numerics.rounding import widen
+from autocast._variables.hooks import setting
+from autocast._variables.sparse import IndexedSlices
+from autocast._variables.variable import Reference, Variable
+from autocast.distribute._kinds import AGREED
+from autocast.train._gradients import Gradient, Pairs, changed, within_norm
+from autocast.train._stepping import Stepper, state_variable
+
+LearningRate = float | Callable[[int], float]
+Slots = dict[str, NDArray]
+
+
+class Optimizer(Stepper):
+    """Subclasses give `_slot_names` and `_descent`.
+
+    Parameters
+    ----------
+    learning_rate
+        A number, or a function of the number of steps applied so far.
+    weight_decay
+        Each step also takes ``learning_rate * weight_decay`` of a variable off it.
+    clipvalue, clipnorm, global_clipnorm
+        At most one of these: a bound on each value, on each gradient's norm, or on the joint norm.
+    """
+
+    def __init__(
+        self,
+        learning_rate: LearningRate,
+        *,
+        weight_decay: float | None = None,
+        clipvalue: float | None = None,
+        clipnorm: float | None = None,
+        global_clipnorm: float | None = None,
+    ) -> None:
+        clips = {"clipvalue": clipvalue, "clipnorm": clipnorm, "global_clipnorm": global_clipnorm}
+        given = {k: _arguments.number(k, x, "(0, inf]") for k, x in clips.items() if x is not None}
+        if len(given) > 1:
+            raise ValueError(f"got {' and '.join(given)}: give one way to clip")
+        self.clipvalue, self.clipnorm, self.global_clipnorm = map(given.get, clips)
+        self.weight_decay = _arguments.number("weight_decay", weight_decay or 0, "[0, inf)")
+        self.learning_rate = learning_rate
+        self._iterations = state_variable(np.int64(0), "iterations")
+        self._slots: dict[Reference, dict[str, Variable]] = {}
+        self._undecayed: set[Reference] = set()
+        self._undecayed_names: list[str] = []
+        self._wrapper: Any = None  # the LossScaleOptimizer around this one
+
+    def _slot_names(self) -> list[str]:
+        """Name the arrays of state that each variable needs. They start at zero."""
+        raise NotImplementedError
+
+    def _descent(self, g: NDArray, slots: Slots, rate: float) -> NDArray:
+        """Return what to subtract from a variable, and put new arrays in `slots`.
+
+        With no slots, it must be zero wherever `g` is, so that it can be given a few rows.
+        """
+        raise NotImplementedError
+
+    @property
+    def iterations(self) -> int:
+        """How many steps have been applied."""
+        return int(self._iterations)
+
+    @property
+    def learning_rate(self) -> float:
+        """The rate of the next step. It can be set, to a number or a schedule."""
+        rate = self._rate(self.iterations) if callable(self._rate) else self._rate
+        return _arguments.number("learning_rate", rate, "[0, inf)")
+
+    @learning_rate.setter
+    def learning_rate(self, rate: LearningRate) -> None:
+        fixed = not (callable(rate) or isinstance(rate, Variable))
+        self._rate = _arguments.number("learning_rate", rate, "[0, inf)") if fixed else rate
+
+    @property
+    def variables(self) -> list[Variable]:
+        """All state, for `autocast.save`. To `restore` it into a new optimizer, `build` first."""
+        return [self._iterations, *(x for slots in self._slots.values() for x in slots.values())]
+
+    def build(self, variables: Any) -> None:
+        """Make the state for a nest of variables now, and not at their first step."""
+        for variable in variables_in(variables):
+            self._slots_of(variable)
+
+    def exclude_from_weight_decay(
+        self, var_list: Iterable[Variable] = (), var_names: Iterable[str] = ()
+    ) -> None:
+        """Leave out of `weight_decay` these variables, and those whose names match a pattern."""
+        self._undecayed = set(map(key_of, variables_in(list(var_list or ()))))
+        self._undecayed_names = [var_names] if isinstance(var_names, str) else [*(var_names or ())]
+
+    def _new_slots(self, variable: Variable, names: Iterable[str]) -> dict[str, Variable]:
+        zeros = np.zeros(variable.shape, accumulator_of(variable.dtype))
+        return {name: state_variable(zeros, f"{variable.name}.{name}") for name in names}
+
+    def _slots_of(self, variable: Variable) -> dict[str, Variable]:
+        slots = self._slots.setdefault(key_of(variable), {})
+        if missing := [name for name in self._slot_names() if name not in slots]:
+            slots |= self._new_slots(variable, missing)
+        return {name: slots[name] for name in self._slot_names()}
+
+    def _settings(self) -> str:
+        numbers = {
+            k: x for k, x in vars(self).items() if k[0] != "_" and isinstance(x, int | float)
+        }
+        return f"step {self.iterations} at rate {self.learning_rate} with {numbers}"
+
+    def _clipped(self, gradients: list[Gradient]) -> list[Gradient]:
+        if (limit := self.clipvalue) is not None:
+            return [changed(g, lambda x: np.clip(x, -limit, limit)) for g in gradients]
+        if self.clipnorm is not None:
+            return [within_norm([gradient], self.clipnorm)[0] for gradient in gradients]
+        if self.global_clipnorm is not None:
+            return within_norm(gradients, self.global_clipnorm)
+        return gradients
+
+    def _decays(self, variable: Variable) -> bool:
+        return bool(self.weight_decay) and not (
+            key_of(variable) in self._undecayed
+            or any(re.search(pattern, variable.name) for pattern in self._undecayed_names)
+        )
+
+    def _update(self, variable: Variable, gradient: Gradient, rate: float) -> None:
+        slots, decays = self._slots_of(variable), self._decays(variable)
+        if isinstance(gradient, IndexedSlices) and not slots and not decays:
+            variable.scatter_sub(changed(gradient, lambda x: self._descent(x, {}, rate)))
+            return
+        values = {name: slot.read_value() for name, slot in slots.items()}
+        descent = self._descent(np.asarray(gradient), values, rate)
+        if decays:
+            descent = descent + widen(variable.read_value()) * (rate * self.weight_decay)
+        variable.assign_sub(descent)
+        for name, slot in slots.items():
+            slot.assign(values[name])
+
+    def _step(self, pairs: Pairs) -> bool:
+        rate, variables = self.learning_rate, [variable for _, variable in pairs]
+        with np.errstate(all="ignore"):  # an error halfway would leave half a step
+            gradients = self._clipped([gradient for gradient, _ in pairs])
+            for variable, gradient in zip(variables, gradients, strict=True):
+                self._update(variable, gradient, rate)
+        self._iterations.assign_add(1)
+        with setting(AGREED, None):  # a constraint may give each process another result
+            for variable in variables:
+                if variable.constraint is not None:
+                    variable.assign(variable.constraint(widen(variable.numpy())))
+        return True

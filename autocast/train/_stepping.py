@@ -1,0 +1,122 @@
+"""What an optimizer and a LossScaleOptimizer share: the way from a loss to one step."""
+
+import contextlib
+import signal
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from autocast._autodiff.gradients import key_of, tracing, variables_in
+from autocast._variables.hooks import STRATEGY, TRACER, setting
+from autocast._variables.scope import enable_auto_cast_variables
+from autocast._variables.variable import Variable
+from autocast.distribute._kinds import AGREED
+from autocast.distribute._replica import REPLICA
+from autocast.train import _gradients
+from autocast.train._gradients import Pairs
+
+
+def state_variable(value: Any, name: str) -> Variable:
+    """Return a plain variable. A step is taken once in each process, so one copy is enough."""
+    with setting(STRATEGY, None):
+        return Variable(value, name=name, trainable=False)
+
+
+@contextlib.contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Hold back Ctrl-C, so that a step is taken whole."""
+    handler, received = signal.getsignal(signal.SIGINT), []
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield
+        return
+    signal.signal(signal.SIGINT, lambda *_: received.append(True))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if received:
+            signal.raise_signal(signal.SIGINT)
+
+
+class Stepper:
+    """Subclasses give `_step` and `_settings`, and may scale the loss."""
+
+    def _step(self, pairs: Pairs) -> bool:
+        """Take a step, or skip it, with gradients that have been checked and summed."""
+        raise NotImplementedError
+
+    def _settings(self) -> str:
+        """Describe what all processes must agree on, for their copies to stay equal."""
+        raise NotImplementedError
+
+    def _scaled(self, loss: Any) -> Any:
+        return loss
+
+    def _unscaled(self, gradients: Any) -> Any:
+        return gradients
+
+    def _errstate(self) -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext()
+
+    def get_scaled_loss(self, loss: Any) -> Any:
+        """Return `loss`. With this, one training loop suits optimizers with and without a scale."""
+        return loss
+
+    def get_unscaled_gradients(self, grads: Any) -> Any:
+        """Return `grads`."""
+        return grads
+
+    def apply_gradients(self, grads_and_vars: Iterable[tuple[Any, Variable]]) -> bool:
+        """Take one step, and return whether it was applied.
+
+        A gradient is an array, `IndexedSlices`, or None to leave its variable alone. Inside
+        `Strategy.run`, every replica calls this, and the gradients are summed.
+        """
+        replica = REPLICA.get()
+        if replica is None and STRATEGY.get() is not None:
+            raise ValueError(
+                "cannot apply gradients in cross-replica context: call this in a function that "
+                "strategy.run runs"
+            )
+        own = _gradients.checked_pairs(grads_and_vars)
+
+        def step(shares: list[Pairs]) -> bool:
+            pairs, strategy = shares[0], replica.strategy if replica else None
+            with setting(TRACER, None), enable_auto_cast_variables(None), self._errstate():
+                if strategy and strategy.num_replicas_in_sync > 1:
+                    pairs = _gradients.summed(strategy, shares, self._settings())
+                if not (given := [pair for pair in pairs if pair[0] is not None]):
+                    raise ValueError(
+                        f"got no gradient for any of {len(pairs)} variables: compute the loss from "
+                        "them, and build a model before asking for its trainable_variables"
+                    )
+                with setting(AGREED, strategy), uninterrupted():
+                    return self._step(given)
+
+        return step([own]) if replica is None else replica._meet("apply_gradients", own, step)
+
+    def minimize(self, loss_fn: Callable[[], Any], variables: Any) -> bool:
+        """Take one step down the gradient of ``loss_fn()``, and return whether it was applied.
+
+        `variables` is a nest of them, or a function that returns one after `loss_fn` has run.
+        """
+        if not callable(loss_fn):
+            raise TypeError(f"expected a function that returns the loss, got {loss_fn!r:.60}")
+        if callable(variables):
+            return self._minimize(loss_fn, lambda variable: variable.trainable, variables)
+        keys = set(map(key_of, variables_in(variables)))
+        return self._minimize(loss_fn, lambda variable: key_of(variable) in keys, lambda: variables)
+
+    def _minimize(
+        self,
+        loss_fn: Callable[[], Any],
+        watches: Callable[[Variable], bool],
+        variables: Callable[[], Any],
+    ) -> bool:
+        with self._errstate():
+            with tracing(watches) as trace:
+                loss = self._scaled(loss_fn())
+                chosen = variables_in(variables())
+                gradients = trace.gradients(loss, chosen)
+            gradients = self._unscaled(gradients)
+        return self.apply_gradients(zip(gradients, chosen, strict=True))

@@ -1,0 +1,304 @@
+"""Losses, with Keras's formulas. All compute in float32, or in float64 if the predictions are.
+
+A function gives a value for each sample, over the last axis. A class also weighs and reduces them.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from autocast import _arguments
+from autocast._autodiff.traced import value_of
+from autocast._variables.hooks import STRATEGY
+from autocast.layers import activations
+from autocast.layers._notes import mask_of
+from autocast.layers._precision import CASTING_OFF, as_value, widened
+from autocast.train._targets import for_custom, labelled, logits_of, paired, spread, weighted
+
+__all__ = [
+    "BinaryCrossentropy",
+    "CategoricalCrossentropy",
+    "CosineSimilarity",
+    "Hinge",
+    "Huber",
+    "KLDivergence",
+    "Loss",
+    "MeanAbsoluteError",
+    "MeanSquaredError",
+    "SparseCategoricalCrossentropy",
+    "binary_crossentropy",
+    "categorical_crossentropy",
+    "cosine_similarity",
+    "hinge",
+    "huber",
+    "kl_divergence",
+    "mean_absolute_error",
+    "mean_squared_error",
+    "sparse_categorical_crossentropy",
+]
+
+_EPSILON = 1e-7  # probabilities are kept this far from 0 and 1
+
+
+def mean_squared_error(y_true: Any, y_pred: Any) -> Any:
+    y_true, y_pred = paired(y_true, y_pred)
+    return np.mean(np.square(y_pred - y_true), -1)
+
+
+def mean_absolute_error(y_true: Any, y_pred: Any) -> Any:
+    y_true, y_pred = paired(y_true, y_pred)
+    return np.mean(abs(y_pred - y_true), -1)
+
+
+def huber(y_true: Any, y_pred: Any, delta: float = 1.0) -> Any:
+    """Half the squared error up to `delta`, and linear beyond it."""
+    y_true, y_pred = paired(y_true, y_pred)
+    error = abs(y_pred - y_true)
+    near = np.clip(error, None, _arguments.number("delta", delta, "(0, inf)"))
+    return np.mean(near * (error - 0.5 * near), -1)
+
+
+def hinge(y_true: Any, y_pred: Any) -> Any:
+    """Targets are -1 and 1. Zero counts as -1."""
+    y_true, y_pred = paired(y_true, y_pred)
+    return np.mean(np.clip(1 - np.where(y_true == 0, -1, y_true) * y_pred, 0, None), -1)
+
+
+def kl_divergence(y_true: Any, y_pred: Any) -> Any:
+    y_true, y_pred = (np.clip(y, _EPSILON, 1) for y in paired(y_true, y_pred))
+    return np.sum(y_true * np.log(y_true / y_pred), -1)
+
+
+def cosine_similarity(y_true: Any, y_pred: Any, axis: int = -1) -> Any:
+    """Minus the cosine, so that it is least where the two agree."""
+    y_true, y_pred = (
+        y / np.sqrt(np.clip(np.sum(y * y, axis, keepdims=True), 1e-12, None))
+        for y in paired(y_true, y_pred)
+    )
+    return -np.sum(y_true * y_pred, axis)
+
+
+def _probabilities(y_pred: Any, most: float = np.inf) -> Any:
+    values = value_of(y_pred)
+    if (outside := (values < -0.01) | (values > most + 0.01)).any():
+        raise ValueError(
+            f"expected probabilities, got {values[outside][0]:g}: pass from_logits=True, or end "
+            "the model with softmax or sigmoid"
+        )
+    return y_pred
+
+
+def _log_probabilities(y_pred: Any, from_logits: bool, axis: int) -> Any:
+    logits = y_pred if from_logits else None
+    if logits is None and axis in (-1, y_pred.ndim - 1):
+        logits = logits_of(y_pred, activations.softmax)
+    if logits is not None:
+        return activations.log_softmax(logits, axis)
+    y_pred = np.clip(_probabilities(y_pred), _EPSILON, None)
+    return np.log(y_pred / np.sum(y_pred, axis, keepdims=True))
+
+
+def _smoothed(y_true: Any, label_smoothing: float, classes: int) -> Any:
+    share = _arguments.number("label_smoothing", label_smoothing, "[0, 1]")
+    return y_true * (1 - share) + share / classes if share else y_true
+
+
+def categorical_crossentropy(
+    y_true: Any,
+    y_pred: Any,
+    from_logits: bool = False,
+    label_smoothing: float = 0.0,
+    axis: int = -1,
+) -> Any:
+    """Targets are one-hot rows, or any distributions."""
+    y_true, y_pred = paired(y_true, y_pred)
+    y_true = _smoothed(y_true, label_smoothing, y_true.shape[axis])
+    logs = _log_probabilities(y_pred, from_logits, axis)
+    return -np.sum(y_true * np.where((y_true == 0) & np.isinf(logs), 0, logs), axis)
+
+
+def sparse_categorical_crossentropy(
+    y_true: Any,
+    y_pred: Any,
+    from_logits: bool = False,
+    axis: int = -1,
+    ignore_class: int | None = None,
+) -> Any:
+    """Targets are the numbers of classes. A sample of `ignore_class` has no loss."""
+    labels, y_pred = labelled(y_true, y_pred, axis, ignore_class)
+    counts = labels != ignore_class
+    logs = np.moveaxis(_log_probabilities(y_pred, from_logits, axis), axis, -1)
+    return np.where(counts, -np.take_along_axis(logs, (labels * counts)[..., None], -1)[..., 0], 0)
+
+
+def binary_crossentropy(
+    y_true: Any,
+    y_pred: Any,
+    from_logits: bool = False,
+    label_smoothing: float = 0.0,
+    axis: int = -1,
+) -> Any:
+    y_true, y_pred = paired(y_true, y_pred)
+    y_true = _smoothed(y_true, label_smoothing, 2)
+    logits = y_pred if from_logits else logits_of(y_pred, activations.sigmoid)
+    if logits is not None:
+        return np.mean(np.logaddexp(logits, 0) - y_true * logits, axis)
+    p = np.clip(_probabilities(y_pred, 1), _EPSILON, 1 - _EPSILON)
+    return -np.mean(y_true * np.log(p + _EPSILON) + (1 - y_true) * np.log(1 - p + _EPSILON), axis)
+
+
+class Loss:
+    """A subclass writes ``call(y_true, y_pred)``, which gives a value for each sample.
+
+    `reduction` is "sum", "none", or "sum_over_batch_size", the mean over the samples that are not
+    masked. The default, "auto", is that mean too.
+    """
+
+    def __init__(self, reduction: str = "auto", name: str | None = None) -> None:
+        choices = ("auto", "sum_over_batch_size", "sum", "none")
+        self.reduction = _arguments.choice("reduction", reduction or "none", choices)
+        self.name = _arguments.label("name", name or _arguments.snake_case(type(self).__name__))
+
+    def call(self, y_true: Any, y_pred: Any) -> Any:
+        raise NotImplementedError(f"{type(self).__name__} must define call(y_true, y_pred)")
+
+    def _counted(self, y_true: Any) -> Any:
+        """Return which samples count, as far as the targets say, or None for all."""
+        return None
+
+    def _terms(self, y_true: Any, y_pred: Any, weights: Any, rows: int | None) -> tuple[Any, int]:
+        """Return the weighted values, and how many count. A single value stands for all `rows`."""
+        masks, (y_true, y_pred) = [mask_of(y_pred)], for_custom(y_true, y_pred)
+        masks = [mask for mask in (*masks, self._counted(y_true)) if mask is not None]
+        if mask_of(y_pred) is not None and y_true.shape[: masks[0].ndim] == masks[0].shape:
+            blank = np.zeros((), y_true.dtype)  # in place of padding, which may be NaN or no label
+            y_true = np.where(spread(masks[0], y_true.shape), y_true, blank)
+        values = widened(self.call(y_true, y_pred))
+        if rows is not None and values.ndim == 0:
+            values = np.broadcast_to(values, (rows,))
+        counts = np.ones(values.shape, bool)
+        for mask in masks:
+            counts &= spread(mask, values.shape, "a mask") != 0
+        values = weighted(weighted(values, counts if masks else None), weights)
+        return values, int(counts.sum())
+
+    def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Any:
+        if self.reduction not in ("sum", "none") and STRATEGY.get() is not None:
+            raise ValueError(
+                f"cannot use reduction={self.reduction!r} under a strategy, where a replica sees "
+                "only its share: use reduction 'sum' or 'none' (SUM or NONE), and divide the sum "
+                "by the size of the whole batch"
+            )
+        y_pred = y_pred if isinstance(y_pred, list | tuple) else as_value(y_pred)
+        with CASTING_OFF:
+            values, count = self._terms(y_true, y_pred, sample_weight, None)
+        if self.reduction == "none":
+            return values
+        return np.sum(values) if self.reduction == "sum" else np.sum(values) / max(count, 1)
+
+
+class _OfFunction(Loss):
+    _function: Callable[..., Any]
+
+    def __init__(self, reduction: str = "auto", name: str | None = None) -> None:
+        super().__init__(reduction, name)
+        self._options: dict[str, Any] = {}
+
+    def call(self, y_true: Any, y_pred: Any) -> Any:
+        return self._function(y_true, y_pred, **self._options)
+
+
+class MeanSquaredError(_OfFunction):
+    _function = staticmethod(mean_squared_error)
+
+
+class MeanAbsoluteError(_OfFunction):
+    _function = staticmethod(mean_absolute_error)
+
+
+class Hinge(_OfFunction):
+    _function = staticmethod(hinge)
+
+
+class KLDivergence(_OfFunction):
+    _function = staticmethod(kl_divergence)
+
+
+class Huber(_OfFunction):
+    _function = staticmethod(huber)
+
+    def __init__(self, delta: float = 1.0, reduction: str = "auto", name: str | None = None):
+        super().__init__(reduction, name)
+        self._options = {"delta": delta}
+
+
+class CosineSimilarity(_OfFunction):
+    _function = staticmethod(cosine_similarity)
+
+    def __init__(self, axis: int = -1, reduction: str = "auto", name: str | None = None) -> None:
+        super().__init__(reduction, name)
+        self._options = {"axis": axis}
+
+
+class _Crossentropy(_OfFunction):
+    def __init__(
+        self,
+        from_logits: bool = False,
+        label_smoothing: float = 0.0,
+        axis: int = -1,
+        reduction: str = "auto",
+        name: str | None = None,
+    ) -> None:
+        super().__init__(reduction, name)
+        self._options = {
+            "from_logits": from_logits,
+            "label_smoothing": label_smoothing,
+            "axis": axis,
+        }
+
+
+class BinaryCrossentropy(_Crossentropy):
+    _function = staticmethod(binary_crossentropy)
+
+
+class CategoricalCrossentropy(_Crossentropy):
+    _function = staticmethod(categorical_crossentropy)
+
+
+class SparseCategoricalCrossentropy(_OfFunction):
+    _function = staticmethod(sparse_categorical_crossentropy)
+
+    def __init__(
+        self,
+        from_logits: bool = False,
+        ignore_class: int | None = None,
+        reduction: str = "auto",
+        name: str | None = None,
+    ) -> None:
+        super().__init__(reduction, name)
+        self._options = {"from_logits": from_logits, "ignore_class": ignore_class}
+
+    def _counted(self, y_true: Any) -> Any:
+        ignored = self._options["ignore_class"]
+        return None if ignored is None else y_true != ignored
+
+
+_BY_NAME: dict[str, Callable[..., Any]] = {
+    name: globals()[name] for name in __all__ if name.islower()
+} | {
+    "mse": mean_squared_error,
+    "mae": mean_absolute_error,
+    "kld": kl_divergence,
+    "bce": binary_crossentropy,
+    "huber_loss": huber,
+}
+
+
+def _get(identifier: Any) -> Loss:
+    found = _arguments.function("loss", identifier, _BY_NAME)
+    if isinstance(found, Loss):
+        return found
+    loss = _OfFunction(name=getattr(found, "__name__", "loss"))
+    loss._function = found
+    return loss

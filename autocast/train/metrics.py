@@ -1,0 +1,306 @@
+"""Metrics, which add up over batches and over replicas. Totals are float64, results float32."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from autocast import _arguments
+from autocast._autodiff.traced import values_of
+from autocast._numerics.formats import FLOAT64, NDArray
+from autocast._variables.hooks import STRATEGY, TRACER, setting
+from autocast._variables.variable import Variable
+from autocast.layers import activations, initializers
+from autocast.layers._precision import CASTING_OFF, in_dtype
+from autocast.train import losses
+from autocast.train._targets import for_custom, labelled, paired, spread, weighted
+
+__all__ = [
+    "AUC",
+    "Accuracy",
+    "BinaryAccuracy",
+    "CategoricalAccuracy",
+    "Mean",
+    "MeanAbsoluteError",
+    "MeanMetricWrapper",
+    "MeanSquaredError",
+    "Metric",
+    "Precision",
+    "Recall",
+    "RootMeanSquaredError",
+    "SparseCategoricalAccuracy",
+    "SparseTopKCategoricalAccuracy",
+    "Sum",
+    "TopKCategoricalAccuracy",
+]
+
+
+def _ratio(top: Any, bottom: Any) -> Any:
+    return top / np.where(bottom == 0, np.inf, bottom)
+
+
+class Metric:
+    """A subclass makes its state with `add_weight`, and writes `update_state` and `result`.
+
+    Make it in the scope of the strategy that it is to be used under.
+    """
+
+    def __init__(self, name: str | None = None) -> None:
+        self.name = _arguments.label("name", name or _arguments.snake_case(type(self).__name__))
+        self._strategy = STRATEGY.get()
+        self._state: list[tuple[Variable, NDArray]] = []
+
+    def add_weight(
+        self, name: str, shape: Sequence[int] = (), initializer: Any = "zeros", dtype: Any = None
+    ) -> Variable:
+        """Make a variable that each replica adds to, and that reads as their sum."""
+        dtype = FLOAT64 if dtype is None else dtype
+        first = initializers._get(initializer)(shape, dtype)
+        variable = Variable(
+            np.zeros_like(first),
+            name=f"{self.name}.{name}",
+            synchronization="on_read",
+            aggregation="sum",
+        )
+        self._state.append((variable.assign(first), first))
+        return variable
+
+    @property
+    def variables(self) -> list[Variable]:
+        return [variable for variable, _ in self._state]
+
+    def update_state(self, *args: Any, **kwargs: Any) -> None:
+        raise NotImplementedError(f"{type(self).__name__} must define update_state")
+
+    def result(self) -> Any:
+        raise NotImplementedError(f"{type(self).__name__} must define result")
+
+    def reset_state(self) -> None:
+        for variable, first in self._state:
+            variable.assign(first)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Update, and return the result so far."""
+        self.update_state(*args, **kwargs)
+        return self.result()
+
+
+class Mean(Metric):
+    """The weighted mean of the values given, or 0 before there are any."""
+
+    def __init__(self, name: str | None = None) -> None:
+        super().__init__(name)
+        self._totals = self.add_weight("totals", (2,))  # of the values, and of their weights
+
+    def update_state(self, values: Any, sample_weight: Any = None) -> None:
+        with setting(TRACER, None):
+            values, weights = in_dtype(values_of(values), FLOAT64), values_of(sample_weight)
+            terms = (weighted(x, weights).sum() for x in (values, np.ones(values.shape)))
+            self._totals.assign_add([*terms])
+
+    def result(self) -> np.float32:
+        return np.float32(_ratio(*self._totals.numpy()))
+
+
+class Sum(Mean):
+    def result(self) -> np.float32:
+        return np.float32(self._totals.numpy()[0])
+
+
+class MeanMetricWrapper(Mean):
+    """The mean of ``fn(y_true, y_pred, **options)``, which gives a value for each sample."""
+
+    def __init__(self, fn: Callable[..., Any], name: str | None = None, **options: Any) -> None:
+        super().__init__(name or getattr(fn, "__name__", None))
+        self._function, self._options = fn, options
+
+    def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:  # type: ignore[override]
+        with setting(TRACER, None), CASTING_OFF:
+            y_true, y_pred = for_custom(y_true, y_pred)
+            values = self._function(values_of(y_true), values_of(y_pred), **self._options)
+        if np.ndim(values) == 0:  # a mean over the batch counts once for each row
+            values = np.broadcast_to(values, y_pred.shape[:1])
+        super().update_state(values, sample_weight)
+
+
+def _equal(y_true: Any, y_pred: Any) -> Any:
+    return np.equal(*paired(y_true, y_pred))
+
+
+def _binary_hits(y_true: Any, y_pred: Any, threshold: float = 0.5) -> Any:
+    y_true, y_pred = paired(y_true, y_pred)
+    return np.mean((y_true == (y_pred > threshold)) & ~np.isnan(y_pred), -1)
+
+
+def _sparse_hits(y_true: Any, y_pred: Any, k: int | None = None) -> Any:
+    """A label that is no class, such as one that a loss ignores, is a miss."""
+    negative = np.min(y_true, initial=0)
+    labels, y_pred = labelled(y_true, y_pred, ignored=negative if negative < 0 else None)
+    sound = (labels >= 0) & ~np.isnan(y_pred).any(-1)
+    if k is None:
+        return sound & (y_pred.argmax(-1) == labels)
+    own = np.take_along_axis(y_pred, np.maximum(labels, 0)[..., None], -1)
+    return sound & ((y_pred > own).sum(-1) < k)
+
+
+def _categorical_hits(y_true: Any, y_pred: Any, k: int | None = None) -> Any:
+    y_true, y_pred = paired(y_true, y_pred)
+    return _sparse_hits(y_true.argmax(-1), y_pred, k)
+
+
+def _any_hits(y_true: Any, y_pred: Any, threshold: float) -> Any:
+    """What "accuracy" means to `compile`, which depends on the shapes."""
+    if y_pred.shape[-1] == 1:
+        return _binary_hits(y_true, y_pred, threshold)
+    return (_categorical_hits if y_true.shape == y_pred.shape else _sparse_hits)(y_true, y_pred)
+
+
+class _Preset(MeanMetricWrapper):
+    _preset: Callable[..., Any]
+
+    def __init__(self, name: str | None = None) -> None:
+        super().__init__(type(self)._preset, name or _arguments.snake_case(type(self).__name__))
+
+
+class Accuracy(_Preset):
+    """How often predictions equal their targets."""
+
+    _preset = _equal
+
+
+class CategoricalAccuracy(_Preset):
+    _preset = _categorical_hits
+
+
+class SparseCategoricalAccuracy(_Preset):
+    _preset = _sparse_hits
+
+
+class MeanAbsoluteError(_Preset):
+    _preset = losses.mean_absolute_error
+
+
+class MeanSquaredError(_Preset):
+    _preset = losses.mean_squared_error
+
+
+class RootMeanSquaredError(MeanSquaredError):
+    def result(self) -> np.float32:
+        return np.float32(np.sqrt(super().result()))
+
+
+class BinaryAccuracy(_Preset):
+    _preset = _binary_hits
+
+    def __init__(self, name: str | None = None, *, threshold: float = 0.5) -> None:
+        super().__init__(name)
+        self._options = {"threshold": _arguments.number("threshold", threshold)}
+
+
+class TopKCategoricalAccuracy(_Preset):
+    _preset = _categorical_hits
+
+    def __init__(self, k: int = 5, name: str | None = None) -> None:
+        super().__init__(name)
+        self._options = {"k": _arguments.integer("k", k)}
+
+
+class SparseTopKCategoricalAccuracy(TopKCategoricalAccuracy):
+    _preset = _sparse_hits
+
+
+class _Confusion(Metric):
+    """Weighs the negative and the positive samples by how many thresholds their score exceeds."""
+
+    def __init__(self, thresholds: NDArray, name: str | None) -> None:
+        super().__init__(name)
+        self._thresholds = thresholds
+        self._bins = self.add_weight("bins", (2, len(thresholds) + 1))
+
+    def _scores(self, y_pred: NDArray) -> NDArray:
+        return y_pred
+
+    def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
+        with setting(TRACER, None), CASTING_OFF:
+            y_true, y_pred = paired(*values_of([y_true, y_pred]))
+        weights = spread(1.0 if sample_weight is None else sample_weight, y_true.shape)
+        scores = self._scores(y_pred)
+        places = np.searchsorted(self._thresholds.astype(scores.dtype), scores)
+        places = places * ~np.isnan(scores) + (y_true != 0) * self._bins.shape[1]
+        totals = np.bincount(places.ravel(), in_dtype(weights, FLOAT64).ravel(), self._bins.size)
+        self._bins.assign_add(totals.reshape(self._bins.shape))
+
+    def _above(self) -> NDArray:
+        """Return the weight of negatives and of positives: in all, and above each threshold."""
+        return np.cumsum(self._bins.numpy()[:, ::-1], 1)[:, ::-1]
+
+
+class Precision(_Confusion):
+    """The share of the scores above `thresholds`, a single number, whose targets are true."""
+
+    def __init__(self, thresholds: float = 0.5, *, name: str | None = None) -> None:
+        super().__init__(np.array([_arguments.number("thresholds", thresholds)]), name)
+
+    def result(self) -> np.float32:
+        (_, false), (_, true) = self._above()
+        return np.float32(_ratio(true, true + false))
+
+
+class Recall(Precision):
+    """The share of the true targets whose scores are above `thresholds`."""
+
+    def result(self) -> np.float32:
+        positives, found = self._above()[1]
+        return np.float32(_ratio(found, positives))
+
+
+class AUC(_Confusion):
+    """The area under the ROC curve, by trapezoids between evenly spaced thresholds."""
+
+    def __init__(
+        self, num_thresholds: int = 200, *, from_logits: bool = False, name: str | None = None
+    ) -> None:
+        count = _arguments.integer("num_thresholds", num_thresholds, 2)
+        super().__init__(np.linspace(0, 1, count)[1:-1], name)
+        self._from_logits = from_logits
+
+    def _scores(self, y_pred: NDArray) -> NDArray:
+        if self._from_logits:
+            return activations.sigmoid(y_pred)  # type: ignore[no-any-return]
+        return losses._probabilities(y_pred, 1)  # type: ignore[no-any-return]
+
+    def result(self) -> np.float32:
+        false, true = (np.append(_ratio(row, row[0]), 0) for row in self._above())
+        return np.float32(np.sum(-np.diff(false) * (true[:-1] + true[1:]) / 2))
+
+
+_BY_NAME: dict[str, Callable[..., Any]] = losses._BY_NAME | {
+    _arguments.snake_case(name): globals()[name]
+    for name in __all__
+    if name not in ("Metric", "Mean", "Sum", "MeanMetricWrapper")
+}
+
+
+def _cosine(y_true: Any, y_pred: Any) -> Any:
+    return -losses.cosine_similarity(y_true, y_pred)
+
+
+_BY_NAME["cosine_similarity"] = _cosine  # as a metric, more is better
+
+
+def _get(identifier: Any, loss: losses.Loss | None) -> Metric:
+    """Return the metric that `compile` means, beside an output's `loss`."""
+    name = identifier if isinstance(identifier, str) else None
+    from_logits = getattr(loss, "_options", {}).get("from_logits", False)
+    if name in ("accuracy", "acc"):
+        function = getattr(loss, "_function", None)
+        hits = _binary_hits if function is losses.binary_crossentropy else _any_hits
+        return MeanMetricWrapper(hits, name, threshold=0.0 if from_logits else 0.5)
+    found = _arguments.function("metric", identifier, _BY_NAME)
+    if isinstance(found, Metric):
+        if name and name.islower():
+            found.name = name
+        return found
+    if isinstance(found, losses.Loss):
+        return MeanMetricWrapper(found.call, found.name)
+    return MeanMetricWrapper(found, name)

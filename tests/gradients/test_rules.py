@@ -1,0 +1,467 @@
+"""Every derivative rule, against finite differences in float64."""
+
+import functools
+import operator
+
+import numpy as np
+import pytest
+import scipy.special
+from finite_differences import check_gradients, traced_gradients
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as hnp
+from support import BF16, F16, F32, assert_rounded, astype, seeds
+
+import autocast
+from autocast._autodiff import elementwise, traced
+
+FEW = settings(max_examples=max(12, settings().max_examples // 5))
+sliding_window_view = np.lib.stride_tricks.sliding_window_view
+
+
+class Draws:
+    """What a case is made of. A case returns a function and the shapes of its operands."""
+
+    def __init__(self, data):
+        self.draw = data.draw
+        self.rng = np.random.default_rng(self.draw(seeds))
+
+    def of(self, *choices):
+        return choices[self.draw(st.integers(0, len(choices) - 1))]
+
+    def shape(self, least=1, most=3, side=1):
+        return self.draw(hnp.array_shapes(min_dims=least, max_dims=most, min_side=side, max_side=4))
+
+    def broadcasting(self, count, signature=None):
+        choice = {"signature": signature} if signature else {"num_shapes": count}
+        shapes = hnp.mutually_broadcastable_shapes(**choice, max_dims=2, max_side=3)
+        return self.draw(shapes).input_shapes
+
+    def axis(self, shape):
+        return self.draw(st.integers(-len(shape), len(shape) - 1))
+
+    def axes(self, shape):
+        return self.draw(st.none() | hnp.valid_tuple_axes(len(shape))) if shape else None
+
+    def mask(self, shape):
+        return self.rng.random(shape) < 0.6
+
+    def key(self, shape):
+        rows = self.rng.integers(-shape[0], shape[0], (2, 3))
+        return self.of(
+            self.draw(hnp.basic_indices(shape, allow_newaxis=True)),
+            self.draw(hnp.integer_array_indices(shape)),
+            self.mask(shape),
+            self.mask(shape[0]).tolist(),
+            rows,
+            rows[0].tolist(),
+            (..., [0, 0, -1]),
+            [],
+        )
+
+
+def bound(function, *args, **kwargs):
+    return lambda x: function(x, *args, **kwargs)
+
+
+def reduction(function, side=1, **options):
+    def case(d):
+        shape = d.shape(0 if side == 1 else 1, side=side)
+        axis = d.axes(shape) if side == 1 else d.of(None, d.axis(shape))
+        return bound(function, axis=axis, keepdims=d.of(False, True), **options), shape
+
+    return case
+
+
+def masked(function, **options):
+    def case(d):
+        shape = (2, *d.shape(1, 2))
+        where = d.mask(shape)
+        where[0] = True
+        return bound(function, 0, where=where, **options), shape
+
+    return case
+
+
+def along(function, *args, flat=True, side=1):
+    def case(d):
+        shape = d.shape(side=side)
+        return bound(function, *args, axis=d.of(d.axis(shape), None if flat else 0)), shape
+
+    return case
+
+
+def on(shape, function, *args, **kwargs):
+    return lambda d: (bound(function, *args, **kwargs), shape)
+
+
+def product(function, signature):
+    return lambda d: (function, *d.broadcasting(2, signature))
+
+
+def indexing(d):
+    shape = d.shape()
+    return operator.itemgetter(d.key(shape)), shape
+
+
+def setting(d):
+    shape = d.shape()
+    key = d.key(shape)
+
+    def function(x, y):
+        x = x.copy()
+        x[key] = y
+        return x
+
+    return function, shape, d.of(np.zeros(shape)[key].shape, ())
+
+
+def adding_at(d):
+    shape = d.shape()
+    key = d.key(shape)
+
+    def function(x, y):
+        x = x.copy()
+        np.add.at(x, key, y)
+        return x
+
+    return function, shape, d.of(np.zeros(shape)[key].shape, ())
+
+
+def joining(function):
+    def case(d):
+        shape = d.shape()
+        axis = d.of(d.axis(shape), None if function is np.concatenate else 0)
+        return lambda x, y: function([x, np.ones(shape), y, x], axis), shape, shape
+
+    return case
+
+
+def transposing(d):
+    shape = d.shape(0, 4)
+    axes = [axis - d.of(0, len(shape)) for axis in d.rng.permutation(len(shape))]
+    return d.of(bound(np.transpose, axes), np.transpose, lambda x: x.transpose(*axes)), shape
+
+
+def padding(d):
+    shape = d.shape()
+    width = d.of(1, (0, 2), d.rng.integers(0, 5, (len(shape), 2)).tolist())
+    return bound(np.pad, width, d.of("constant", "edge", "reflect", "symmetric", "wrap")), shape
+
+
+def einsum(d):
+    sizes = dict(zip("ijkL", d.rng.integers(1, 4, 4).tolist(), strict=True))
+    terms = d.draw(st.lists(st.text("ijkL", max_size=3), min_size=1, max_size=3))
+    dots, shapes = d.of("", "..."), []
+    for term, batch in zip(terms, d.broadcasting(len(terms)), strict=True):
+        lengths = {x: d.of(n, n, 1) for x, n in sizes.items()}
+        shapes.append((*(batch if dots else ()), *map(lengths.get, term)))
+    letters = d.rng.permutation(sorted(set("".join(terms)))).tolist()
+    output = d.of("", "->" + "".join(letters[: d.of(0, 1, 2, 4)]) + dots)
+    return functools.partial(np.einsum, ",".join(dots + x for x in terms) + output), *shapes
+
+
+def norm(d):
+    shape = d.shape(2)
+    axis, order = d.of(
+        (d.axis(shape), d.of(None, 1, 2, 3, np.inf, -np.inf, 0)),
+        (d.of((0, -1), (-1, 0)), d.of("fro", 1, -1, np.inf)),
+        (None, None),
+    )
+    return bound(np.linalg.norm, order, axis, keepdims=d.of(False, True)), shape
+
+
+def regular(a):
+    return a / 8 + np.eye(3)
+
+
+def masked_division(x, y):
+    return np.divide(x, y, out=np.zeros_like(x) + 2 * x, where=y > 0)
+
+
+CASES = {
+    **{
+        name: reduction(operator.attrgetter(name)(np))
+        for name in """sum mean prod max amax min amin ptp nansum nanmean average add.reduce
+        multiply.reduce maximum.reduce minimum.reduce logaddexp.reduce""".split()
+    },
+    "var": reduction(np.var),
+    "std": reduction(np.std, 2),
+    "var, ddof": reduction(np.var, 2, ddof=1),
+    "std, correction": reduction(np.std, 2, correction=1),
+    **{f"{f.__name__}, where": masked(f) for f in (np.sum, np.mean, np.prod, np.var)},
+    "max, where": masked(np.max, initial=0.3),
+    "prod, initial": reduction(np.prod, initial=2),
+    "prod with zeros": on((4, 3), lambda x: np.prod(x - x[0], 1)),
+    "reduce, first axis": on((2, 3), np.add.reduce),
+    "cumsum": along(np.cumsum),
+    "cumprod": along(np.cumprod),
+    "add.accumulate": along(np.add.accumulate, flat=False),
+    "multiply.accumulate": on((3, 2), np.multiply.accumulate),
+    "diff": along(np.diff, 2, flat=False, side=2),
+    "sort": along(np.sort),
+    "average, weights": lambda d: (lambda x, w: np.average(x, -2, w * w), (2, 3, 4), (3,)),
+    "norm": norm,
+    "vector_norm": reduction(np.linalg.vector_norm, ord=3),
+    "matrix_norm": on((2, 3, 2), np.linalg.matrix_norm),
+    "trace": on((3, 2, 4), np.trace, 1, -1, 0),
+    # Elementwise functions
+    "where": lambda d: (lambda c, x, y: np.where(c > 0, x, y), *d.broadcasting(3)),
+    "where, of floats": lambda d: (np.where, *d.broadcasting(3)),
+    "clip": lambda d: (np.clip, *d.broadcasting(3)),
+    "clip, one side": on((4, 3), lambda x: x.clip(max=0.2) * np.clip(x, -0.4, None)),
+    "out and where": lambda d: (masked_division, (3, 4), (4,)),
+    "steps": on((5,), lambda x: x * (np.round(x, 1) + np.around(x) + np.fix(x))),
+    "nan_to_num": on((3,), lambda x: np.nan_to_num(x + np.array([0, np.nan, 0]), nan=1)),
+    "copies": on((3,), lambda x: np.real(np.copy(x.astype("f8"))) + np.astype(x, "f8")),
+    "cast": on((3,), autocast.cast, "float64"),
+    "ldexp": on((3,), np.ldexp, [1, -2, 0]),
+    "powers of any sign": on((5,), lambda x: x**2 + x**3 + x**0 + x**-1),
+    "like": on((3,), lambda x: np.full_like(x, x[0]) * np.ones_like(x) + np.full_like(x, 2)),
+    "empty_like": on((3,), lambda x: np.positive(x, out=np.empty_like(x))),
+    # Products
+    "matmul": product(operator.matmul, np.matmul.signature),
+    "linalg.matmul": product(np.linalg.matmul, "(m,n),(n,k)->(m,k)"),
+    "vecdot": product(np.vecdot, "(n),(n)->()"),
+    "vecdot, axis": lambda d: (functools.partial(np.linalg.vecdot, axis=0), (3, 2), (3, 4, 1)),
+    **{
+        name: product(getattr(np, name), getattr(np, name).signature.replace(" ", ""))
+        for name in ("matvec", "vecmat")
+        if hasattr(np, name)  # since NumPy 2.2
+    },
+    "dot": lambda d: (np.dot, d.of((), (3,), (2, 3), (2, 1, 3)), d.of((), (3,), (3, 2), (4, 3, 2))),
+    "inner": lambda d: (np.inner, d.of((), (3,), (2, 3)), d.of((), (3,), (4, 2, 3))),
+    "outer": lambda d: (np.outer, d.shape(0), d.shape(0)),
+    "vdot": lambda d: (np.vdot, (2, 3), (3, 2)),
+    "tensordot": lambda d: (
+        functools.partial(np.tensordot, axes=d.of(0, 2, (1, 0), ([-1, 0], [1, -1]))),
+        (2, 3, 4),
+        (3, 4, 2),
+    ),
+    "linalg.tensordot": lambda d: (np.linalg.tensordot, (2, 3, 4), (3, 4)),
+    "einsum": einsum,
+    "einsum, lists": lambda d: (
+        lambda x, y: np.einsum(x, [..., 30, 1], y, [1, 0]),
+        (2, 2, 3),
+        (3, 4),
+    ),
+    "multi_dot": lambda d: (lambda *xs: np.linalg.multi_dot(xs), (2,), (2, 3), (3, 4)),
+    "inv": on((2, 3, 3), lambda x: np.linalg.inv(regular(x))),
+    "solve": lambda d: (
+        lambda a, b: np.linalg.solve(regular(a), b),
+        d.of((3, 3), (2, 3, 3)),
+        d.of((3,), (3, 2), (2, 3, 1)),
+    ),
+    # Moves
+    "index": indexing,
+    "setitem": setting,
+    "add.at": adding_at,
+    "take": along(np.take, [[0, -1], [0, 0]]),
+    "take, wrapped": on((2, 3), np.take, [7, -9, 1], -1, mode="wrap"),
+    "take_along_axis": on((2, 3), np.take_along_axis, np.array([[0, 0], [2, 1]]), -1),
+    "concatenate": joining(np.concatenate),
+    "stack": joining(np.stack),
+    "joining rows": on((2, 3, 4), lambda x: (np.concatenate(x, -1), np.stack(x, -1))),
+    **{
+        f.__name__: lambda d, f=f: (lambda x, y: f([x, y, x]), *[d.shape(1, 2)] * 2)
+        for f in (np.hstack, np.vstack, np.dstack, np.column_stack)
+    },
+    "block": lambda d: (lambda x, y: np.block([[x, y], [y, np.eye(2)]]), (2, 2), (2, 2)),
+    "append": lambda d: (np.append, d.shape(0), d.shape(0)),
+    "insert": lambda d: (lambda x, y: np.insert(x, [0, 2], y, -1), (2, 3), (2, 1)),
+    "delete": along(np.delete, 0),
+    "split": on((2, 6), np.split, 3, -1),
+    "array_split": along(np.array_split, 3, flat=False),
+    **{f.__name__: on((2, 2, 4), f, 2) for f in (np.hsplit, np.vsplit, np.dsplit)},
+    "unstack": on((2, 3), getattr(np, "unstack", tuple)),  # since NumPy 2.1
+    "iteration": on((3, 2), list),
+    "reshape": lambda d: (bound(np.reshape, (-1, 2), order=d.of("C", "F")), (2, *d.shape(0))),
+    "ravel": lambda d: (lambda x: (x.T.ravel(), x.flatten("F")), d.shape(0)),
+    "squeeze": on((1, 3, 1), np.squeeze, -1),
+    "expand_dims": on((2, 3), np.expand_dims, (0, -1)),
+    "transpose": transposing,
+    "swapaxes": on((2, 3, 4), np.swapaxes, -1, 0),
+    "moveaxis": on((2, 3, 4), np.moveaxis, (0, -1), (-1, 1)),
+    "rollaxis": on((2, 3, 4), np.rollaxis, -1),
+    "mT": on((2, 3, 4), lambda x: (x.mT, np.linalg.matrix_transpose(x))),
+    "broadcast_to": on((3, 1), np.broadcast_to, (2, 3, 4)),
+    "broadcast_arrays": lambda d: (lambda *xs: tuple(np.broadcast_arrays(*xs)), *d.broadcasting(2)),
+    **{
+        f.__name__: lambda d, f=f: (f, d.shape(0))
+        for f in (np.atleast_1d, np.atleast_2d, np.atleast_3d)
+    },
+    "repeat": along(np.repeat, 2),
+    "repeat, counts": on((2, 3), np.repeat, [2, 0, 1], -1),
+    "tile": lambda d: (bound(np.tile, d.of(2, (2, 1), (1, 2, 3))), d.shape(0)),
+    "roll": along(np.roll, -2),
+    "flip": along(np.flip),
+    "pad": padding,
+    "pad with a constant": on((2, 3), np.pad, [(1, 0), (0, 2)], constant_values=5),
+    **{
+        f.__name__: on((3, 4), f)
+        for f in (np.rot90, np.fliplr, np.flipud, np.tril, np.triu, np.diagflat)
+    },
+    "diag": lambda d: (bound(np.diag, d.of(-1, 0, 1)), d.shape(1, 2)),
+    "diagonal": on((2, 3, 4), lambda x: (x.diagonal(1, -2, -1), np.linalg.diagonal(x))),
+    "resize": on((2, 3), np.resize, (4, 4)),
+    "windows": on((2, 5), sliding_window_view, 3, -1),
+}
+
+# Operands lie between -2 and 2, and these are taken to where the function is smooth and real.
+DOMAINS = {
+    "log log2 log10 log1p sqrt power float_power": lambda x: abs(x) + 0.25,
+    "arcsin arccos arctanh tan": lambda x: x / 2.5,
+    "arccosh": lambda x: abs(x) + 1.25,
+    "logit": lambda x: x / 5 + 0.5,
+}
+DOMAINS = {name: domain for names, domain in DOMAINS.items() for name in names.split()}
+UFUNCS = [name for names in elementwise.DERIVATIVES for name in names.split() if name != "ldexp"]
+
+
+def ufunc_named(name):
+    return getattr(np, name, None) or getattr(scipy.special, name)
+
+
+def operands(rng, shapes):
+    return [np.asarray(rng.uniform(0.1, 2, x) * rng.choice([-1, 1], x)) for x in shapes]
+
+
+def ufunc_case(name, d):
+    ufunc = ufunc_named(name)
+    arrays = operands(d.rng, d.broadcasting(ufunc.nin))
+    return ufunc, [np.asarray(DOMAINS.get(name, np.positive)(x)) for x in arrays]
+
+
+def other_case(name, d):
+    function, *shapes = CASES[name](d)
+    return function, operands(d.rng, shapes)
+
+
+@pytest.mark.parametrize("name", UFUNCS)
+@FEW
+@given(data=st.data())
+def test_ufunc(name, data):
+    ufunc, arrays = ufunc_case(name, Draws(data))
+    check_gradients(ufunc, *arrays)
+    if ufunc.nin == 2:
+        check_gradients(ufunc.outer, *arrays)
+        check_gradients(bound(ufunc, 0.75), arrays[0])
+
+
+@pytest.mark.parametrize("name", CASES)
+@FEW
+@given(data=st.data())
+def test_function(name, data):
+    function, arrays = other_case(name, Draws(data))
+    check_gradients(function, *arrays)
+
+
+@pytest.mark.parametrize("name", ["einsum", "matmul", "index", "setitem", "dot", "pad", "norm"])
+@settings(max_examples=4 * settings().max_examples)
+@given(data=st.data())
+def test_a_function_with_many_forms(name, data):
+    function, arrays = other_case(name, Draws(data))
+    check_gradients(function, *arrays)
+
+
+def test_every_rule_has_a_case(monkeypatch):
+    used = set()
+
+    class Noting(dict):
+        def get(self, key):
+            used.add(key)
+            return super().get(key)
+
+    @settings(max_examples=4)
+    @given(st.data())
+    def run(name, data):
+        traced_gradients(*other_case(name, Draws(data)))
+
+    monkeypatch.setattr(traced, "HANDLERS", Noting(traced.HANDLERS))
+    for name in CASES:
+        run(name)
+    missing = set(traced.HANDLERS) - used - {*UFUNCS, "out", "matvec", "vecmat"}
+    assert [key for key in missing if not str(key).endswith(".outer")] == []
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        lambda g, x: g * np.cos(x) * 1.0001,
+        lambda g, x: -g * np.cos(x),
+        lambda g, x: g.T * np.cos(x),
+        lambda g, x: None,
+    ],
+)
+def test_the_checker_rejects_a_wrong_rule(wrong):
+    def sine(rule):
+        return autocast.custom_gradient(lambda x: (np.sin(x), lambda g: rule(g, x)))
+
+    (x,) = operands(np.random.default_rng(0), [(3, 3)])
+    check_gradients(sine(lambda g, x: g * np.cos(x)), x)
+    with pytest.raises(AssertionError, match="operand 0"):
+        check_gradients(sine(wrong), x)
+
+
+# Rule 16, for the cases that are a single operation
+
+SINGLE = """
+    sum mean prod max var std cumsum cumprod norm where clip matmul vecdot dot tensordot einsum
+    outer index concatenate broadcast_to repeat tile pad windows trace nanmean logaddexp.reduce
+""".split()
+
+
+@pytest.mark.parametrize("name", [x for x in UFUNCS if x != "float_power"] + SINGLE)
+@FEW
+@given(data=st.data(), dtype=st.sampled_from([F16, BF16]))
+def test_a_narrow_gradient_is_rounded_once(name, data, dtype):
+    function, arrays = (ufunc_case if name in UFUNCS else other_case)(name, Draws(data))
+    if name == "concatenate":
+        function = lambda x, y: np.concatenate([x, y])  # noqa: E731
+    arrays = [astype(array, dtype) for array in arrays]
+    exact = traced_gradients(function, [astype(array, np.float64) for array in arrays])[1]
+    for gradient, expected in zip(traced_gradients(function, arrays)[1], exact, strict=True):
+        slack = 2e-6 * (1 + np.max(abs(expected), initial=0))
+        assert_rounded(astype(gradient, dtype).view(autocast.Array), expected, dtype, slack)
+
+
+@pytest.mark.parametrize("name", ["max", "mean", "clip", "norm", "repeat", "einsum"])
+@FEW
+@given(data=st.data())
+def test_float32_gradients_stay_float32(name, data):
+    function, arrays = other_case(name, Draws(data))
+    arrays = [array.astype(F32) for array in arrays]
+    exact = traced_gradients(function, [array.astype(np.float64) for array in arrays])[1]
+    for gradient, expected in zip(traced_gradients(function, arrays)[1], exact, strict=True):
+        np.testing.assert_allclose(gradient, expected, rtol=1e-5, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("function", "x", "expected"),
+    [
+        (np.prod, [2, 0, 3], [0, 6, 0]),
+        (np.prod, [0, 0, 3], [0, 0, 0]),
+        (np.cumprod, [2, 0, 3], [1, 8, 0]),
+        (np.max, [1, 3, 3], [0, 0.5, 0.5]),
+        (lambda x: np.maximum(x, 0), [-1, 0, 1], [0, 0.5, 1]),
+        (lambda x: np.clip(x, 0, 1), [-1, 0, 1, 2], [0, 1, 1, 0]),
+        (lambda x: np.sqrt(np.maximum(x, 0)), [-1, 4], [0, 0.25]),
+        (np.abs, [0], [0]),
+        (np.linalg.norm, [0, 0], [0, 0]),
+        (np.linalg.norm, [3e150, 4e150], [0.6, 0.8]),
+        (np.std, [2, 2], [0, 0]),
+        (lambda x: x**0 + x**1 + x**2, [0], [1]),
+        (lambda x: 0.0**x, [2], [0]),
+        (lambda x: np.hypot(x, 0), [0], [0]),
+        (lambda x: np.logaddexp(x, -np.inf), [1], [1]),
+        (np.tanh, [-1000, 20], [0, 4 * np.exp(-40)]),
+        (scipy.special.expit, [-1000, 1000], [0, 0]),
+        (lambda x: np.fmax(x, np.nan), [1], [1]),
+        (lambda x: autocast.cast(x, "e4m3", saturate=True), [1, 500], [1, 0]),
+        (lambda x: x[:0] @ np.ones((0, 2)), [1], [0]),
+    ],
+)
+def test_corners(function, x, expected):
+    v = autocast.Variable(np.array(x, np.float64))
+    gradient = autocast.value_and_grad(lambda: function(v.read_value()).sum(), v)()[1]
+    np.testing.assert_allclose(np.asarray(gradient), expected, rtol=1e-12)
