@@ -61,8 +61,11 @@ def substitute(function: Callable[[Any], Any], nest: Any) -> Any:
     """Like `map_leaves`, but a container in which nothing changes is kept, not copied."""
     if not isinstance(nest, CONTAINERS):
         return function(nest)
-    children = [substitute(function, child) for child in _children(nest)]
-    same = all(new is old for new, old in zip(children, _children(nest), strict=True))
+    children, same = [], True
+    for child in _children(nest):
+        new = substitute(function, child) if isinstance(child, CONTAINERS) else function(child)
+        children.append(new)
+        same = same and new is child
     return nest if same else rebuild(nest, children)
 
 

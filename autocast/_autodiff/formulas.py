@@ -4,6 +4,7 @@ Only the operands are kept, in their own dtypes, and their gradients are rounded
 """
 
 import functools
+import inspect
 import math
 from typing import Any
 
@@ -13,7 +14,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from autocast import _nest
 from autocast._autodiff.recording import Pairs, apply_rule, keep, rule_for, wide
 from autocast._autodiff.tape import Tape
-from autocast._autodiff.traced import Function, Traced, is_live, no_rule
+from autocast._autodiff.traced import Function, Traced, is_live, live_in, no_rule, values_of
 from autocast._numerics.formats import NDArray
 from autocast._numerics.operands import is_float
 from autocast._numerics.state import read
@@ -45,8 +46,8 @@ def _by_formula(formula: Function, /, *args: Any, **kwargs: Any) -> Pairs:
 def as_one_step(function: Function, formula: Function, /, *args: Any, **kwargs: Any) -> Any:
     """Return ``function(*args, **kwargs)``, with the derivative of `formula`."""
     args, kwargs = _nest.substitute(read, (args, kwargs))
-    if not any(map(is_live, _nest.leaves([args, kwargs]))):
-        return apply_rule(lambda *args, **kwargs: [], function, *args, **kwargs)
+    if not live_in(args, kwargs):
+        return function(*values_of(args), **values_of(kwargs))
     return apply_rule(functools.partial(_by_formula, formula), function, *args, **kwargs)
 
 
@@ -119,6 +120,15 @@ FORMULAS: dict[Function, Function] = {
     np.vdot: lambda a, b: np.ravel(a) @ np.ravel(b),
 }
 
+
+def _checked(formula: Function, /, *args: Any, **kwargs: Any) -> Pairs:
+    """Refuse an argument that the formula does not know now, and not in the backward pass."""
+    try:
+        inspect.signature(formula).bind(*args, **kwargs)
+    except TypeError as error:
+        raise no_rule(f"this call ({error})") from None
+    return _by_formula(formula, *args, **kwargs)
+
+
 for _function, _formula in FORMULAS.items():
-    # With the formula's signature, so that an argument it does not know is refused at the call.
-    rule_for(_function)(functools.wraps(_formula)(functools.partial(_by_formula, _formula)))
+    rule_for(_function)(functools.partial(_checked, _formula))

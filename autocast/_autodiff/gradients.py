@@ -10,7 +10,7 @@ import numpy as np
 from autocast import _nest
 from autocast._autodiff.recording import record_jointly, shape_of
 from autocast._autodiff.tape import Edge, Tape
-from autocast._autodiff.traced import Traced, is_live, value_of, values_of, would_drop
+from autocast._autodiff.traced import Traced, is_live, live_in, value_of, values_of, would_drop
 from autocast._numerics.array import wrap
 from autocast._numerics.formats import FLOAT32, FORMATS
 from autocast._numerics.operands import NUMPY_VALUES, is_float
@@ -61,7 +61,7 @@ class Trace(Tape):
 
     def stored(self, variable: Variable, value: Any) -> Any:
         value = _nest.substitute(read, value)
-        if any(map(is_live, _nest.leaves(value))) and variable.dtype.type in FORMATS:
+        if live_in(value) and variable.dtype.type in FORMATS:
 
             def refuse(gradient: Any) -> NoReturn:
                 raise would_drop(
@@ -253,7 +253,7 @@ def custom_gradient(fn: Callable[P, tuple[Any, Callable[..., Any]]]) -> Callable
         if not (isinstance(pair, tuple) and len(pair) == 2 and callable(pair[1])):
             raise TypeError(f"{name} must return (result, gradient function), got {pair!r:.80}")
         result, gradient_function = _nest.substitute(read, pair[0]), pair[1]
-        if any(map(is_live, _nest.leaves([result, kwargs]))):
+        if live_in(result, kwargs):
             raise TypeError(
                 f"{name} uses a traced value or variable that its gradient function cannot answer "
                 "for: pass that as a positional argument"

@@ -23,7 +23,7 @@ from autocast._autodiff.recording import (
     wide,
 )
 from autocast._autodiff.sums import Patch
-from autocast._autodiff.traced import Function, Traced, is_live, no_rule, values_of
+from autocast._autodiff.traced import Function, Traced, is_live, live_in, no_rule, values_of
 from autocast._numerics.formats import NDArray
 from autocast._numerics.function_table import arguments_of, implementation_of, parameters_of
 from autocast._variables.updates import Shape
@@ -162,7 +162,7 @@ def _by_position(function: Function, /, *args: Any, **kwargs: Any) -> Any:
     value = function(*values_of(args), **values_of(kwargs))
     arguments = arguments_of(function, args, kwargs)
     moved = {name: arguments.pop(name) for name in _MOVED.get(function, [next(iter(arguments))])}
-    if any(map(is_live, _nest.leaves(arguments))):
+    if live_in(arguments):
         raise no_rule(f"that argument of {function.__name__}")
     options = _nest.map_leaves(keep, {k: v for k, v in arguments.items() if k != "dtype"})
     operands, layout = _nest.leaves(moved), _nest.map_leaves(lambda x: None, moved)

@@ -15,7 +15,6 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from autocast import _nest
 from autocast._autodiff.sums import accumulator_of
 from autocast._autodiff.tape import Edge, Pullback, Tape
 from autocast._autodiff.traced import (
@@ -23,6 +22,7 @@ from autocast._autodiff.traced import (
     Function,
     Traced,
     is_live,
+    live_in,
     no_rule,
     value_of,
     values_of,
@@ -38,8 +38,6 @@ from autocast._variables.updates import Shape
 Pairs = Iterable[tuple[Any, Pullback]]
 Rule = Callable[..., Pairs]
 F = TypeVar("F", bound=Function)
-
-_signature = functools.lru_cache(256)(inspect.signature)
 
 
 def shape_of(operand: Any) -> Shape:
@@ -142,16 +140,17 @@ def note_view(result: Any, source: Any, remake: Function) -> None:
 
 
 def apply_rule(rule: Rule, function: Function, /, *args: Any, **kwargs: Any) -> Any:
-    value = function(*values_of(args), **values_of(kwargs))
+    value = function(*values_of(args), **(kwargs and values_of(kwargs)))
     name = getattr(function, "__name__", "this call")
-    if kwargs or len(args) > 2:
+    try:
+        pairs = list(rule(*args, **kwargs))
+    except TypeError:
         try:
-            _signature(rule).bind(*args, **kwargs)
+            inspect.signature(rule).bind(*args, **kwargs)
         except TypeError as error:
             raise no_rule(f"{name} with these arguments ({error})") from None
-    pairs = list(rule(*args, **kwargs))
-    covered = {id(operand) for operand, _ in pairs}
-    if any(is_live(x) and id(x) not in covered for x in _nest.leaves([args, kwargs])):
+        raise
+    if not {*map(id, live_in(args, kwargs))} <= {id(operand) for operand, _ in pairs}:
         raise no_rule(f"that argument of {name}")
     return record(value, pairs)
 

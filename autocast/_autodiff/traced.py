@@ -35,6 +35,10 @@ def is_live(value: Any) -> bool:
     return type(value) is Traced and value._tape.is_open
 
 
+def live_in(*nests: Any) -> list["Traced"]:
+    return [leaf for leaf in _nest.leaves(nests) if type(leaf) is Traced and leaf._tape.is_open]
+
+
 def value_of(leaf: Any) -> Any:
     return leaf._value if type(leaf) is Traced else leaf
 
@@ -59,9 +63,9 @@ def no_rule(name: str) -> TypeError:
 
 def dispatch(key: Any, function: Function, args: Any, kwargs: Any, asks: bool = False) -> Any:
     """Do an operation that has a Traced operand. If it only `asks` something, it needs no rule."""
-    args, kwargs = _nest.substitute(read, (args, kwargs))
-    handler, name = HANDLERS.get(key), getattr(key, "__name__", key)
-    if not any(map(is_live, _nest.leaves([args, kwargs]))):
+    args, kwargs = _nest.substitute(read, args), kwargs and _nest.substitute(read, kwargs)
+    handler = HANDLERS.get(key)
+    if not is_live(args[0] if args else None) and not live_in(args, kwargs):
         return function(*values_of(args), **values_of(kwargs))
     if handler is not None:
         if "out" in kwargs:
@@ -71,7 +75,7 @@ def dispatch(key: Any, function: Function, args: Any, kwargs: Any, asks: bool = 
         result = function(*values_of(args), **values_of(kwargs))
         if not any(map(is_float, _nest.leaves(result))):
             return result
-    raise no_rule(name)
+    raise no_rule(getattr(key, "__name__", key))
 
 
 @functools.cache

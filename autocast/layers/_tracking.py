@@ -7,6 +7,8 @@ from autocast import _nest
 from autocast._autodiff.gradients import key_of
 from autocast._variables.variable import Variable
 
+_SHAPES = ("_expected", "_input_specs")  # which every layer has, and need not be searched
+
 
 class Holder:
     """Something with a `trainable` flag whose attributes may hold variables and other Holders."""
@@ -19,7 +21,7 @@ class Holder:
         for name, value in list(vars(self).items()):
             if isinstance(value, kind):
                 yield name.lstrip("_"), value
-            elif isinstance(value, _nest.CONTAINERS):
+            elif isinstance(value, _nest.CONTAINERS) and name not in _SHAPES:
                 found = _nest.leaves_with_paths(value, (name.lstrip("_"),))
                 yield from ((path, leaf) for path, leaf in found if isinstance(leaf, kind))
 
