@@ -5,7 +5,7 @@ PIP := $(BIN)/python -m pip install --quiet
 PYTEST := $(BIN)/python -m pytest --quiet --numprocesses=auto --maxprocesses=4
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard autocast/_numerics/csrc/*)
 
-.PHONY: demo gpt2 test test-peers lint bench
+.PHONY: demo gpt2 test test-peers test-keras lint bench
 
 demo: .venv/has-demo
 	$(BIN)/python examples/digits.py
@@ -21,6 +21,9 @@ test: .venv/has-test
 test-peers: .venv/has-test .venv/has-gpt2
 	$(PIP) torch==2.13.0
 	$(PYTEST) -m peers
+
+test-keras: .venv/has-test .venv/has-keras
+	$(BIN)/python -m pytest --quiet tests/keras/test_keras.py
 
 lint: .venv/has-lint
 	$(BIN)/ruff check .

@@ -10,11 +10,11 @@ from pathlib import Path
 import numpy as np
 
 import autocast
-from benchmarks import decoding, memory, operations, peers, timing, training
+from benchmarks import decoding, layers, memory, operations, peers, timing, training
 
 DTYPES = ("float16", "bfloat16")
 FLOAT8 = ("float8_e4m3fn", "float8_e5m2")
-SIDES = ("autocast", "float32", "plain", "torch", "jax")
+SIDES = ("autocast", "float32", "plain", "torch", "jax", "keras")
 
 
 def duration(seconds):
@@ -47,7 +47,7 @@ def print_machine():
     model = info.exists() and re.search(r"model name\s*: (.*)", info.read_text())
     print(f"cpu:       {model[1] if model else platform.processor()}")
     autocast.show_config()
-    for peer in filter(None, (peers.torch, peers.jax)):
+    for peer in filter(None, (peers.torch, peers.jax, peers.keras)):
         print(f"{peer.__name__ + ':':<11}{peer.__version__}")
 
 
@@ -63,8 +63,9 @@ def main():
     print_row("work", "dtype", *SIDES, "speed", "target")
     print_row(*["---"] * (len(SIDES) + 4))
     rows = {"GPT-2, one token": functools.partial(decoding.row, model=options.model)}
-    for name, make_row in (rows | operations.ROWS | training.ROWS).items():
-        for dtype in DTYPES + FLOAT8 * name.startswith("cast") if options.only in name else ():
+    for name, make_row in (rows | operations.ROWS | training.ROWS | layers.ROWS).items():
+        others = {"cast": FLOAT8, "layer": ("float32",)}.get(name.split()[0], ())
+        for dtype in DTYPES + others if options.only in name else ():
             print_speed(name, dtype, make_row(dtype), options.rounds)
 
     if options.only in "memory" and sys.platform == "linux":

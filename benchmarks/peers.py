@@ -1,4 +1,4 @@
-"""torch and JAX, each None if it is not installed."""
+"""torch, JAX and Keras 2, each None if it is not installed."""
 
 import importlib
 import importlib.util
@@ -13,6 +13,7 @@ def _optional(name):
 
 
 torch, jax = _optional("torch"), _optional("jax")
+keras, tf = _optional("tf_keras"), _optional("tensorflow")
 jnp = jax and jax.numpy
 if torch:
     torch.set_num_threads(autocast.get_num_threads())

@@ -3,6 +3,7 @@
 import inspect
 import re
 
+import architectures
 import data_parallel
 import digits
 import gpt2
@@ -94,3 +95,10 @@ def test_mixed_training_ends_within_a_point_of_float32(capsys):
     assert [row[0] for row in rows] == ["float32", "mixed_float16", "mixed_bfloat16"] * 2
     for wide, *mixed in np.reshape([float(row[2]) for row in rows], (2, 3)):
         assert wide >= 96 and mixed == pytest.approx([wide] * 2, abs=1)
+
+
+@pytest.mark.parametrize("name", ["cnn", "lstm", "attention"])
+def test_architectures_train_within_a_point_of_float32(name):
+    make_layers = getattr(architectures, name)
+    wide, *mixed = (architectures.accuracy(make_layers, x) for x in architectures.POLICIES)
+    assert wide >= 0.95 and mixed == pytest.approx([wide] * 2, abs=0.01)

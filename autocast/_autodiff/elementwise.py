@@ -3,6 +3,7 @@
 import functools
 import inspect
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -18,8 +19,9 @@ from autocast._autodiff.recording import (
     shape_of,
     wide,
 )
-from autocast._autodiff.traced import Function, Traced, is_live
+from autocast._autodiff.traced import Function, is_live, value_of
 from autocast._numerics.formats import NDArray
+from autocast._numerics.promotion import comparable, promote
 from autocast._numerics.rounding import widen
 
 _LN2, _LN10 = math.log(2), math.log(10)
@@ -38,7 +40,7 @@ def _sigmoid(x: NDArray) -> Any:
     return np.exp(np.minimum(x, 0)) / (1 + np.exp(-abs(x)))
 
 
-def _lead(x: NDArray, y: NDArray) -> NDArray:
+def lead(x: NDArray, y: NDArray) -> NDArray:
     return only(x != y, x - y)  # zero between equal infinities too
 
 
@@ -69,8 +71,8 @@ DERIVATIVES: dict[str, tuple[Function, ...]] = {
     "minimum": _swapped(lambda g, x, y: _share(g, (x < y) | np.isnan(x), x == y)),
     "fmax": _swapped(lambda g, x, y: _share(g, (x > y) | np.isnan(y), x == y)),
     "fmin": _swapped(lambda g, x, y: _share(g, (x < y) | np.isnan(y), x == y)),
-    "logaddexp": _swapped(lambda g, x, y: g * _sigmoid(_lead(x, y))),
-    "logaddexp2": _swapped(lambda g, x, y: g * _sigmoid(_lead(x, y) * _LN2)),
+    "logaddexp": _swapped(lambda g, x, y: g * _sigmoid(lead(x, y))),
+    "logaddexp2": _swapped(lambda g, x, y: g * _sigmoid(lead(x, y) * _LN2)),
     "hypot": _swapped(lambda g, x, y: g * only(x != 0, x / np.hypot(x, y))),
     "arctan2": (
         lambda g, x, y: g * _over_square(y, x, y),
@@ -123,6 +125,20 @@ def _needs(derivative: Function) -> list[int]:
     return ["xy".index(name) for name in list(inspect.signature(derivative).parameters)[1:]]
 
 
+_SELECTIONS = [DERIVATIVES[name] for name in ("maximum", "minimum", "fmax", "fmin")]
+
+
+def _as_compared(operands: Sequence[Any]) -> list[Any]:
+    """Round numbers as a comparison does, so that a narrow value can lie on a bound of 0.1."""
+    dtype = promote(map(value_of, operands))
+    return [
+        x
+        if dtype is None or x is None or is_live(x) or np.ndim(x)
+        else comparable(value_of(x), dtype)
+        for x in operands
+    ]
+
+
 def _pullback(derivative: Function, kept: list[Any], where: Any, g: NDArray) -> Any:
     part = g if derivative is _same else derivative(*wide(g, *kept))
     return part if where is True else only(where, part)
@@ -138,9 +154,10 @@ def _ufunc_rule(
     subok: Any = None,
 ) -> Pairs:
     where = where if where is True else keep(where)
+    values = _as_compared(operands) if derivatives in _SELECTIONS else operands
     for operand, derivative in zip(operands, derivatives, strict=True):
         if is_live(operand):
-            kept = [keep(operands[i]) for i in _needs(derivative)]
+            kept = [keep(values[i]) for i in _needs(derivative)]
             yield operand, functools.partial(_pullback, derivative, kept, where)
 
 
@@ -175,7 +192,7 @@ def _clip(
 ) -> Pairs:
     """A value that lies on a bound gets the whole gradient."""
     operands = a, (min if a_min is None else a_min), (max if a_max is None else a_max)
-    kept = [*map(keep, operands)]
+    kept = [*map(keep, _as_compared(operands))]
 
     def pullback(index: int, g: NDArray) -> NDArray:
         _, x, low, high = wide(g, *kept)
@@ -191,8 +208,17 @@ def _round(a: Any, decimals: Any = 0) -> Pairs:
     return [(a, no_gradient)]
 
 
-@rule_for(np.nan_to_num)
-def _nan_to_num(x: Any, *, nan: Any = 0, posinf: Any = None, neginf: Any = None) -> Pairs:
+@handles(np.nan_to_num)
+def _nan_to_num_apart(function: Function, x: Any, copy: Any = True, *args: Any, **kw: Any) -> Any:
+    result = apply_rule(_nan_to_num, function, x, True, *args, **kw)
+    if not copy:
+        x[...] = result
+    return result if copy else x
+
+
+def _nan_to_num(
+    x: Any, copy: bool = True, nan: Any = 0, posinf: Any = None, neginf: Any = None
+) -> Pairs:
     finite = np.isfinite(x)
     return [(x, lambda g: only(finite, g))]
 
@@ -206,7 +232,4 @@ def _cast(x: Any, limit: float | None) -> Pairs:
     return [(x, lambda g: only(within, g))]
 
 
-@handles(np.astype, np.copy, np.real)
-def _converted(function: Function, x: Traced, *args: Any, **kwargs: Any) -> Any:
-    result = apply_rule(lambda x, *args, **kwargs: [(x, _same)], function, x, *args, **kwargs)
-    return x if is_live(result) and result._value is x._value else result
+rule_for(np.astype, np.copy, np.real)(lambda x, *args, **kwargs: [(x, _same)])

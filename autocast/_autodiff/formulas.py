@@ -12,7 +12,15 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from autocast import _nest
-from autocast._autodiff.recording import Pairs, apply_rule, keep, rule_for, wide
+from autocast._autodiff.recording import (
+    Pairs,
+    apply_rule,
+    handles,
+    keep,
+    require_arguments,
+    shared,
+    wide,
+)
 from autocast._autodiff.tape import Tape
 from autocast._autodiff.traced import Function, Traced, is_live, live_in, no_rule, values_of
 from autocast._numerics.formats import NDArray
@@ -24,23 +32,20 @@ def _by_formula(formula: Function, /, *args: Any, **kwargs: Any) -> Pairs:
     operands = _nest.leaves([args, kwargs])
     traced = [i for i, operand in enumerate(operands) if is_live(operand)]
     kept = _nest.map_leaves(keep, [args, kwargs])
-    found: list[Any] = []
 
-    def pullback(index: int, g: NDArray) -> Any:
-        if not found:
-            tape = Tape()
-            leaves = [wide(g, x)[1] if is_float(x) else x for x in _nest.leaves(kept)]
-            nodes = [tape.add([]) for _ in traced]
-            for i, node in zip(traced, nodes, strict=True):
-                leaves[i] = Traced(leaves[i], tape, node)
-            remaining = iter(leaves)
-            args, kwargs = _nest.map_leaves(lambda _: next(remaining), kept)
-            result = formula(*args, **kwargs)
-            seeds = [(result._node, wide(g)[0].reshape(result.shape))] if is_live(result) else []
-            found.extend(total.dense() for total in tape.backward(seeds, nodes))
-        return found[index]
+    def pullback(g: NDArray) -> list[Any]:
+        tape = Tape()
+        leaves = [wide(g, x)[1] if is_float(x) else x for x in _nest.leaves(kept)]
+        nodes = [tape.add([]) for _ in traced]
+        for i, node in zip(traced, nodes, strict=True):
+            leaves[i] = Traced(leaves[i], tape, node)
+        remaining = iter(leaves)
+        args, kwargs = _nest.map_leaves(lambda _: next(remaining), kept)
+        result = formula(*args, **kwargs)
+        seeds = [(result._node, wide(g)[0].reshape(result.shape))] if is_live(result) else []
+        return [total.dense() for total in tape.backward(seeds, nodes)]
 
-    return [(operands[i], functools.partial(pullback, index)) for index, i in enumerate(traced)]
+    return shared([operands[i] for i in traced], pullback)
 
 
 def as_one_step(function: Function, formula: Function, /, *args: Any, **kwargs: Any) -> Any:
@@ -85,8 +90,15 @@ def _average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: bool = 
     return np.sum(a * weights, axis) / np.sum(weights, axis)
 
 
-def _diff(a: Any, n: int = 1, axis: int = -1) -> Any:
+def _diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Any:
     a = np.moveaxis(a, axis, 0)
+    before, after = (
+        [np.moveaxis(x, axis, 0) if np.ndim(x) else np.broadcast_to(x, (1, *a.shape[1:]))]
+        if x is not None and n
+        else []
+        for x in (prepend, append)
+    )
+    a = np.concatenate([*before, a, *after])
     for _ in range(n):
         a = a[1:] - a[:-1]
     return np.moveaxis(a, 0, axis)
@@ -121,14 +133,8 @@ FORMULAS: dict[Function, Function] = {
 }
 
 
-def _checked(formula: Function, /, *args: Any, **kwargs: Any) -> Pairs:
-    """Refuse an argument that the formula does not know now, and not in the backward pass."""
-    try:
-        inspect.signature(formula).bind(*args, **kwargs)
-    except TypeError as error:
-        raise no_rule(f"this call ({error})") from None
-    return _by_formula(formula, *args, **kwargs)
-
-
-for _function, _formula in FORMULAS.items():
-    rule_for(_function)(functools.partial(_checked, _formula))
+@handles(*FORMULAS)
+def _with_formula(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    formula = FORMULAS[inspect.unwrap(function, stop=FORMULAS.__contains__)]  # through `out=`
+    require_arguments(function.__name__, formula, args, kwargs)  # now, not in the backward pass
+    return as_one_step(function, formula, *args, **kwargs)

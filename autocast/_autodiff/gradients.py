@@ -1,26 +1,29 @@
 """`value_and_grad`, `stop_gradient` and `custom_gradient`."""
 
 import contextlib
+import copy
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NoReturn, ParamSpec
 
 import numpy as np
 
 from autocast import _nest
-from autocast._autodiff.recording import record_jointly, shape_of
-from autocast._autodiff.tape import Edge, Tape
+from autocast._autodiff.recording import keep, record_jointly, shape_of
+from autocast._autodiff.tape import NOWHERE, Edge, Tape
 from autocast._autodiff.traced import Traced, is_live, live_in, value_of, values_of, would_drop
 from autocast._numerics.array import wrap
 from autocast._numerics.formats import FLOAT32, FORMATS
 from autocast._numerics.operands import NUMPY_VALUES, is_float
 from autocast._numerics.state import SCOPE, read
+from autocast._variables.distributed import DistributedVariable
 from autocast._variables.hooks import TRACER, setting
 from autocast._variables.scope import enable_auto_cast_variables
 from autocast._variables.variable import Reference, Variable
 from autocast._variables.wrapper import unwrap
 
 P = ParamSpec("P")
+Watch = Callable[[Variable], Variable | None]  # gives the variable whose gradient a read adds to
 
 
 def without_warnings() -> contextlib.AbstractContextManager[None]:
@@ -33,10 +36,27 @@ def key_of(variable: Variable) -> Reference:
     return unwrap(variable).ref()
 
 
-class Trace(Tape):
-    """The tape of one call, which traces the reads of the variables that `watches` accepts."""
+def among(variables: Iterable[Variable]) -> Watch:
+    """Watch these variables. A read of a distributed one's copy counts as a read of it."""
+    variables = list(variables)
+    copies = {
+        key_of(x): v for v in variables if isinstance(v, DistributedVariable) for x in v.values
+    }
+    owners = copies | {key_of(variable): variable for variable in variables}
+    return lambda variable: owners.get(key_of(variable))
 
-    def __init__(self, watches: Callable[[Variable], bool]) -> None:
+
+def trainable_but(frozen: Iterable[Variable] = ()) -> Watch:
+    keys = set(map(key_of, frozen))
+    return lambda variable: (
+        variable if variable.trainable and key_of(variable) not in keys else None
+    )
+
+
+class Trace(Tape):
+    """The tape of one call, which traces the reads of the variables that it `watches`."""
+
+    def __init__(self, watches: Watch) -> None:
         super().__init__()
         self._watches = watches
         self._nodes: dict[Reference, int] = {}
@@ -48,9 +68,11 @@ class Trace(Tape):
             return None
         if key in self._written:
             return self._written[key]
-        if key not in self._nodes and variable.dtype.type in FORMATS and self._watches(variable):
+        if variable.dtype.type not in FORMATS or (owner := self._watches(variable)) is None:
+            return None
+        if (key := key_of(owner)) not in self._nodes:
             self._nodes.setdefault(key, self.add([]))
-        return self._nodes.get(key)
+        return self._nodes[key]
 
     def follows(self, variable: Variable) -> bool:
         return self._node_of(variable) is not None
@@ -69,14 +91,14 @@ class Trace(Tape):
                     "Use the value itself.",
                 )
 
-            self._written[key_of(variable)] = self.add([Edge(0, FLOAT32, (), refuse)])
+            self._written[key_of(variable)] = self.add([Edge(NOWHERE, FLOAT32, (), refuse)])
         return values_of(value)
 
     def gradients(self, loss: Any, variables: Sequence[Variable]) -> list[Any]:
         """Return the gradients of a single value, and close the tape."""
         loss = checked_loss(loss)
         masters = {key_of(variable): variable.dtype for variable in variables}
-        nodes = [self._nodes.get(key, -1) for key in masters]
+        nodes = [self._nodes.get(key, NOWHERE) for key in masters]
         seeds = [(loss._node, np.ones(loss.shape, loss.dtype))] if is_live(loss) else []
         if seeds and loss._tape is not self:
             raise would_drop("Returning the value of another gradient call")
@@ -84,7 +106,11 @@ class Trace(Tape):
         with setting(TRACER, None), enable_auto_cast_variables(None), without_warnings():
             sums = self.backward(seeds, nodes)
             found = {key: x.result(masters[key]) for key, x in zip(masters, sums, strict=True)}
-        return [found[key_of(variable)] for variable in variables]
+        unclaimed = dict(found)  # a variable that is named twice gets two arrays
+        keys = map(key_of, variables)
+        return [
+            unclaimed.pop(key) if key in unclaimed else copy.deepcopy(found[key]) for key in keys
+        ]
 
 
 def checked_loss(loss: Any) -> Any:
@@ -103,9 +129,14 @@ def checked_loss(loss: Any) -> Any:
     return loss
 
 
+def open_trace() -> Trace | None:
+    tracer = TRACER.get()
+    return tracer if isinstance(tracer, Trace) and tracer.is_open else None
+
+
 @contextlib.contextmanager
-def tracing(watches: Callable[[Variable], bool]) -> Iterator[Trace]:
-    if getattr(TRACER.get(), "is_open", False):
+def tracing(watches: Watch) -> Iterator[Trace]:
+    if open_trace():
         raise NotImplementedError(
             "cannot take a gradient inside a function that is being differentiated: there are no "
             "second derivatives. Take it before, and pass it in."
@@ -160,8 +191,7 @@ def value_and_grad(
 
     def differentiated(*args: P.args, **kwargs: P.kwargs) -> tuple[Any, Any]:
         chosen = variables_in(variables)
-        keys = set(map(key_of, chosen))
-        with tracing(lambda variable: key_of(variable) in keys) as trace:
+        with tracing(among(chosen)) as trace:
             result = fn(*args, **kwargs)
             if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
                 raise TypeError(
@@ -188,19 +218,19 @@ def stop_gradient(x: Any) -> Any:
 
 
 def _read_only(leaf: Any) -> Any:
-    value = value_of(leaf)
-    if is_live(leaf) and isinstance(value, np.ndarray):
-        value = value.view()
-        value.flags.writeable = False
+    """Return an argument as an array that will be the same in the backward pass."""
+    if not isinstance(value_of(leaf), np.ndarray):
+        return value_of(leaf)
+    value = keep(leaf).view()
+    value.flags.writeable = False
     return value
 
 
 def _by_operand(name: str, args: Sequence[Any], shapes: list[Any], returned: Any) -> list[Any]:
     """Return what a custom rule `returned` as a gradient for each leaf of `args`, checked."""
-    is_single = len(args) == 1 and not (
-        isinstance(returned, tuple | list) and len(returned) == 1 and args[0] is None
-    )
-    gradients = [returned] if is_single else returned
+    # A single argument's gradient may come bare, or, if that is an array, in a tuple or list.
+    is_listed = isinstance(returned, tuple | list) and not isinstance(args[0], _nest.CONTAINERS)
+    gradients = [returned] if len(args) == 1 and not is_listed else returned
     if not isinstance(gradients, tuple | list) or len(gradients) != len(args):
         raise ValueError(
             f"the gradient function of {name} must return a gradient, or None, for each of the "
@@ -249,7 +279,7 @@ def custom_gradient(fn: Callable[P, tuple[Any, Callable[..., Any]]]) -> Callable
     def decorated(*args: Any, **kwargs: Any) -> Any:
         args, kwargs = _nest.substitute(read, (args, kwargs))
         operands = _nest.leaves(args)
-        pair = fn(*_nest.substitute(_read_only, args), **kwargs)
+        pair = fn(*_nest.substitute(_read_only if live_in(args) else value_of, args), **kwargs)
         if not (isinstance(pair, tuple) and len(pair) == 2 and callable(pair[1])):
             raise TypeError(f"{name} must return (result, gradient function), got {pair!r:.80}")
         result, gradient_function = _nest.substitute(read, pair[0]), pair[1]
@@ -275,6 +305,11 @@ def custom_gradient(fn: Callable[P, tuple[Any, Callable[..., Any]]]) -> Callable
             np.float64(x) if type(x) is float else x.copy() if is_float(x) else x
             for x in _nest.leaves(values_of(result))
         ]
+        if not any(map(is_float, values)):
+            raise TypeError(
+                f"{name} must return float arrays, or a nest of them, got {result!r:.80}: the "
+                "gradient would be dropped"
+            )
         traced = iter(record_jointly(values, operands, pullback))
         return _nest.map_leaves(lambda _: next(traced), result)
 

@@ -4,7 +4,6 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,6 @@ import numpy as np
 from autocast import _nest
 from autocast._autodiff.recording import (
     Pairs,
-    Rule,
     apply_rule,
     handles,
     keep,
@@ -20,12 +18,13 @@ from autocast._autodiff.recording import (
     record,
     rule_for,
     shape_of,
+    shared,
     wide,
 )
 from autocast._autodiff.sums import Patch
 from autocast._autodiff.traced import Function, Traced, is_live, live_in, no_rule, values_of
 from autocast._numerics.formats import NDArray
-from autocast._numerics.function_table import arguments_of, implementation_of, parameters_of
+from autocast._numerics.function_table import arguments_of, implementation_of
 from autocast._variables.updates import Shape
 
 
@@ -40,24 +39,7 @@ def kept_key(key: Any) -> tuple[Any, ...]:
     return tuple(map(kept, key if isinstance(key, tuple) else (key,)))
 
 
-def _view_rule_for(*keys: Any) -> Callable[[Rule], Rule]:
-    """As `rule_for`, for an operation that may give a view of its first argument."""
-
-    def enter(rule: Rule) -> Rule:
-        @handles(*keys)
-        def handler(function: Function, /, *args: Any, **kwargs: Any) -> Any:
-            if not args:
-                args = (kwargs.pop(parameters_of(function)[0]),)
-            result = apply_rule(rule, function, *args, **kwargs)
-            note_view(result, args[0], lambda x: function(x, *args[1:], **kwargs))
-            return result
-
-        return rule
-
-    return enter
-
-
-@_view_rule_for(operator.getitem)
+@rule_for(operator.getitem)
 def _getitem(a: Any, key: Any) -> Pairs:
     return [(a, functools.partial(Patch, kept_key(key)))]
 
@@ -69,28 +51,28 @@ def _reshaped(a: Any, order: Any) -> Pairs:
     return [(a, operator.methodcaller("reshape", shape_of(a), order="F" if order == "F" else "C"))]
 
 
-@_view_rule_for(np.reshape)
+@rule_for(np.reshape)
 def _reshape(a: Any, shape: Any = None, order: Any = "C", **_: Any) -> Pairs:
     return _reshaped(a, order)
 
 
-_view_rule_for(np.ravel)(lambda a, order="C": _reshaped(a, order))
-_view_rule_for(np.squeeze, np.expand_dims)(lambda a, axis=None: _reshaped(a, "C"))
-_view_rule_for(np.broadcast_to)(lambda a, shape, subok=False: [(a, lambda g: g)])
+rule_for(np.ravel)(lambda a, order="C": _reshaped(a, order))
+rule_for(np.squeeze, np.expand_dims)(lambda a, axis=None: _reshaped(a, "C"))
+rule_for(np.broadcast_to)(lambda a, shape, subok=False: [(a, lambda g: g)])
 
 
-@_view_rule_for(np.transpose)
+@rule_for(np.transpose)
 def _transpose(a: Any, axes: Any = None) -> Pairs:
     inverse = None if axes is None else np.argsort(np.ravel(axes) % max(a.ndim, 1))
     return [(a, lambda g: g.transpose(inverse))]
 
 
-@_view_rule_for(np.swapaxes)
+@rule_for(np.swapaxes)
 def _swapaxes(a: Any, axis1: int, axis2: int) -> Pairs:
     return [(a, lambda g: g.swapaxes(axis1, axis2))]
 
 
-_view_rule_for(np.matrix_transpose, np.linalg.matrix_transpose)(lambda a: _swapaxes(a, -1, -2))
+rule_for(np.matrix_transpose, np.linalg.matrix_transpose)(lambda a: _swapaxes(a, -1, -2))
 
 
 @rule_for(np.concatenate)
@@ -168,24 +150,26 @@ def _by_position(function: Function, /, *args: Any, **kwargs: Any) -> Any:
     operands, layout = _nest.leaves(moved), _nest.map_leaves(lambda x: None, moved)
     shapes = [*map(shape_of, operands)]
     starts = [*itertools.accumulate(map(math.prod, shapes), initial=1)]  # 0 is for added zeros
-    found: list[NDArray] = []
 
     def parts(numbered: NDArray) -> list[NDArray]:
         pieces = zip(np.split(numbered, starts)[1:], shapes, strict=False)
         return [piece.reshape(shape) for piece, shape in pieces]
 
-    def pullback(index: int, g: NDArray) -> NDArray:
-        if not found:
-            numbers = iter(parts(np.arange(starts[-1])))
-            first, *others = _nest.map_leaves(lambda _: next(numbers), layout).items()
-            places = function(first[1], **dict(others), **options)
-            totals = np.bincount(places.ravel(), wide(g)[0].ravel(), starts[-1])
-            found.extend(parts(totals.astype(np.float64, copy=False)))
-        return found[index]
+    def pullback(g: NDArray) -> list[NDArray]:
+        numbers = iter(parts(np.arange(starts[-1])))
+        first, *others = _nest.map_leaves(lambda _: next(numbers), layout).items()
+        places = function(first[1], **dict(others), **options)
+        totals = np.bincount(places.ravel(), wide(g)[0].ravel(), starts[-1])
+        return parts(totals.astype(np.float64, copy=False))
 
-    result = record(value, [(x, functools.partial(pullback, i)) for i, x in enumerate(operands)])
-    note_view(result, operands[0], lambda x: function(x, **options))
-    return result
+    return note_view(record(value, shared(operands, pullback)), function, args, kwargs)
+
+
+@handles(np.take_along_axis)
+def _take_along_axis(function: Function, arr: Any, indices: Any, axis: Any = -1) -> Any:
+    return _through(
+        function, *((arr.ravel(), indices, 0) if axis is None else (arr, indices, axis))
+    )
 
 
 @handles(np.sort)
@@ -210,8 +194,9 @@ def _broadcast_arrays(function: Function, *arrays: Any, subok: bool = False) -> 
 
 
 @handles(
-    *(np.split, np.array_split, np.hsplit, np.vsplit, np.dsplit, getattr(np, "unstack", np.split)),
-    *(np.moveaxis, np.rollaxis, np.flip, np.take_along_axis),
+    *(np.split, np.array_split, np.hsplit, np.vsplit, np.dsplit),
+    *([np.unstack] if hasattr(np, "unstack") else []),  # since NumPy 2.1
+    *(np.moveaxis, np.rollaxis, np.flip, np.put_along_axis),
 )
 def _through(function: Function, /, *args: Any, **kwargs: Any) -> Any:
     """NumPy's own code for these only indexes and transposes."""

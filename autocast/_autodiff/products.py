@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from autocast._autodiff.recording import Pairs, keep, rule_for, shape_of, wide
+from autocast._autodiff.recording import Pairs, handles, keep, record, rule_for, shape_of, wide
 from autocast._autodiff.sums import accumulator_of
-from autocast._autodiff.traced import is_live
+from autocast._autodiff.traced import Function, is_live, value_of
 from autocast._numerics.formats import NDArray
 from autocast._numerics.products import Labels, contract, labels_of, multiply
 from autocast._variables.updates import Shape
@@ -181,3 +181,14 @@ def _solve(a: Any, b: Any) -> Pairs:
         return part[..., 0] if vector else part
 
     return [(a, functools.partial(pullback, True)), (b, functools.partial(pullback, False))]
+
+
+@handles(np.linalg.slogdet)
+def _slogdet(function: Function, a: Any) -> Any:
+    result, kept = function(value_of(a)), keep(a)
+
+    def pullback(g: NDArray) -> Any:
+        g, x = wide(g, kept)
+        return g[..., None, None] * np.linalg.inv(x).mT
+
+    return result._replace(logabsdet=record(result.logabsdet, [(a, pullback)]))

@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from autocast._autodiff.sums import accumulator_of
-from autocast._autodiff.tape import Edge, Pullback, Tape
+from autocast._autodiff.tape import NOWHERE, Edge, Pullback, Tape
 from autocast._autodiff.traced import (
     HANDLERS,
     Function,
@@ -100,59 +100,92 @@ def record(value: Any, pairs: Pairs) -> Any:
     return Traced(value, tape, tape.add(edges))
 
 
+def shared(operands: Sequence[Any], pullback: Callable[[Any], Sequence[Any]]) -> Pairs:
+    """Return the pairs for operands whose gradients all come from one call of `pullback`."""
+    found: list[Sequence[Any]] = []
+
+    def of_operand(index: int, gradient: Any) -> Any:
+        if not found:
+            found.append(pullback(gradient))
+        return found[0][index]
+
+    return [(x, functools.partial(of_operand, i)) for i, x in enumerate(operands)]
+
+
 def record_jointly(
-    values: Sequence[Any], operands: Sequence[Any], pullback: Callable[[list[Any]], Sequence[Any]]
+    values: Sequence[Any],
+    operands: Sequence[Any],
+    pullback: Callable[[list[Any]], Sequence[Any]],
+    required_on: Tape | None = None,
 ) -> list[Any]:
     """As `record`, for several results whose operands' gradients come from a single call.
 
     `pullback` gets each result's gradient in that result's dtype, and None for what is not a float.
+    If it is `required_on` a tape, it is called even if no operand is traced and no result used.
     """
-    gradients = [np.zeros((), x.dtype) if is_float(x) else None for x in values]
-    shapes = [shape_of(x) if is_float(x) else () for x in values]
-
-    @functools.cache
-    def pulled() -> Sequence[Any]:
-        pairs = zip(gradients, shapes, strict=True)
-        return pullback([x if x is None else np.broadcast_to(x, shape) for x, shape in pairs])
+    gradients = [
+        np.broadcast_to(np.zeros((), x.dtype), x.shape) if is_float(x) else None for x in values
+    ]
 
     def arrive(index: int, dtype: Any, gradient: NDArray) -> Any:
         gradients[index] = round_to(gradient, dtype, "the gradient")
         return FLOAT32.type(0)
 
-    # The results all come after this node, so their gradients have arrived when its turn comes.
+    # The results hang on one node, whose turn comes when all their gradients have arrived.
+    anchor = required_on and Traced(FLOAT32.type(0), required_on, NOWHERE)
     joint = record(
-        FLOAT32.type(0),
-        [(x, lambda _, i=i: pulled()[i]) for i, x in enumerate(operands)],
+        FLOAT32.type(0), shared([*operands, anchor], lambda _: [*pullback(gradients), None])
     )
+    if required_on:
+        required_on.require(joint._node)
     return [
         record(x, [(joint, functools.partial(arrive, i, x.dtype))]) if is_float(x) else x
         for i, x in enumerate(values)
     ]
 
 
-def note_view(result: Any, source: Any, remake: Function) -> None:
-    """If `result` is a view of `source`, have writes to either show in the other."""
-    if not (type(result) is type(source) is Traced and isinstance(result._value, np.ndarray)):
-        return
-    if np.may_share_memory(np.asarray(result._value), np.asarray(source._value)):
-        result._source, result._written = (source, remake), source._written
-        source._views.append(weakref.ref(result))
+def _call_with(function: Function, before: Any, after: Any, kwargs: Any, argument: Any) -> Any:
+    return function(*before, argument, *after, **kwargs)
+
+
+def note_view(result: Any, function: Function, args: Sequence[Any], kwargs: Any) -> Any:
+    """Return the result of a call. If it is a view of an argument, writes will show in both."""
+    if type(result) is not Traced or not isinstance(value := result._value, np.ndarray):
+        return result
+    for i, source in enumerate(args):
+        if type(source) is not Traced or not isinstance(source._value, np.ndarray):
+            continue
+        if value is source._value:
+            return source
+        if np.may_share_memory(np.asarray(value), np.asarray(source._value)):
+            result._source = (
+                source,
+                functools.partial(_call_with, function, args[:i], args[i + 1 :], kwargs),
+            )
+            result._written = source._written
+            source._views.append(weakref.ref(result))
+            break
+    return result
+
+
+def require_arguments(name: str, rule: Function, args: Any, kwargs: Any) -> None:
+    try:
+        inspect.signature(rule).bind(*args, **kwargs)
+    except TypeError as error:
+        raise no_rule(f"{name} with these arguments ({error})") from None
 
 
 def apply_rule(rule: Rule, function: Function, /, *args: Any, **kwargs: Any) -> Any:
     value = function(*values_of(args), **(kwargs and values_of(kwargs)))
     name = getattr(function, "__name__", "this call")
     try:
-        pairs = list(rule(*args, **kwargs))
+        pairs = [pair for pair in rule(*args, **kwargs) if is_live(pair[0])]
     except TypeError:
-        try:
-            inspect.signature(rule).bind(*args, **kwargs)
-        except TypeError as error:
-            raise no_rule(f"{name} with these arguments ({error})") from None
+        require_arguments(name, rule, args, kwargs)
         raise
-    if not {*map(id, live_in(args, kwargs))} <= {id(operand) for operand, _ in pairs}:
-        raise no_rule(f"that argument of {name}")
-    return record(value, pairs)
+    if len(pairs) < len(live_in(args, kwargs)):
+        raise no_rule(f"that argument of {name}, or a list in place of an array,")
+    return note_view(record(value, pairs), function, args, kwargs)
 
 
 def handles(*keys: Any) -> Callable[[F], F]:

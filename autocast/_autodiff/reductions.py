@@ -2,11 +2,13 @@
 
 import functools
 import math
+import operator
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from autocast._autodiff.elementwise import lead
 from autocast._autodiff.recording import Pairs, Rule, keep, only, rule_for, shape_of, wide
 from autocast._autodiff.traced import Function, no_rule
 from autocast._numerics.formats import NDArray
@@ -97,7 +99,7 @@ def _std(g: NDArray, x: NDArray, axes: Axes, where: Any, **options: Any) -> Any:
 
 
 def _logsumexp(g: NDArray, x: NDArray, axes: Axes, where: Any, **start: Any) -> Any:
-    return g * np.exp(x - np.logaddexp.reduce(x, axes, keepdims=True, where=where, **start))
+    return g * np.exp(lead(x, np.logaddexp.reduce(x, axes, keepdims=True, where=where, **start)))
 
 
 def _enter(derivative: Function, needs_values: bool, *keys: Any) -> None:
@@ -146,3 +148,8 @@ def _cumprod(a: Any, axis: Any = None, dtype: Any = None) -> Pairs:
 
 rule_for("add.accumulate")(_first_axis_by_default(_cumsum))
 rule_for("multiply.accumulate")(_first_axis_by_default(_cumprod))
+
+
+@rule_for(np.bincount)
+def _bincount(x: Any, weights: Any = None, minlength: int = 0) -> Pairs:
+    return [(weights, operator.itemgetter(keep(x)))]

@@ -52,12 +52,13 @@ def _unbroadcast(part: Any, dtype: DType, shape: Shape) -> Any:
 class Sum:
     """Each contribution is rounded to the dtype of its use, and they add in float32 or wider."""
 
-    __slots__ = ("_is_own", "_keeps_rows", "_rows", "_total")
+    __slots__ = ("_is_own", "_keeps_rows", "_row_count", "_rows", "_total")
 
     def __init__(self, keeps_rows: bool = False) -> None:
         self._total: NDArray | None = None
         self._is_own, self._keeps_rows = False, keeps_rows
         self._rows: list[IndexedSlices] = []
+        self._row_count = 0
 
     def _own_total(self, dtype: DType, shape: Shape) -> NDArray:
         """Return the total as an array that can take contributions in `dtype` in place."""
@@ -89,6 +90,10 @@ class Sum:
         if rows is not None:
             values = values.reshape(rows.size, *shape[1:])
             self._rows.append(IndexedSlices(values, rows.reshape(-1), shape))
+            self._row_count += rows.size
+            if self._row_count > 2 * shape[0]:
+                self._rows = [IndexedSlices(*distinct_rows(self._joined_rows(), shape), shape)]
+                self._row_count = len(self._rows[0].indices)
         elif repeats:
             np.add.at(self._own_total(dtype, shape), patch.key, values)
         else:

@@ -16,6 +16,7 @@ from autocast._variables.updates import Shape
 Pullback = Callable[[Any], Any]
 
 _ALWAYS_COPIED = 1 << 16  # bytes
+NOWHERE = -1  # the number of no node
 
 
 class Edge(NamedTuple):
@@ -36,7 +37,13 @@ def _is_frozen(array: NDArray) -> bool:
 
 
 def _checksum(array: NDArray) -> int:
+    if isinstance(array.base, np.ndarray) and array.base.nbytes < array.nbytes:
+        array = array.base  # of a broadcast, or of windows
     return zlib.crc32(np.asarray(array).ravel("K").view(np.uint8).data)
+
+
+def _contents(array: NDArray) -> tuple[Any, ...]:
+    return array.dtype, array.shape, array.tobytes()
 
 
 class Tape:
@@ -47,6 +54,8 @@ class Tape:
         self._numbers = itertools.count()
         self._edges: dict[int, list[Edge]] = {}
         self._borrowed: dict[tuple[int, int], NDArray] = {}
+        self._copies: dict[int, NDArray] = {}
+        self._required: list[tuple[int, NDArray]] = []
 
     def add(self, edges: list[Edge]) -> int:
         node = next(self._numbers)
@@ -61,10 +70,17 @@ class Tape:
         """
         if _is_frozen(array):
             return array
-        if array.nbytes <= _ALWAYS_COPIED or not array.flags.forc:
-            return array.copy("K")
-        self._borrowed[id(array), _checksum(array)] = array
-        return array
+        if array.nbytes > _ALWAYS_COPIED:
+            self._borrowed[id(array), _checksum(array)] = array
+            return array
+        copy = self._copies.get(id(array))
+        if copy is None or _contents(copy) != _contents(array):
+            copy = self._copies[id(array)] = array.copy("K")
+        return copy
+
+    def require(self, node: int) -> None:
+        """Have the backward pass visit `node`, a single value, even if no gradient reaches it."""
+        self._required.append((node, np.zeros((), np.float32)))
 
     def backward(self, seeds: Iterable[tuple[int, NDArray]], wanted: Sequence[int]) -> list[Sum]:
         """Return the gradients of the nodes `wanted`, which have no operands, from `seeds`.
@@ -80,7 +96,7 @@ class Tape:
                 )
         sums = {node: Sum(keeps_rows=True) for node in wanted}
         results = [sums[node] for node in wanted]
-        for node, seed in seeds:
+        for node, seed in (*seeds, *self._required):
             sums.setdefault(node, Sum()).add(seed, seed.dtype, seed.shape, is_new=False)
         for node in sorted(self._edges, reverse=True):
             edges = self._edges.pop(node)
@@ -105,3 +121,4 @@ class Tape:
         self.is_open = False
         self._edges.clear()
         self._borrowed.clear()
+        self._copies.clear()

@@ -12,7 +12,7 @@ import numpy as np
 from autocast import _nest
 from autocast._autodiff.tape import Tape
 from autocast._numerics.formats import DType
-from autocast._numerics.function_table import Kind, kind_of, respell
+from autocast._numerics.function_table import Kind, kind_of, parameters_of, respell
 from autocast._numerics.operands import NUMPY_VALUES, is_float
 from autocast._numerics.state import Readable, Tracked, read
 from autocast._numerics.ufunc_table import Role, role_of
@@ -23,10 +23,18 @@ Function = Callable[..., Any]
 
 # How each operation is traced: ``handler(function, *args, **kwargs)``, in which `function` does it
 # on plain values. The keys are array functions, and for ufuncs names such as "add.reduce".
+# "cast" is `autocast.cast`. "out" is special: it runs another handler for a call that has ``out=``.
 HANDLERS: dict[Any, Function] = {}
 
 _ASKING_KINDS = (Kind.INSPECT, Kind.COMPARE, Kind.SHAPE, Kind.FORMAT)
-_ASKING_FUNCTIONS = (np.all, np.any, np.iscomplexobj, np.isrealobj, np.array2string)
+_ASKING_FUNCTIONS = (
+    np.all,
+    np.any,
+    np.iscomplexobj,
+    np.isrealobj,
+    np.shares_memory,
+    np.may_share_memory,
+)
 _UFUNC_MODULES = ("numpy", "scipy.special")
 
 
@@ -149,6 +157,10 @@ class Traced(Tracked):
 
     def __array_function__(self, function: Function, types: Any, args: Any, kwargs: Any) -> Any:
         args, kwargs = respell(function, args, kwargs)
+        if not args and (first := next(iter(parameters_of(function)), None)) in kwargs:
+            args = (kwargs.pop(first),)
+        if function is np.where and len(args) == 1:
+            function = np.nonzero
         if isinstance(kwargs.get("out"), Readable):
             refuse_change("out=")
         asks = kind_of(function) in _ASKING_KINDS or function in _ASKING_FUNCTIONS
@@ -180,6 +192,7 @@ class Traced(Tracked):
     __neg__, __pos__, __abs__ = map(_method, ("negative", "positive", "absolute"))
     __lt__, __le__, __gt__ = map(_comparison, (operator.lt, operator.le, operator.gt))
     __ge__, __eq__, __ne__ = map(_comparison, (operator.ge, operator.eq, operator.ne))
+    __contains__ = _comparison(operator.contains)
     __hash__ = None  # type: ignore[assignment]
 
     sum, mean, var, std, prod = map(_method, ("sum", "mean", "var", "std", "prod"))
@@ -187,7 +200,8 @@ class Traced(Tracked):
     all, any, argmax, argmin = map(_method, ("all", "any", "argmax", "argmin"))
     argsort, argpartition, nonzero = map(_method, ("argsort", "argpartition", "nonzero"))
     dot, take, repeat, diagonal = map(_method, ("dot", "take", "repeat", "diagonal"))
-    trace, round, conj, conjugate = map(_method, ("trace", "round", "conj", "conjugate"))
+    trace, round = map(_method, ("trace", "round"))
+    conj = conjugate = _method("real")
     ravel, squeeze, swapaxes = map(_method, ("ravel", "squeeze", "swapaxes"))
     T, mT, real = (property(_method(name)) for name in ("transpose", "matrix_transpose", "real"))
 
@@ -208,6 +222,9 @@ class Traced(Tracked):
 
     def clip(self, min: Any = None, max: Any = None, out: Any = None) -> Any:
         return np.clip(self, min, max, out)
+
+    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+        return self // other, self % other
 
     def fill(self, value: Any) -> None:
         self[...] = value

@@ -6,6 +6,7 @@ reaches what that was a view of, and all views of that, as it would in NumPy.
 
 import functools
 import operator
+import weakref
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from autocast._autodiff.moves import kept_key
 from autocast._autodiff.recording import handles, record
 from autocast._autodiff.sums import may_repeat
 from autocast._autodiff.traced import Function, Traced, is_live, value_of, values_of, would_drop
+from autocast._numerics.array import wrap
 from autocast._numerics.formats import NDArray
 from autocast._numerics.operands import is_float
 from autocast._numerics.promotion import require_writeable
@@ -32,21 +34,35 @@ def _require_target(target: Any) -> None:
 
 def _become(target: Traced, new: Traced) -> None:
     """Give `target` a new value, and make its views again."""
-    target._value, target._tape, target._node = new._value, new._tape, new._node
-    target._written = True
-    views, target._views = [ref for ref in target._views if ref() is not None], []
-    for ref in views:
-        if (view := ref()) is not None and view._source is not None:
-            _become(view, view._source[1](target))
-    target._views = views
+    pending = [(target, new)]
+    while pending:
+        target, new = pending.pop()
+        target._value, target._tape, target._node = new._value, new._tape, new._node
+        views = [view for ref in target._views if (view := ref()) is not None]
+        pending += [(view, view._source[1](target)) for view in views if view._source]
+        target._views, target._written = [*map(weakref.ref, views)], True
+
+
+def _with_view(source: Traced, view_of: Function, new: Traced) -> Any:
+    """Return a copy of `source` in which ``view_of(it)[...] = new``."""
+    order = np.argsort([-abs(stride) for stride in source.strides], kind="stable")
+
+    def laid_out(array: Any) -> Any:
+        """Copy into the layout of `source`, in which the same call gives a view again."""
+        return wrap(np.asarray(array).transpose(order).copy().transpose(np.argsort(order)))
+
+    def holding(array: Any, values: Any) -> Any:
+        view_of(array := laid_out(array))[...] = values
+        return array
+
+    pairs = [(source, lambda g: holding(g, 0)), (new, lambda g: view_of(laid_out(g)))]
+    return record(holding(source._value, new._value), pairs)
 
 
 def _overwrite(target: Traced, new: Traced) -> None:
     while target._source is not None:
-        target, remake = target._source
-        places = remake(np.arange(target.size).reshape(target.shape))
-        key = np.unravel_index(places, target.shape) if target.ndim else ...
-        new = _with_items(target, key, new if target.ndim else new.reshape(()))
+        target, view_of = target._source
+        new = _with_view(target, view_of, new)
     _become(target, new)
 
 
@@ -103,12 +119,26 @@ def _with_out(handler: Function, function: Function, args: Any, kwargs: dict[str
     return out
 
 
-@handles("add.at")
-def _add_at(function: Function, target: Traced, key: Any, values: Any) -> None:
+@handles("add.at", "subtract.at")
+def _add_at(function: Any, target: Traced, key: Any, values: Any) -> None:
     _require_target(target)
-    result, kept = target._value.copy("K"), kept_key(key)
+    result, kept, sign = target._value.copy("K"), kept_key(key), function.__self__(0, 1).item()
     function(result, key, value_of(values))
-    _overwrite(target, record(result, [(target, lambda g: g), (values, lambda g: g[kept])]))
+    _overwrite(target, record(result, [(target, lambda g: g), (values, lambda g: sign * g[kept])]))
+
+
+@handles(np.copyto)
+def _copyto(function: Function, dst: Any, src: Any, casting: Any = None, where: Any = True) -> None:
+    _require_target(dst)
+    dst[...] = src if where is True else np.where(where, src, dst)
+
+
+@handles(np.fill_diagonal)
+def _fill_diagonal(function: Function, a: Traced, val: Any, wrap: bool = False) -> None:
+    _require_target(a)
+    places = np.zeros(a.shape, bool)
+    function(places, True, wrap)
+    a[places] = np.resize(val, places.sum())
 
 
 @handles(np.zeros_like, np.ones_like, np.empty_like)

@@ -33,6 +33,10 @@ class Tracer(Protocol):
 TRACER: ContextVar[Tracer | None] = ContextVar("autocast_tracer", default=None)
 
 
+# Called with each variable that is about to be written.
+BEFORE_WRITE: ContextVar[Callable[[Any], None] | None] = ContextVar("autocast_write", default=None)
+
+
 @contextlib.contextmanager
 def setting(hook: ContextVar[T], value: T) -> Iterator[None]:
     token = hook.set(value)

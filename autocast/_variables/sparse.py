@@ -3,7 +3,7 @@
 import dataclasses
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -61,7 +61,13 @@ class IndexedSlices:
     __add__ = __radd__ = _on_dense(operator.add)
     __mul__ = __rmul__ = _on_dense(operator.mul)
     __sub__, __rsub__ = _on_dense(operator.sub), _on_dense(lambda a, b: b - a)
-    __truediv__ = _on_dense(operator.truediv)
+    __truediv__, __rtruediv__ = _on_dense(operator.truediv), _on_dense(lambda a, b: b / a)
+    __lt__, __le__, __eq__ = map(_on_dense, (operator.lt, operator.le, operator.eq))  # type: ignore[assignment]
+    __gt__, __ge__, __ne__ = map(_on_dense, (operator.gt, operator.ge, operator.ne))  # type: ignore[assignment]
+
+    def __getattr__(self, name: str) -> NoReturn:
+        advice = ": make them dense with np.asarray" if hasattr(np.ndarray, name) else ""
+        raise AttributeError(f"IndexedSlices have no attribute {name!r}{advice}")
 
 
 def distinct_rows(slices: IndexedSlices, shape: Shape) -> tuple[NDArray, NDArray]:

@@ -20,7 +20,7 @@ from autocast._numerics.formats import (
 from autocast._numerics.operands import refuse_masked
 from autocast._numerics.promotion import as_array
 from autocast._numerics.rounding import round_to
-from autocast._numerics.state import read
+from autocast._numerics.state import Tracked, read
 
 
 def storable_dtype(dtype: Any) -> DType:
@@ -121,7 +121,9 @@ def convert_to_array(x: Any, dtype: Any = None) -> NDArray:
     ValueError
         If `dtype` is given, and is not the one that `x` reads as.
     """
-    array, leaves = _numbers(x, "the value to convert")
+    x = read(x)
+    array: Any
+    array, leaves = (x, [x]) if isinstance(x, Tracked) else _numbers(x, "the value to convert")
     if _is_python(leaves):
         array = initial_array(x, dtype, "the value to convert")
     elif dtype is not None and as_dtype(dtype) != as_dtype(array.dtype):

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import numpy as np
@@ -12,7 +12,7 @@ from autocast._numerics.casting import cast
 from autocast._numerics.formats import DType, NDArray
 from autocast._variables import updates, values
 from autocast._variables.array_like import read_key
-from autocast._variables.hooks import STRATEGY, TRACER, Distributor, setting, traced
+from autocast._variables.hooks import BEFORE_WRITE, STRATEGY, TRACER, Distributor, setting, traced
 from autocast._variables.sparse import IndexedSlices
 from autocast._variables.storage import Storage, commit
 from autocast._variables.updates import split_coordinates
@@ -265,6 +265,8 @@ class Variable(Viewable):
     # Writing
 
     def _values(self, ufunc: np.ufunc | None, value: Any) -> NDArray:
+        if (before_write := BEFORE_WRITE.get()) is not None:
+            before_write(self)
         if (tracer := TRACER.get()) is not None:
             value = tracer.stored(self, value)
         return (values.operand if ufunc else values.replacement)(value, self.dtype, self.name)
@@ -409,3 +411,20 @@ def assign_together(pairs: Iterable[tuple[Variable, NDArray]]) -> None:
             undo.callback(variable._undoer())
             variable.assign(value)
         undo.pop_all()
+
+
+@contextlib.contextmanager
+def writes_undone() -> Iterator[None]:
+    """Return a context at whose end each variable written in it is as it was before."""
+    undoers: dict[Storage, Callable[[], None]] = {}
+
+    def note(variable: Variable) -> None:
+        if (key := variable._storages()[0]) not in undoers:
+            undoers.setdefault(key, variable._undoer())
+
+    try:
+        with setting(BEFORE_WRITE, note):
+            yield
+    finally:
+        for undo in reversed(undoers.values()):
+            undo()

@@ -54,7 +54,7 @@ class _StrategyVariable(DistributedVariable):
                 f"{first.name!r} is {first.dtype}, which cannot hold a mean: use a float dtype, or "
                 "aggregation='sum' or 'only_first_replica'"
             )
-        value, collectives = np.asarray(first), strategy._collectives
+        value, collectives = np.asarray(first._source().read(None)), strategy._collectives
         signature = [f"{first.name!r}: {describe(value)}", f"aggregation={first.aggregation!r}"]
         value = collectives.broadcast(f"the making of a {type(self).__name__}", [signature], value)
         names = [f"{first.name}/replica_{i}" for i in range(1, self._count(strategy))]

@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from autocast import _nest
+from autocast._autodiff.gradients import open_trace
 from autocast._autodiff.recording import record_jointly
-from autocast._autodiff.traced import is_live, values_of
+from autocast._autodiff.traced import live_in, values_of, would_drop
 from autocast._numerics.formats import NDArray
 from autocast._numerics.state import read
-from autocast._variables.hooks import STRATEGY
+from autocast._variables.hooks import STRATEGY, TRACER, setting
 from autocast.distribute import _reducing
 from autocast.distribute._collectives import Meet
 from autocast.distribute._per_replica import regroup, split
@@ -38,22 +39,6 @@ def within(
     finally:
         STRATEGY.reset(tokens[0])
         REPLICA.reset(tokens[1])
-
-
-def _traced(collective: Callable[[Any], Any], pullback: Callable[[Any], Any], nest: Any) -> Any:
-    """Return ``collective(nest)``. `pullback` is a collective too, on gradients by their paths."""
-    nest = _nest.substitute(read, nest)
-    result, operands = collective(values_of(nest)), _nest.flat_dict(nest)
-    if not any(map(is_live, operands.values())):
-        return result
-    paths = list(operands)
-
-    def of_operands(gradients: list[Any]) -> list[Any]:
-        pairs = zip(paths, gradients, strict=True)
-        return [*map(pullback({path: g for path, g in pairs if g is not None}).get, paths)]
-
-    traced = iter(record_jointly(_nest.leaves(result), [*operands.values()], of_operands))
-    return _nest.map_leaves(lambda _: next(traced), result)
 
 
 class ReplicaContext:
@@ -100,6 +85,33 @@ class ReplicaContext:
         shared = len(self._strategy._collectives.ids) > 1
         return own.holding([np.copy(result) for result in results] if shared else results)
 
+    def _traced(
+        self, collective: Callable[[Any], Any], pullback: Callable[[Any], Any], nest: Any
+    ) -> Any:
+        """Return ``collective(nest)``. `pullback` is a collective too, on gradients by their paths.
+
+        If any replica's operands are traced, all call it, whether or not they use the result.
+        """
+        nest, trace = _nest.substitute(read, nest), open_trace()
+        result, operands = collective(values_of(nest)), _nest.flat_dict(nest)
+        if trace is None:
+            if live_in(nest):
+                raise would_drop("A collective outside the thread that takes the gradient")
+            return result
+        with setting(TRACER, None):
+            if not self.all_reduce("sum", len(live_in(nest))):
+                return result
+        paths = list(operands)
+
+        def of_operands(gradients: list[Any]) -> list[Any]:
+            pairs = zip(paths, gradients, strict=True)
+            return [*map(pullback({path: g for path, g in pairs if g is not None}).get, paths)]
+
+        traced = iter(
+            record_jointly(_nest.leaves(result), [*operands.values()], of_operands, trace)
+        )
+        return _nest.map_leaves(lambda _: next(traced), result)
+
     def all_reduce(self, op: str, value: Any) -> Any:
         """Return the elementwise ``"sum"`` or ``"mean"`` of a nest over all replicas.
 
@@ -119,7 +131,7 @@ class ReplicaContext:
                 ),
             )
 
-        return _traced(reduce, reduce, value)
+        return self._traced(reduce, reduce, value)
 
     def all_gather(self, value: Any, axis: int) -> Any:
         """Return a nest's arrays from all replicas, joined along `axis` in the replicas' order."""
@@ -144,7 +156,7 @@ class ReplicaContext:
                 for path, total in self.all_reduce("sum", gradients).items()
             }
 
-        return _traced(gather, own_share, value)
+        return self._traced(gather, own_share, value)
 
     def merge_call(
         self,
@@ -167,6 +179,7 @@ class ReplicaContext:
             args, kwargs = regroup(calls, strategy._has_remote_replicas)
             context = contextvars.copy_context() if self._caller is None else self._caller.copy()
             context.run(MERGING.set, strategy._as_current is not None)
+            context.run(TRACER.set, TRACER.get())  # so that reads there do not pass for constants
             result = context.run(
                 within, STRATEGY.get(), None, lambda: fn(strategy, *args, **kwargs)
             )

@@ -47,10 +47,22 @@ def places_in(call: Callable[..., Any]) -> dict[str, int | None]:
     return found
 
 
+@functools.lru_cache(1024)
+def _default_training(call: Callable[..., Any]) -> bool:
+    return getattr(inspect.signature(call).parameters.get("training"), "default", None) is True
+
+
 def masks_of(inputs: Any) -> Any:
     """Return the masks that came with `inputs`, in their form, or None if there is none."""
     masks = _nest.map_leaves(mask_of, inputs)
     return masks if any(mask is not None for mask in _nest.leaves(masks)) else None
+
+
+def _as_masks(mask: Any, inputs: Any) -> Any:
+    """Return a mask as an array; a list is one for each of several `inputs`."""
+    if isinstance(inputs, list | tuple) and isinstance(mask, list | tuple):
+        return [*map(as_inputs, mask)]
+    return as_inputs(mask)
 
 
 def complete(
@@ -63,9 +75,11 @@ def complete(
         args[given[name]] if name in given else kwargs.pop(name, None)
         for name in ("training", "mask")
     )
+    if training is None:
+        training = _default_training(call) if TRAINING.get() is None else TRAINING.get()
     chosen = {
-        "training": bool(TRAINING.get() if training is None else training),
-        "mask": masks_of(inputs) if mask is None else as_inputs(mask),
+        "training": bool(training),
+        "mask": masks_of(inputs) if mask is None else _as_masks(mask, inputs),
     }
     for name in places:
         if name in given:

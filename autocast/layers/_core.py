@@ -1,17 +1,19 @@
 """The basic layers."""
 
-from collections.abc import Sequence
+import inspect
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
 
 from autocast import _arguments, _nest
 from autocast._autodiff.traced import values_of
-from autocast._numerics.formats import FLOAT32, as_dtype
-from autocast.layers import _shapes, activations
+from autocast._numerics.formats import FLOAT32, as_dtype, is_floating
+from autocast.layers import _shapes, activations, initializers, regularizers
 from autocast.layers._layer import Layer
-from autocast.layers._notes import mask_of, with_mask
+from autocast.layers._notes import mask_of, note, notes_of, with_masks
 from autocast.layers._precision import in_dtype
+from autocast.layers._tokens import as_numbers
 
 
 def project(x: Any, kernel: Any, bias: Any = None) -> Any:
@@ -74,9 +76,9 @@ class Dense(Layer):
         self.activation = activations._get(activation)
 
     def build(self, input_shape: Any) -> None:
-        self._expected = (..., input_shape[-1])
-        self.kernel = self._add("kernel", (input_shape[-1], self.units))
-        self.bias = self._add("bias", (self.units,)) if self.use_bias else None
+        self._expected = (..., self._known_length(input_shape, -1))
+        self.kernel = self._add_role("kernel", (input_shape[-1], self.units))
+        self.bias = self._add_role("bias", (self.units,)) if self.use_bias else None
 
     def call(self, inputs: Any) -> Any:
         return activations._activate(self.activation, project(inputs, self.kernel, self.bias))
@@ -126,7 +128,7 @@ class TimeDistributed(Layer):
         super().__init__(**options)
         self.layer = layer
 
-    def _check(self, shapes: Any) -> None:
+    def _check_input_shapes(self, shapes: Any) -> None:
         for spec in _nest.leaves(_shapes.specs_from(shapes)):
             self._require_shape(spec.shape, (None, None, ...))
 
@@ -135,13 +137,123 @@ class TimeDistributed(Layer):
 
     def call(self, inputs: Any, mask: Any = None) -> Any:
         steps = _nest.leaves(inputs)[0].shape[:2]
-        outputs = self.layer(_nest.map_leaves(lambda x: merged(x, 2), inputs))
+        mask, flat = _nest.leaves(mask)[0], _nest.map_leaves(lambda x: merged(x, 2), inputs)
+        if mask is not None and (mask.ndim > 2 or self.layer.supports_masking):
+            flat = with_masks(flat, merged(mask, 2))
+        outputs = self.layer(flat)
 
         def in_steps(x: Any) -> Any:
             return None if x is None else x.reshape(*steps, *x.shape[1:])
 
         def restored(output: Any) -> Any:
-            inner = in_steps(mask_of(output))
-            return with_mask(in_steps(output), _nest.leaves(mask)[0] if inner is None else inner)
+            result, inner = in_steps(output), in_steps(mask_of(output))
+            activation, logits = notes_of(output).get("logits", (None, None))
+            note(
+                result, mask=mask if inner is None else inner, logits=(activation, in_steps(logits))
+            )
+            return result
 
         return _nest.map_leaves(restored, outputs)
+
+
+class Embedding(Layer):
+    """Looks up rows of a table ``(input_dim, output_dim)``, and casts only those.
+
+    Ids are never cast, and float ones are truncated. With `mask_zero`, id 0 masks its step.
+    `weights` is a list of the table to start from.
+    """
+
+    _needs_exact_inputs = True
+    _expected: _shapes.Pattern = (...,)
+    _roles: ClassVar = {"embeddings": "uniform"}
+
+    def __init__(
+        self,
+        input_dim: int,
+        output_dim: int,
+        *,
+        mask_zero: bool = False,
+        input_length: int | None = None,
+        weights: Sequence[Any] | None = None,
+        **options: Any,
+    ) -> None:
+        if input_length is not None:
+            options.setdefault("input_shape", (input_length,))
+            self._expected = (None, input_length)
+        self.input_dim = _arguments.integer("input_dim", input_dim)
+        self.output_dim = _arguments.integer("output_dim", output_dim)
+        if weights is not None:
+            if (shapes := [*map(np.shape, weights)]) != [(input_dim, output_dim)]:
+                raise ValueError(
+                    f"expected weights of shapes {[(input_dim, output_dim)]}, got {shapes}"
+                )
+            options["embeddings_initializer"] = initializers.Constant(weights[0])
+        super().__init__(**options)
+        self.mask_zero = bool(mask_zero)
+
+    def build(self, input_shape: Any) -> None:
+        self.embeddings = self._add_role(
+            "embeddings", (self.input_dim, self.output_dim), autocast=False
+        )
+
+    def _ids(self, inputs: Any) -> Any:
+        values = as_numbers(inputs)
+        values = np.trunc(values.astype(float)) if is_floating(values.dtype) else values
+        if (outside := np.asarray(~((values >= 0) & (values < self.input_dim)))).any():
+            raise IndexError(
+                f"layer {self.name!r} expects ids from 0 to {self.input_dim - 1}, got "
+                f"{values[outside][0]}"
+            )
+        return values.astype(np.intp)
+
+    def call(self, inputs: Any) -> Any:
+        return in_dtype(self.embeddings[self._ids(inputs)], self.compute_dtype)
+
+    def compute_mask(self, inputs: Any, mask: Any = None) -> Any:
+        return self._ids(inputs) != 0 if self.mask_zero else None
+
+
+class Lambda(Layer):
+    """Calls ``function(inputs, **arguments)``, with ``training`` and ``mask`` if it takes them.
+
+    `mask` is the output's mask, or a function ``(inputs, mask)`` that gives it. A sample's
+    `output_shape` is checked. Variables that the function uses are not among the layer's weights.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        output_shape: Sequence[int | None] | None = None,
+        mask: Any = None,
+        arguments: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(**options)
+        if not callable(function):
+            raise TypeError(f"expected a function, got {function!r:.60}")
+        self.function, self.arguments, self._output_mask = function, dict(arguments or {}), mask
+        self._output_shape = None if output_shape is None else _shapes.as_shape(output_shape)
+        try:
+            self._takes = inspect.signature(function).parameters.keys() & {"training", "mask"}
+        except ValueError:  # a function written in C
+            self._takes = set()
+
+    def call(self, inputs: Any, mask: Any = None, training: bool = False) -> Any:
+        context = {name: {"mask": mask, "training": training}[name] for name in self._takes}
+        outputs = self.function(inputs, **context | self.arguments)
+        if self._output_shape is not None:
+            self._require_shape(np.shape(outputs), (None, *self._output_shape), "outputs")
+        return outputs
+
+    def compute_mask(self, inputs: Any, mask: Any = None) -> Any:
+        given = self._output_mask
+        return given(inputs, mask) if callable(given) else given
+
+
+class ActivityRegularization(Layer):
+    """Passes its input through, and adds a penalty on it to `losses`."""
+
+    supports_masking = True
+
+    def __init__(self, l1: float = 0.0, l2: float = 0.0, **options: Any) -> None:
+        super().__init__(activity_regularizer=regularizers.L1L2(l1, l2), **options)

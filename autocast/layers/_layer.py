@@ -6,7 +6,7 @@ import functools
 import itertools
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any, ClassVar
 
@@ -20,7 +20,7 @@ from autocast._numerics.operands import is_float
 from autocast._numerics.rounding import widen
 from autocast._numerics.state import read
 from autocast._variables.factory import create_autocast_variable
-from autocast._variables.hooks import STRATEGY, TRACER, setting
+from autocast._variables.hooks import BEFORE_WRITE, STRATEGY, TRACER, setting
 from autocast._variables.policy import Policy, global_policy
 from autocast._variables.scope import full_precision
 from autocast._variables.values import replacement
@@ -87,7 +87,7 @@ class Layer(Holder):
         Whether the floats in the first argument are cast to the compute dtype.
     activity_regularizer
         A function of the output, which is divided by the batch size and added to `losses`.
-    input_shape, batch_size
+    input_shape, batch_size, batch_input_shape
         For the first layer of a `Sequential`, in place of an `InputLayer`.
     """
 
@@ -116,6 +116,7 @@ class Layer(Holder):
         activity_regularizer: Any = None,
         input_shape: Sequence[int | None] | None = None,
         batch_size: int | None = None,
+        batch_input_shape: Sequence[int | None] | None = None,
         **options: Any,
     ) -> None:
         for role, default in self._roles.items():
@@ -127,6 +128,8 @@ class Layer(Holder):
                 f"{type(self).__name__} does not support the argument {next(iter(options))!r}: "
                 "leave it out"
             )
+        if batch_input_shape is not None:
+            batch_size, *input_shape = batch_input_shape
         if batch_size is not None and input_shape is None:
             raise ValueError(f"got batch_size={batch_size} alone: give an input_shape too")
         if dtype is not None and not isinstance(dtype, Policy):
@@ -138,7 +141,7 @@ class Layer(Holder):
         self._trainable, self._autocast, self.built = bool(trainable), bool(autocast), False
         self._strategy, self._added = STRATEGY.get(), _Added()
         self._declared = None if input_shape is None else self._declare(input_shape, batch_size)
-        self._input_specs: Any = None  # of the call that built it
+        self._input_specs: Any = None  # of the first call that succeeded
         self.activity_regularizer = regularizers._get(activity_regularizer)
 
     def _declare(self, shape: Any, batch_size: int | None) -> _shapes.Spec:
@@ -243,13 +246,15 @@ class Layer(Holder):
             )
         if floating and autocast and experimental_autocast and self.compute_dtype != self.dtype:
             variable = create_autocast_variable(variable)
-        weights = self._added.weights
-        weights[f"{name}.{len(weights)}" if name in weights else name] = variable
-        if regularizer is not None:
-            self._added.losses.append(functools.partial(_penalty, regularizer, variable))
+        with _building:
+            weights = self._added.weights
+            if key_of(variable) not in map(key_of, weights.values()):  # by another replica
+                weights[f"{name}.{len(weights)}" if name in weights else name] = variable
+                if regularizer is not None:
+                    self._added.losses.append(functools.partial(_penalty, regularizer, variable))
         return variable
 
-    def _add(self, role: str, shape: Sequence[Any], name: str = "", **options: Any) -> Any:
+    def _add_role(self, role: str, shape: Sequence[Any], name: str = "", **options: Any) -> Any:
         """Make a weight with the initializer, regularizer and constraint given for its role."""
         chosen = {kind: getattr(self, f"{role}_{kind}") for kind in _WEIGHT_OPTIONS}
         return self.add_weight(name or role, shape, **chosen | options)
@@ -265,8 +270,11 @@ class Layer(Holder):
         self._require_built("count its parameters")
         return sum(variable.size for variable in self.weights)
 
+    def _is_complete(self) -> bool:
+        return self.built
+
     def _require_built(self, purpose: str) -> None:
-        if not self.built:
+        if not self._is_complete():
             raise ValueError(
                 f"{self.name!r} is not built, so cannot {purpose}: call it on a batch, or call "
                 "its build(input_shape)"
@@ -299,6 +307,14 @@ class Layer(Holder):
                 )
         assign_together(pairs)
 
+    def _tables(self) -> dict[str, NDArray]:
+        """Return what is saved with the weights but has no fixed shape, such as a vocabulary."""
+        return {}
+
+    def _set_tables(self, tables: Mapping[str, Any]) -> None:
+        if tables:
+            raise ValueError("this layer has no tables")
+
     # Losses
 
     def add_loss(self, loss: Any) -> None:
@@ -330,7 +346,39 @@ class Layer(Holder):
                 f"{shape}"
             )
 
-    def _check(self, shapes: Any) -> None:
+    def _require_axes(self, shape: Any, axes: Sequence[int]) -> None:
+        least = max((axis + 1 if axis >= 0 else -axis for axis in axes), default=0)
+        self._require_shape(shape, (*[None] * least, ...))
+
+    def _known_length(self, shape: _shapes.Shape, axis: int) -> int:
+        """Return a length that the weights depend on."""
+        if not (length := shape[axis]):
+            raise ValueError(
+                f"layer {self.name!r} cannot be built for shape {shape}: the length of axis {axis} "
+                "must be known, and not zero"
+            )
+        return length
+
+    def _checked_mask(self, mask: Any, shape: tuple[int, ...], broadcasts: bool = False) -> Any:
+        """Return a mask as booleans, in `shape` or in one that `broadcasts` to it."""
+        mask = np.array(mask, bool)
+        given = mask.shape
+        if broadcasts and mask.ndim <= len(shape):
+            mask = mask[(None,) * (len(shape) - mask.ndim)]
+        if not (
+            broadcasts and _shapes.matches(shape, tuple(None if n == 1 else n for n in mask.shape))
+        ):
+            self._require_shape(given, shape, "a mask")
+        return mask
+
+    def _checked_masks(self, masks: Any, count: int) -> list[Any]:
+        """Return the masks of `count` inputs, each of which may be None."""
+        masks = [None] * count if masks is None else masks
+        if not isinstance(masks, list | tuple) or len(masks) != count:
+            raise ValueError(f"layer {self.name!r} expects a list of {count} masks, or None")
+        return list(masks)
+
+    def _check_input_shapes(self, shapes: Any) -> None:
         """Raise unless the layer can take inputs of these shapes."""
         if self._expected is not None:
             self._require_shape(shapes, self._expected)
@@ -341,26 +389,27 @@ class Layer(Holder):
 
     def _build_once(self, specs: Any) -> None:
         shapes, replica = _shapes.shapes_in(specs), REPLICA.get()
-        self._check(shapes)
+        self._check_input_shapes(shapes)
         if self.built:
             return
         if replica is None:
-            self._run_build(specs, shapes)
+            self._run_build(shapes)
         else:  # the replicas share this layer, so they pause while one builds it
 
             def merge(layers: list[Layer]) -> None:
                 for layer in layers:
-                    layer._run_build(specs, shapes)
+                    layer._run_build(shapes)
 
             replica._meet(f"the building of a {type(self).__name__}", self, merge)
-        self._check(shapes)
+        self._check_input_shapes(shapes)
 
-    def _run_build(self, specs: Any, shapes: Any) -> None:
+    def _run_build(self, shapes: Any) -> None:
         strategy, build = STRATEGY.get() or self._strategy, type(self).build
         with (
             _building,
             setting(STRATEGY, strategy),
             setting(TRACER, None),
+            setting(BEFORE_WRITE, None),
             setting(_IN_CALL, False),
         ):
             if self.built:
@@ -372,7 +421,7 @@ class Layer(Holder):
             except BaseException:
                 self.__dict__ = before
                 raise
-            self._input_specs, self.built = specs, True
+            self.built = True
 
     def compute_output_shape(self, input_shape: Any) -> Any:
         """Return the output's shape, in which None is any length. This runs the layer on zeros."""
@@ -414,7 +463,7 @@ class Layer(Holder):
         if _calling.TRAINING.get() is None and _latest.losses:
             for _, layer in self._walk():
                 _latest.losses.pop(layer, None)
-        self._build_once(_shapes.specs_of(inputs))
+        self._build_once(specs := _shapes.specs_of(inputs))
         cast = self._cast_inputs(inputs)
         if mask is not None:
             cast = with_masks(cast, _calling.masks_of(inputs))  # for the layers within
@@ -426,5 +475,7 @@ class Layer(Holder):
                     self.add_loss(_penalty(self.activity_regularizer, output) / max(len(output), 1))
         if (trial := _shapes.TRIAL.get()) is not None:
             trial[id(self)] = _shapes.specs_of(outputs)
+        if self._input_specs is None:
+            self._input_specs = specs
         mask = self.compute_mask(inputs, mask)
         return outputs if mask is None else with_masks(outputs, mask)

@@ -11,7 +11,7 @@ from autocast import _arguments
 from autocast._autodiff.recording import keep, record, wide
 from autocast._autodiff.sums import accumulator_of
 from autocast._autodiff.traced import is_live, value_of
-from autocast._numerics.formats import NDArray
+from autocast._numerics.formats import DType, NDArray
 from autocast._variables.hooks import TRACER, setting
 from autocast.distribute._replica import REPLICA
 from autocast.layers._layer import Layer
@@ -30,7 +30,8 @@ class _Population(NamedTuple):
     def _combined(self, totals: list[Any]) -> list[Any]:
         replica = REPLICA.get() if self.across_replicas else None
         # As float64, which is never narrowed on the way.
-        return replica.all_reduce("sum", [*map(np.float64, totals)]) if replica else totals
+        with setting(TRACER, None):
+            return replica.all_reduce("sum", [*map(np.float64, totals)]) if replica else totals
 
     def count(self, shape: tuple[int, ...]) -> Any:
         if self.mask is None:
@@ -65,23 +66,27 @@ class _Normalization(Layer):
         self.center, self.scale = bool(center), bool(scale)
 
     def build(self, input_shape: Any) -> None:
-        """Weights are float32 and never cast, even under a policy of 16 bits throughout."""
-        rank = len(input_shape)
-        self._require_shape(
-            input_shape, (*[None] * max(x + 1 if x >= 0 else -x for x in self.axis), ...)
+        self._require_axes(input_shape, self.axis)
+        self.axis = tuple(sorted(normalize_axis_tuple(self.axis, len(input_shape))))
+        axes = range(len(input_shape))
+        self._expected = tuple(
+            self._known_length(input_shape, i) if i in self.axis else None for i in axes
         )
-        self.axis = tuple(sorted(normalize_axis_tuple(self.axis, rank)))
-        self._expected = tuple(n if i in self.axis else None for i, n in enumerate(input_shape))
-        options: dict[str, Any] = {"dtype": accumulator_of(self.dtype), "autocast": False}
-        self.gamma = self._add("gamma", self._weight_shape(), **options) if self.scale else None
-        self.beta = self._add("beta", self._weight_shape(), **options) if self.center else None
+        options: dict[str, Any] = {"dtype": self._weight_dtype(), "autocast": False}
+        self.gamma = (
+            self._add_role("gamma", self._weight_shape(), **options) if self.scale else None
+        )
+        self.beta = self._add_role("beta", self._weight_shape(), **options) if self.center else None
+
+    def _weight_dtype(self) -> DType:
+        return accumulator_of(self.dtype)
 
     def _weight_shape(self) -> tuple[int, ...]:
         return tuple(self._expected[axis] for axis in self.axis)
 
     def _spread(self, weight: Any) -> Any:
         """Return a weight's value in a shape that broadcasts with the input."""
-        return weight.read_value().reshape([1 if n is None else n for n in self._expected])
+        return widened(weight).reshape([1 if n is None else n for n in self._expected])
 
     def _affine(self, dtype: Any) -> tuple[Any, Any]:
         pairs = (self.gamma, np.ones), (self.beta, np.zeros)
@@ -187,7 +192,7 @@ class BatchNormalization(_Normalization):
             return self.add_weight(
                 name,
                 self._weight_shape(),
-                accumulator_of(self.dtype),
+                self._weight_dtype(),
                 (lambda shape, dtype: np.sqrt(first(shape, dtype))) if root else first,
                 autocast=False,
                 synchronization="on_read",
@@ -239,8 +244,8 @@ class BatchNormalization(_Normalization):
                     moving = self._spread(self.moving_mean), self._spread(self.moving_variance), 0
                 return self._normalized(inputs, moving, None, gamma, beta, x)
             if mask is not None:
-                self._require_shape(mask.shape, inputs.shape[: mask.ndim], "a mask")
-                mask = np.array(mask, bool).reshape(mask.shape + (1,) * (x.ndim - mask.ndim))
+                mask = self._checked_mask(mask, x.shape[: mask.ndim])
+                mask = mask.reshape(mask.shape + (1,) * (x.ndim - mask.ndim))
             axes = tuple(i for i in range(x.ndim) if i not in self.axis)
             population = _Population(axes, mask, self.synchronized)
             moments = mean, variance, count = population.moments(x)
@@ -252,3 +257,26 @@ class BatchNormalization(_Normalization):
             if correction is not None:
                 gamma, beta = gamma * correction[0], beta + gamma * correction[1]
             return self._normalized(inputs, moments, population, gamma, beta, x)
+
+
+class LayerNormalization(_Normalization):
+    """Normalises each sample along `axis`, with the biased variance."""
+
+    def __init__(
+        self,
+        axis: Any = -1,
+        epsilon: float = 1e-3,
+        center: bool = True,
+        scale: bool = True,
+        **options: Any,
+    ) -> None:
+        super().__init__(axis, epsilon, center, scale, **options)
+
+    def _weight_dtype(self) -> DType:
+        return self.dtype
+
+    def call(self, inputs: Any) -> Any:
+        with CASTING_OFF:
+            x, population = widened(value_of(inputs)), _Population(self.axis)
+            gamma, beta = self._affine(x.dtype)
+            return self._normalized(inputs, population.moments(x), population, gamma, beta, x)

@@ -10,11 +10,12 @@ import numpy as np
 from autocast import _arguments, _nest
 from autocast._numerics.formats import FLOAT32, DType
 from autocast._variables.hooks import TRACER, setting
+from autocast._variables.variable import writes_undone
 
 Shape = tuple[int | None, ...]
 Pattern = tuple[Any, ...]  # lengths, None for any length, and at most one ... for any axes
 
-# During a trial run, the outputs of each layer by its id. Layers then change no state.
+# During a trial run, the outputs of each layer by its id. Writes to variables are then undone.
 TRIAL: ContextVar[dict[int, Any] | None] = ContextVar("autocast_trial", default=None)
 
 # What an unknown length is tried as: long enough for strides, short enough to be quick.
@@ -76,7 +77,7 @@ def _trial(call: Callable[[Any], Any], specs: Any, which: int) -> dict[int, Any]
         return np.zeros(lengths, str if spec.dtype.hasobject else spec.dtype)
 
     outputs: dict[int, Any] = {}
-    with setting(TRIAL, outputs), setting(TRACER, None), np.errstate(all="ignore"):
+    with setting(TRIAL, outputs), setting(TRACER, None), writes_undone(), np.errstate(all="ignore"):
         call(_nest.map_leaves(zeros, specs))
     return outputs
 
@@ -100,3 +101,7 @@ def output_specs(call: Callable[[Any], Any], specs: Any) -> dict[int, Any]:
         return _nest.map_leaves(merge, one)
 
     return {key: merged(first[key], second[key]) for key in first.keys() & second.keys()}
+
+
+class NotAdapted(ValueError):
+    """A preprocessing layer has no table yet. A model that holds it is built later."""

@@ -7,7 +7,16 @@ from autocast import _nest
 from autocast._autodiff.gradients import key_of
 from autocast._variables.variable import Variable
 
-_SHAPES = ("_expected", "_input_specs")  # which every layer has, and need not be searched
+
+def _found_in(nest: Any, path: str, kind: type) -> Iterator[tuple[str, Any]]:
+    """A dict is searched in the order of its sorted keys, as in Keras."""
+    items = enumerate(nest) if not isinstance(nest, dict) else nest.items()
+    found = [(key, x) for key, x in items if isinstance(x, (kind, *_nest.CONTAINERS))]
+    for key, x in sorted(found, key=lambda pair: (type(pair[0]).__name__, pair[0])):
+        if isinstance(x, kind):
+            yield f"{path}.{key}", x
+        else:
+            yield from _found_in(x, f"{path}.{key}", kind)
 
 
 class Holder:
@@ -21,9 +30,8 @@ class Holder:
         for name, value in list(vars(self).items()):
             if isinstance(value, kind):
                 yield name.lstrip("_"), value
-            elif isinstance(value, _nest.CONTAINERS) and name not in _SHAPES:
-                found = _nest.leaves_with_paths(value, (name.lstrip("_"),))
-                yield from ((path, leaf) for path, leaf in found if isinstance(leaf, kind))
+            elif isinstance(value, _nest.CONTAINERS):
+                yield from _found_in(value, name.lstrip("_"), kind)
 
     def _own_variables(self) -> list[tuple[str, Variable]]:
         raise NotImplementedError

@@ -40,15 +40,15 @@ __all__ = [
 _Function = Callable[..., Any]
 
 
-def _with_rule(x: Any, forward: _Function, backward: _Function, *options: Any) -> Any:
+def _with_rule(x: Any, forward: _Function, backward: _Function) -> Any:
     """Return ``forward(x)``, whose gradient is ``backward(g, x)``. Both get wide arrays."""
     x = as_floats(x)
-    result = forward(widen(value_of(x)), *options)
+    result = forward(widen(value_of(x)))
     result = result if result.dtype == x.dtype else cast(result, x.dtype)
     if not is_live(x):
         return result
     kept = keep(x)
-    return record(result, [(x, lambda g: backward(*wide(g, kept), *options))])
+    return record(result, [(x, lambda g: backward(*wide(g, kept)))])
 
 
 def linear(x: Any) -> Any:
@@ -116,19 +116,19 @@ def _softmax(x: NDArray, axis: Any, mask: NDArray | None) -> Any:
     return weights
 
 
-def _softmax_gradient(g: NDArray, x: NDArray, axis: Any, mask: NDArray | None) -> Any:
-    weights = _softmax(x, axis, mask)
+def _softmax_gradient(g: NDArray, weights: NDArray, axis: Any, mask: NDArray | None) -> Any:
     part = weights * g
     part -= weights * part.sum(axis, keepdims=True)
     return part if mask is None else only(mask, part)
 
 
-def _masked_softmax(x: Any, axis: Any, mask: Any) -> Any:
+@in_float32
+def _masked_softmax(x: Any, axis: Any, mask: NDArray | None) -> Any:
     """A softmax over the places where `mask`, which broadcasts to `x`, is true."""
     axis = tuple(axis) if isinstance(axis, list) else axis
-    if mask is not None:
-        mask = np.array(mask, bool, ndmin=x.ndim)
-    return _with_rule(x, _softmax, _softmax_gradient, axis, mask)
+    mask = None if mask is None else mask[(None,) * (x.ndim - mask.ndim)]
+    weights = _softmax(value_of(x), axis, mask)
+    return record(weights, [(x, lambda g: _softmax_gradient(g, weights, axis, mask))])
 
 
 def softmax(x: Any, axis: Any = -1) -> Any:

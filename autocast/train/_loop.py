@@ -65,9 +65,16 @@ class Loop:
             (batch,) = self._strategy.distribute_dataset([batch])
 
         def on_share(x: Any, *rest: Any) -> Any:
-            is_empty = not len(_nest.leaves(x)[0])
-            with np.errstate(all="ignore") if is_empty else contextlib.nullcontext():
+            if len(_nest.leaves(x)[0]):
                 return step(x, *rest)
+            try:
+                with np.errstate(all="ignore"):
+                    return step(x, *rest)
+            except ValueError as error:
+                raise ValueError(
+                    f"{error}. This replica's share of the batch has no rows, which the model must "
+                    "allow: in a reshape, write lengths in place of -1"
+                ) from error
 
         return self._strategy.run(on_share, batch)
 

@@ -11,7 +11,7 @@ from autocast._variables.scope import enable_auto_cast_variables
 from autocast._variables.variable import Variable
 from autocast.layers._precision import widened
 from autocast.train._gradients import Pairs, changed, values_in
-from autocast.train._optimizer import LearningRate, Optimizer
+from autocast.train._optimizer import Optimizer
 from autocast.train._stepping import Stepper, state_variable
 
 _PATIENCE = 100  # skipped steps in a row, at the floor
@@ -113,29 +113,19 @@ class LossScaleOptimizer(Stepper):
         return int(self._state["skipped_steps"])
 
     @property
-    def iterations(self) -> int:
-        return self._inner.iterations
-
-    @property
-    def learning_rate(self) -> float:
-        return self._inner.learning_rate
-
-    @learning_rate.setter
-    def learning_rate(self, rate: LearningRate) -> None:
-        self._inner.learning_rate = rate
-
-    @property
     def variables(self) -> list[Variable]:
         """The scale with its floor and its counts, and then the inner optimizer's state."""
         return [*self._state.values(), *self._inner.variables]
 
-    def build(self, variables: Any) -> None:
-        self._inner.build(variables)
+    def __getattr__(self, name: str) -> Any:
+        """All else, such as `iterations` and `learning_rate`, is the inner optimizer's."""
+        if name.startswith("_"):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return getattr(self._inner, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if not name.startswith("_") and not hasattr(type(self), name):
-            raise AttributeError(f"set {name} on inner_optimizer: here it would have no effect")
-        super().__setattr__(name, value)
+        is_own = name.startswith("_") or hasattr(type(self), name)
+        object.__setattr__(self if is_own else self._inner, name, value)
 
     def _errstate(self) -> contextlib.AbstractContextManager[Any]:
         return np.errstate(all="ignore")  # skipped steps report it
@@ -178,7 +168,8 @@ class LossScaleOptimizer(Stepper):
                 "get_unscaled_gradients, or give minimize the loss unscaled"
             )
         state, scale = self._state, float(self.loss_scale)
-        if all(np.isfinite(values_in(gradient)).all() for gradient, _ in pairs):
+        faulty = (v for g, v in pairs if g is not None and not np.isfinite(values_in(g)).all())
+        if (culprit := next(faulty, None)) is None:
             self._inner._step(pairs)
             state["skipped_at_floor"].assign(0)
             if self._dynamic and state["good_steps"].assign_add(1) >= state["growth_steps"]:
@@ -190,10 +181,9 @@ class LossScaleOptimizer(Stepper):
         if self._dynamic and scale > self.min_scale:
             state["scale"].assign(max(scale / 2, self.min_scale))
         elif state["skipped_at_floor"].assign_add(1) >= _PATIENCE:
-            names = [v.name for g, v in pairs if not np.isfinite(values_in(g)).all()]
             raise FloatingPointError(
                 f"{_PATIENCE} steps in a row had gradients that were not finite, as that of "
-                f"{names[0]!r}, at the lowest loss scale, {scale:g}. The weights are unharmed. "
+                f"{culprit.name!r}, at the lowest loss scale, {scale:g}. The weights are unharmed. "
                 "Look for NaN in the data or an overflow in the forward pass, lower min_scale or a "
                 "fixed scale, or use bfloat16."
             )

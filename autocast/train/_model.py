@@ -1,5 +1,6 @@
 """`Model`."""
 
+import contextlib
 import functools
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -8,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from autocast import _arguments, _nest
-from autocast._autodiff.gradients import key_of
+from autocast._autodiff.gradients import trainable_but
 from autocast._variables.hooks import STRATEGY, setting
 from autocast.distribute._kinds import SyncOnReadVariable
 from autocast.distribute._strategies import _default_strategy
@@ -40,7 +41,7 @@ class Model(Layer):
         super().__init__(**options)
         self.optimizer: Any = None
         self.history: History | None = None
-        self.stop_training = False
+        self.stop_training = self._skipped_validation = False
         self._objective: Objective | None = None
         self._steps_per_execution = 1
         self._shuffler = _data.Shuffler()
@@ -50,8 +51,18 @@ class Model(Layer):
 
     def _build_for(self, specs: Any) -> None:
         self._build_once(specs)
+        with contextlib.suppress(_shapes.NotAdapted):
+            _shapes.output_specs(self, specs)  # which builds the layers within
         self._input_specs = specs
-        _shapes.output_specs(self, specs)  # which builds the layers within
+
+    def reset_states(self) -> None:
+        """Reset each stateful layer within."""
+        for _, layer in self._walk():
+            if layer is not self and getattr(layer, "stateful", False):
+                layer.reset_states()
+
+    def _is_complete(self) -> bool:
+        return self._input_specs is not None  # its layers are built only by a call that succeeds
 
     @property
     def layers(self) -> list[Layer]:
@@ -105,7 +116,7 @@ class Model(Layer):
         Only `weighted_metrics` take the sample weights. Callbacks are called, and summaries
         recorded, once in `steps_per_execution` steps.
         """
-        for name in ("train_step", "test_step", "predict_step"):
+        for name in ("train_step", "test_step", "predict_step", "compute_loss", "compute_metrics"):
             if hasattr(self, name):
                 raise NotImplementedError(
                     f"{type(self).__name__} defines {name}, which would not be called: write your "
@@ -142,6 +153,7 @@ class Model(Layer):
             )
         strategy = self._current_strategy()
         _require_made_under(strategy, "compiled model", self._strategy)
+        self._add_loss_scale()  # for layers that have come since
         return self._objective, strategy
 
     @property
@@ -151,18 +163,16 @@ class Model(Layer):
 
     # One replica's share of a step
 
-    def _loss(self, x: Any, y: Any, weights: Any, training: bool = False) -> Any:
+    def _share_of_loss(self, x: Any, y: Any, weights: Any, training: bool = False) -> Any:
         outputs = self(x, training=training)
         return self._objective.loss(x, y, weights, outputs, self.losses)  # type: ignore[union-attr]
 
     def _train_step(self, x: Any, y: Any, weights: Any, class_weight: Any) -> None:
         if class_weight is not None:
             weights = _data.class_weighted(y, weights, class_weight)
-        # Not the trainable ones, since this very step may build more.
-        frozen = set(map(key_of, self.non_trainable_weights))
         self.optimizer._minimize(
-            functools.partial(self._loss, x, y, weights, training=True),
-            lambda variable: variable.trainable and key_of(variable) not in frozen,
+            functools.partial(self._share_of_loss, x, y, weights, training=True),
+            trainable_but(self.non_trainable_weights),  # since this very step may build more
             lambda: self.trainable_weights,
         )
 
@@ -177,14 +187,14 @@ class Model(Layer):
     def _takes_one_array(self) -> bool:
         return False
 
-    def _batches(self, data: _data.Batch, *args: Any) -> _data.Batches:
+    def _make_batches(self, data: _data.Batch, *args: Any) -> _data.Batches:
         is_batched = _data.is_dataset(data[0], self._takes_one_array() and data[1] is None)
         return _data.Batches(data, is_batched, *args)
 
-    def _test(self, loop: Loop, objective: Objective, batches: _data.Batches) -> dict[str, Any]:
+    def _run_test(self, loop: Loop, objective: Objective, batches: _data.Batches) -> dict[str, Any]:
         objective.reset()
         loop.call("test_begin", {})
-        step = functools.partial(loop.run, self._loss)
+        step = functools.partial(loop.run, self._share_of_loss)
         loop.epoch("test", batches.epoch(False), step, objective.logs, self._steps_per_execution)
         loop.call("test_end", logs := objective.logs())
         return logs
@@ -222,7 +232,7 @@ class Model(Layer):
         if validation_split and held_out is None:
             data, held_out = _data.split_off(data, validation_split)
         order = functools.partial(self._shuffler.order, _arguments.integer("seed", seed, 0))
-        batches = self._batches(
+        batches = self._make_batches(
             data, batch_size, steps_per_epoch, "steps_per_epoch", order if shuffle else None
         )
         batches.require(len(todo))
@@ -233,17 +243,18 @@ class Model(Layer):
         validated = [epoch for epoch in todo if epoch + 1 in validation_freq] if held_out else []
         if held_out:
             size = validation_batch_size or (None if _data.is_dataset(held_out[0]) else batch_size)
-            validation = self._batches(held_out, size, validation_steps, "validation_steps")
+            validation = self._make_batches(held_out, size, validation_steps, "validation_steps")
             validation.require(len(validated))
+            if y is not None and not _data.is_dataset(held_out[0]) and held_out[1] is None:
+                raise ValueError("validation_data has no targets: pass (x, y)")
 
-        params = {"epochs": epochs, "steps": batches.steps, "validates_at_times": bool(validated)}
-        loop = Loop(self, strategy, callbacks, verbose, **params)
+        loop = Loop(self, strategy, callbacks, verbose, epochs=epochs, steps=batches.steps)
         self.history, self.stop_training, logs = History(), False, {}
         loop.callbacks.append(self.history)
         train_step = functools.partial(self._train_step, class_weight=class_weight)
 
         def step(batch: _data.Batch) -> None:
-            was_built = self.built
+            was_built = self._is_complete()
             loop.run(train_step, batch)
             if not was_built:  # building may have added layers
                 self._add_loss_scale()
@@ -260,10 +271,13 @@ class Model(Layer):
                     break
                 self._share_statistics()
                 logs = objective.logs()
+                self._skipped_validation = bool(validated) and epoch not in validated
                 if epoch in validated:
-                    results = self._test(loop, objective, validation)
+                    results = self._run_test(loop, objective, validation)
                     logs |= {f"val_{name}": value for name, value in results.items()}
                 loop.call("epoch_end", epoch, logs)
+                self._skipped_validation = False
+                getattr(x, "on_epoch_end", lambda: None)()
                 if self.stop_training or batches.is_exhausted:
                     break
             loop.call("train_end", logs)
@@ -283,10 +297,10 @@ class Model(Layer):
     ) -> Any:
         """Return the loss; with metrics, a list of it and them; or on request a dict."""
         objective, strategy = self._compiled()
-        batches = self._batches((x, y, sample_weight), batch_size, steps)
+        batches = self._make_batches((x, y, sample_weight), batch_size, steps)
         batches.require(1)
         with Loop(self, strategy, callbacks, verbose, epochs=1, steps=batches.steps) as loop:
-            logs = self._test(loop, objective, batches)
+            logs = self._run_test(loop, objective, batches)
         return logs if return_dict else list(logs.values()) if len(logs) > 1 else logs["loss"]
 
     def predict(
@@ -300,7 +314,7 @@ class Model(Layer):
         """Return the outputs for all of `x`, in the dtype that the model gives them."""
         strategy, batches = (
             self._current_strategy(),
-            self._batches((x, None, None), batch_size, steps),
+            self._make_batches((x, None, None), batch_size, steps),
         )
         parts: list[Any] = []
 
@@ -325,7 +339,8 @@ class Model(Layer):
         With `include_optimizer`, it also has the optimizer's state, the loss scale and the random
         state: all that is needed to resume.
         """
-        self._require_built("save its weights")
+        if not any(layer._tables() for _, layer in self._walk()):
+            self._require_built("save its weights")
         strategy = self._compiled()[1] if include_optimizer else self._current_strategy()
         with setting(STRATEGY, strategy._as_current):
             _weights_file.write(self, filepath, include_optimizer)
@@ -335,9 +350,9 @@ class Model(Layer):
 
         By default the training state is restored too, if the file has it and the model is compiled.
         """
-        self._require_built("load weights")
         if include_optimizer:
             self._compiled()
+        self._add_loss_scale()
         _weights_file.read(self, filepath, include_optimizer)
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from autocast import _arguments, _nest
 from autocast._autodiff.traced import value_of
+from autocast._variables.hooks import TRACER, setting
 from autocast.distribute._replica import once
 from autocast.distribute._strategies import get_replica_context
 from autocast.layers._notes import mask_of, with_mask
@@ -74,6 +76,7 @@ class Objective:
             metrics._get(identifier, None)  # so that an unknown name fails now
         self._added = metrics.Mean("added_losses")
         self._outputs: list[_Output] = []
+        self._is_named = False
 
     def _prepare(self, outputs: Any) -> None:
         if len(_nest.leaves(outputs)) != len(_per_output("losses", None, outputs)):
@@ -91,7 +94,10 @@ class Objective:
             own = [(metrics._get(x, loss), bool(i)) for i in (0, 1) for x in chosen[i]]
             weight = 1.0 if weight is None else weight
             made.append(_Output(prefix * (len(names) > 1), loss, weight, metrics.Mean("loss"), own))
-        self._outputs = made
+        given = [id(metric) for output in made for metric, _ in output.metrics]
+        if len(set(given)) < len(given):
+            raise ValueError("got one metric object twice, so its values would mix: make two")
+        self._outputs, self._is_named = made, isinstance(outputs, dict)
 
     def loss(self, x: Any, y: Any, weights: Any, outputs: Any, added: Sequence[Any]) -> Any:
         """Note a share of a batch, and return its part of the whole batch's loss.
@@ -113,7 +119,8 @@ class Objective:
             if not added and all(output.loss is None for output in self._outputs):
                 raise ValueError("the model has no loss: give one to compile, or use add_loss")
             replica: Any = get_replica_context()
-            counts = replica.all_reduce("sum", np.array([rows, *(n for _, n in terms)]))
+            with setting(TRACER, None):
+                counts = replica.all_reduce("sum", np.array([rows, *(n for _, n in terms)]))
             all_rows, *counts = counts.tolist()
             total: Any = 0.0
             for output, (term, own), count in zip(self._outputs, terms, counts, strict=True):
@@ -148,32 +155,32 @@ class Objective:
             metric.update_state(*for_custom(y_true, value_of(y_pred)), **options)
         if output.loss is None:
             return 0.0, 0
-        values, count = output.loss._terms(y_true, y_pred, weights, rows)
+        values, count = output.loss._terms(y_true, y_pred, weights)
         return np.sum(values), count
 
     def trackers(self) -> dict[str, metrics.Metric]:
         """Return what the logs show besides the loss, by name."""
         found: dict[str, metrics.Metric] = {}
-        for output in self._outputs:
+        outputs = sorted(self._outputs, key=lambda x: x.prefix) if self._is_named else self._outputs
+        for output in outputs:
             if output.prefix and output.loss is not None:
                 found[f"{output.prefix}loss"] = output.tracker
-        for output in self._outputs:
+        for output in outputs:
             for metric, takes_weights in output.metrics:
-                name = output.prefix + metric.name
-                name = (
-                    f"{output.prefix}weighted_{metric.name}"
-                    if takes_weights and name in found
-                    else name
-                )
-                if name in found or name == "loss":
-                    raise ValueError(f"two metrics are named {name!r}: give each its own name")
-                found[name] = metric
+                stem = output.prefix + metric.name
+                if takes_weights and stem in found:
+                    stem = f"{output.prefix}weighted_{metric.name}"
+                names = itertools.chain([stem], (f"{stem}_{i}" for i in itertools.count(1)))
+                found[next(x for x in names if x not in found and x != "loss")] = metric
         return found
 
     def logs(self) -> dict[str, float]:
         parts = (output.weight * float(output.tracker.result()) for output in self._outputs)
-        loss = float(self._added.result()) + sum(parts)
-        return {"loss": loss} | {name: _plain(x.result()) for name, x in self.trackers().items()}
+        logs = {"loss": float(self._added.result()) + sum(parts)}
+        for name, metric in self.trackers().items():
+            result = metric.result()
+            logs |= _nest.map_leaves(_plain, result if isinstance(result, dict) else {name: result})
+        return logs
 
     def reset(self) -> None:
         own = [self._added, *(output.tracker for output in self._outputs)]

@@ -9,7 +9,7 @@ import numpy as np
 from autocast import _arguments
 from autocast._autodiff.gradients import key_of, variables_in
 from autocast._autodiff.sums import accumulator_of
-from autocast._numerics.formats import NDArray
+from autocast._numerics.formats import NDArray, is_floating
 from autocast._numerics.rounding import widen
 from autocast._variables.hooks import setting
 from autocast._variables.sparse import IndexedSlices
@@ -84,6 +84,8 @@ class Optimizer(Stepper):
         fixed = not (callable(rate) or isinstance(rate, Variable))
         self._rate = _arguments.number("learning_rate", rate, "[0, inf)") if fixed else rate
 
+    lr = learning_rate  # Keras 2's other name
+
     @property
     def variables(self) -> list[Variable]:
         """All state, for `autocast.save`. To `restore` it into a new optimizer, `build` first."""
@@ -92,7 +94,8 @@ class Optimizer(Stepper):
     def build(self, variables: Any) -> None:
         """Make the state for a nest of variables now, and not at their first step."""
         for variable in variables_in(variables):
-            self._slots_of(variable)
+            if is_floating(variable.dtype):
+                self._slots_of(variable)
 
     def exclude_from_weight_decay(
         self, var_list: Iterable[Variable] = (), var_names: Iterable[str] = ()
@@ -146,7 +149,10 @@ class Optimizer(Stepper):
             slot.assign(values[name])
 
     def _step(self, pairs: Pairs) -> bool:
-        rate, variables = self.learning_rate, [variable for _, variable in pairs]
+        rate = self.learning_rate
+        self.build([variable for _, variable in pairs])  # those with no gradient too, to keep order
+        pairs = [pair for pair in pairs if pair[0] is not None]
+        variables = [variable for _, variable in pairs]
         with np.errstate(all="ignore"):  # an error halfway would leave half a step
             gradients = self._clipped([gradient for gradient, _ in pairs])
             for variable, gradient in zip(variables, gradients, strict=True):

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from autocast._autodiff.gradients import key_of, tracing, variables_in
+from autocast._autodiff.gradients import Watch, among, tracing, trainable_but, variables_in
 from autocast._variables.hooks import STRATEGY, TRACER, setting
 from autocast._variables.scope import enable_auto_cast_variables
 from autocast._variables.variable import Variable
@@ -42,7 +42,7 @@ class Stepper:
     """Subclasses give `_step` and `_settings`, and may scale the loss."""
 
     def _step(self, pairs: Pairs) -> bool:
-        """Take a step, or skip it, with gradients that have been checked and summed."""
+        """Take a step, or skip it, with gradients that are checked and summed, or None."""
         raise NotImplementedError
 
     def _settings(self) -> str:
@@ -85,13 +85,13 @@ class Stepper:
             with setting(TRACER, None), enable_auto_cast_variables(None), self._errstate():
                 if strategy and strategy.num_replicas_in_sync > 1:
                     pairs = _gradients.summed(strategy, shares, self._settings())
-                if not (given := [pair for pair in pairs if pair[0] is not None]):
+                if all(gradient is None for gradient, _ in pairs):
                     raise ValueError(
                         f"got no gradient for any of {len(pairs)} variables: compute the loss from "
                         "them, and build a model before asking for its trainable_variables"
                     )
                 with setting(AGREED, strategy), uninterrupted():
-                    return self._step(given)
+                    return self._step(pairs)
 
         return step([own]) if replica is None else replica._meet("apply_gradients", own, step)
 
@@ -103,14 +103,13 @@ class Stepper:
         if not callable(loss_fn):
             raise TypeError(f"expected a function that returns the loss, got {loss_fn!r:.60}")
         if callable(variables):
-            return self._minimize(loss_fn, lambda variable: variable.trainable, variables)
-        keys = set(map(key_of, variables_in(variables)))
-        return self._minimize(loss_fn, lambda variable: key_of(variable) in keys, lambda: variables)
+            return self._minimize(loss_fn, trainable_but(), variables)
+        return self._minimize(loss_fn, among(variables_in(variables)), lambda: variables)
 
     def _minimize(
         self,
         loss_fn: Callable[[], Any],
-        watches: Callable[[Variable], bool],
+        watches: Watch,
         variables: Callable[[], Any],
     ) -> bool:
         with self._errstate():

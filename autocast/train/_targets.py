@@ -55,13 +55,18 @@ def paired(y_true: Any, y_pred: Any) -> tuple[Any, Any]:
 
 
 def labelled(y_true: Any, y_pred: Any, axis: int = -1, ignored: Any = None) -> tuple[NDArray, Any]:
-    """Return integer labels, and wide predictions with a score for each class along `axis`."""
+    """Return integer labels, and wide predictions with a score for each class along `axis`.
+
+    A label that is no class must be the one that is `ignored`; ``...`` allows any.
+    """
     y_true, y_pred = as_value(value_of(y_true)), predictions(y_pred)
     *shape, classes = np.moveaxis(value_of(y_pred), axis, -1).shape
     if (labels := _fitted(y_true, tuple(shape))) is None:
         raise _mismatch(y_true, y_pred, tuple(shape))
     labels = in_dtype(labels, np.dtype(float))
-    wrong = ~np.isin(labels, np.arange(classes)) & (labels != ignored)
+    wrong = labels != np.floor(labels)
+    if ignored is not ...:
+        wrong |= ((labels < 0) | (labels >= classes)) & (labels != ignored)
     if wrong.any():
         raise ValueError(
             f"got the label {labels[wrong][0]:g}, but the predictions have {classes} classes: "
@@ -96,3 +101,11 @@ def weighted(values: Any, weights: Any) -> Any:
         return values
     weights = in_dtype(spread(weights, values.shape), values.dtype)
     return np.where(weights == 0, 0, values) * weights
+
+
+def per_sample(values: Any, y_pred: Any, *factors: Any) -> Any:
+    """Return a value for each sample. A single one is a mean, and stands for all of them."""
+    if np.ndim(values):
+        return values
+    rank = max([1, *(np.ndim(x) for x in factors if x is not None)])
+    return np.broadcast_to(values, y_pred.shape[:rank])

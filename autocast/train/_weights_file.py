@@ -1,5 +1,6 @@
 """The file of `Model.save_weights`. docs/files.md describes its format."""
 
+import contextlib
 import os
 from typing import Any
 
@@ -54,6 +55,8 @@ def _kind(optimizer: Optimizer) -> str:
 def write(model: Any, path: str | os.PathLike[str], include_optimizer: bool) -> None:
     weights = _weights(model)
     arrays: dict[str, Any] = {f"weights.{name}": variable for name, variable in weights.items()}
+    for prefix, layer in model._walk():
+        arrays |= {f"tables.{prefix}{name}": table for name, table in layer._tables().items()}
     metadata = {_VERSION_KEY: str(VERSION)}
     if include_optimizer:
         optimizer, scale = _optimizers(model)
@@ -63,8 +66,8 @@ def write(model: Any, path: str | os.PathLike[str], include_optimizer: bool) -> 
                 slots = optimizer._slots_of(variable)
                 arrays |= {f"optimizer.{slot}.{name}": x for slot, x in slots.items()}
         metadata["optimizer"] = _kind(optimizer)
-        if isinstance(optimizer._rate, float):
-            metadata["learning_rate"] = repr(optimizer._rate)
+        if not callable(optimizer._rate):
+            metadata["learning_rate"] = repr(optimizer.learning_rate)
         if scale:
             metadata["loss_scale"] = "dynamic" if model.optimizer.dynamic else "fixed"
     save(path, arrays, metadata=metadata)
@@ -93,7 +96,11 @@ class _Resumption:
                 f"'{path}' has the optimizer state {file.metadata.get('optimizer')!r:.80}, but the "
                 f"model has {_kind(optimizer)!r}: compile it alike, or pass include_optimizer=False"
             )
-        self.variables = _progress(model, optimizer)
+        self.variables = {
+            name: variable
+            for name, variable in _progress(model, optimizer).items()
+            if name in file.files or not name.startswith("random.")  # a layer may have been added
+        }
         if scale and file.metadata.get("loss_scale") == "dynamic" and model.optimizer.dynamic:
             self.variables |= scale
         elif scale and "loss_scale" in file.metadata:  # a fixed scale is a setting, not progress
@@ -103,8 +110,8 @@ class _Resumption:
             if any(f"optimizer.{slot}.{name}" in file.files for slot in names):
                 slots = self._slots[key_of(variable)] = optimizer._new_slots(variable, names)
                 self.variables |= {f"optimizer.{slot}.{name}": x for slot, x in slots.items()}
-        self._rate = optimizer._rate
-        if isinstance(self._rate, float) and "learning_rate" in file.metadata:
+        self._rate = None
+        if "learning_rate" in file.metadata:
             try:
                 rate = float(file.metadata["learning_rate"])
             except ValueError as error:
@@ -112,7 +119,12 @@ class _Resumption:
             self._rate = _arguments.number(f"the learning rate in '{path}'", rate, "[0, inf)")
 
     def finish(self) -> None:
-        self._optimizer._slots, self._optimizer._rate = self._slots, self._rate
+        optimizer = self._optimizer
+        optimizer._slots = self._slots
+        if self._rate is not None and isinstance(optimizer._rate, Variable):
+            optimizer._rate.assign(self._rate)
+        elif self._rate is not None:
+            optimizer.learning_rate = self._rate
 
 
 def _check_counters(path: Any, named: dict[str, Any]) -> None:
@@ -126,11 +138,35 @@ def _check_counters(path: Any, named: dict[str, Any]) -> None:
             raise ValueError(f"'{path}' is damaged: its {name!r} is {value}")
 
 
+def _read_tables(
+    model: Any, file: model_files.Model, path: Any, undo: contextlib.ExitStack
+) -> None:
+    owners = {f"tables.{prefix}": layer for prefix, layer in model._walk()}
+    found: dict[str, dict[str, Any]] = {}
+    for entry in file.files:
+        owner, dot, name = entry.rpartition(".")
+        if entry.startswith("tables."):
+            found.setdefault(owner + dot, {})[name] = file.files[entry].read(entry, None)
+    for owner, tables in found.items():
+        try:
+            undo.callback(owners[owner]._set_tables, owners[owner]._tables())
+            owners[owner]._set_tables(tables)
+        except (KeyError, TypeError, ValueError) as error:
+            raise ValueError(
+                f"'{path}' has {owner[:-1]!r}, which does not fit {model.name!r} ({error}): load "
+                "it into a model like the one that was saved"
+            ) from None
+    if found and model._input_specs is not None:
+        model._build_for(model._input_specs)  # which may have been waiting for them
+
+
 def read(model: Any, path: str | os.PathLike[str], include_optimizer: bool | None) -> None:
-    variables = {f"weights.{name}": variable for name, variable in _weights(model).items()}
-    with model_files.open_model(path) as file:
+    with model_files.open_model(path) as file, contextlib.ExitStack() as undo:
         _check_version(path, file.metadata)
+        _read_tables(model, file, path, undo)
+        variables = {f"weights.{name}": variable for name, variable in _weights(model).items()}
         if extra := [x for x in file.files if x.startswith("weights.") and x not in variables]:
+            model._require_built("load weights")
             raise ValueError(
                 f"'{path}' has {extra[0]!r}, for which {model.name!r} has no weight: load it into "
                 "a model like the one that was saved"
@@ -140,8 +176,9 @@ def read(model: Any, path: str | os.PathLike[str], include_optimizer: bool | Non
         resumption = _Resumption(model, file, path) if include_optimizer else None
         variables |= resumption.variables if resumption else {}
         pairs = read_into(file, path, variables, partial=True)
-    _check_counters(path, {name: x for name, (_, x) in zip(variables, pairs, strict=True)})
-    with uninterrupted():
-        assign_together(pairs)
-        if resumption:
-            resumption.finish()
+        _check_counters(path, {name: x for name, (_, x) in zip(variables, pairs, strict=True)})
+        with uninterrupted():
+            assign_together(pairs)
+            undo.pop_all()
+            if resumption:
+                resumption.finish()

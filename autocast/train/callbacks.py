@@ -84,7 +84,7 @@ class _Monitor(Callback):
     def _current(self, logs: _Logs) -> float | None:
         if logs and self.monitor in logs:
             return float(logs[self.monitor])
-        if not (self.monitor.startswith("val_") and self.params.get("validates_at_times")):
+        if not (self.monitor.startswith("val_") and self.model._skipped_validation):
             warnings.warn(
                 f"{type(self).__name__} does nothing, since the logs have no {self.monitor!r}: "
                 f"monitor one of {list(logs or ())}",

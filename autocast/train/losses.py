@@ -14,7 +14,15 @@ from autocast._variables.hooks import STRATEGY
 from autocast.layers import activations
 from autocast.layers._notes import mask_of
 from autocast.layers._precision import CASTING_OFF, as_value, widened
-from autocast.train._targets import for_custom, labelled, logits_of, paired, spread, weighted
+from autocast.train._targets import (
+    for_custom,
+    labelled,
+    logits_of,
+    paired,
+    per_sample,
+    spread,
+    weighted,
+)
 
 __all__ = [
     "BinaryCrossentropy",
@@ -167,16 +175,17 @@ class Loss:
         """Return which samples count, as far as the targets say, or None for all."""
         return None
 
-    def _terms(self, y_true: Any, y_pred: Any, weights: Any, rows: int | None) -> tuple[Any, int]:
-        """Return the weighted values, and how many count. A single value stands for all `rows`."""
-        masks, (y_true, y_pred) = [mask_of(y_pred)], for_custom(y_true, y_pred)
-        masks = [mask for mask in (*masks, self._counted(y_true)) if mask is not None]
-        if mask_of(y_pred) is not None and y_true.shape[: masks[0].ndim] == masks[0].shape:
+    def _terms(self, y_true: Any, y_pred: Any, weights: Any) -> tuple[Any, int]:
+        """Return the weighted values, and how many count."""
+        mask, (y_true, y_pred) = mask_of(y_pred), for_custom(y_true, y_pred)
+        masks = [x for x in (mask, self._counted(y_true)) if x is not None]
+        if mask is not None and y_true.shape[: mask.ndim] == mask.shape:
             blank = np.zeros((), y_true.dtype)  # in place of padding, which may be NaN or no label
-            y_true = np.where(spread(masks[0], y_true.shape), y_true, blank)
+            y_true = np.where(spread(mask, y_true.shape), y_true, blank)
         values = widened(self.call(y_true, y_pred))
-        if rows is not None and values.ndim == 0:
-            values = np.broadcast_to(values, (rows,))
+        if values.ndim == 0 and self.reduction in ("sum", "none") and weights is None:
+            return values, 1
+        values = per_sample(values, y_pred, mask, weights)
         counts = np.ones(values.shape, bool)
         for mask in masks:
             counts &= spread(mask, values.shape, "a mask") != 0
@@ -192,7 +201,7 @@ class Loss:
             )
         y_pred = y_pred if isinstance(y_pred, list | tuple) else as_value(y_pred)
         with CASTING_OFF:
-            values, count = self._terms(y_true, y_pred, sample_weight, None)
+            values, count = self._terms(y_true, y_pred, sample_weight)
         if self.reduction == "none":
             return values
         return np.sum(values) if self.reduction == "sum" else np.sum(values) / max(count, 1)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from autocast import _arguments
+from autocast import _arguments, _nest
 from autocast._autodiff.traced import values_of
 from autocast._numerics.formats import FLOAT64, NDArray
 from autocast._variables.hooks import STRATEGY, TRACER, setting
@@ -13,7 +13,7 @@ from autocast._variables.variable import Variable
 from autocast.layers import activations, initializers
 from autocast.layers._precision import CASTING_OFF, in_dtype
 from autocast.train import losses
-from autocast.train._targets import for_custom, labelled, paired, spread, weighted
+from autocast.train._targets import for_custom, labelled, paired, per_sample, spread, weighted
 
 __all__ = [
     "AUC",
@@ -67,7 +67,11 @@ class Metric:
 
     @property
     def variables(self) -> list[Variable]:
-        return [variable for variable, _ in self._state]
+        """Its own variables, and those of the metrics in its attributes."""
+        return [v for v, _ in self._state] + [v for part in self._parts() for v in part.variables]
+
+    def _parts(self) -> list["Metric"]:
+        return [x for x in _nest.leaves(vars(self)) if isinstance(x, Metric)]
 
     def update_state(self, *args: Any, **kwargs: Any) -> None:
         raise NotImplementedError(f"{type(self).__name__} must define update_state")
@@ -78,6 +82,12 @@ class Metric:
     def reset_state(self) -> None:
         for variable, first in self._state:
             variable.assign(first)
+        for part in self._parts():
+            part.reset_state()
+
+    def __init_subclass__(cls) -> None:
+        if "reset_states" in vars(cls):
+            raise TypeError(f"{cls.__name__}.reset_states would not be called: name it reset_state")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Update, and return the result so far."""
@@ -85,9 +95,7 @@ class Metric:
         return self.result()
 
 
-class Mean(Metric):
-    """The weighted mean of the values given, or 0 before there are any."""
-
+class _Total(Metric):
     def __init__(self, name: str | None = None) -> None:
         super().__init__(name)
         self._totals = self.add_weight("totals", (2,))  # of the values, and of their weights
@@ -98,11 +106,15 @@ class Mean(Metric):
             terms = (weighted(x, weights).sum() for x in (values, np.ones(values.shape)))
             self._totals.assign_add([*terms])
 
+
+class Mean(_Total):
+    """The weighted mean of the values given, or 0 before there are any."""
+
     def result(self) -> np.float32:
         return np.float32(_ratio(*self._totals.numpy()))
 
 
-class Sum(Mean):
+class Sum(_Total):
     def result(self) -> np.float32:
         return np.float32(self._totals.numpy()[0])
 
@@ -118,8 +130,18 @@ class MeanMetricWrapper(Mean):
         with setting(TRACER, None), CASTING_OFF:
             y_true, y_pred = for_custom(y_true, y_pred)
             values = self._function(values_of(y_true), values_of(y_pred), **self._options)
-        if np.ndim(values) == 0:  # a mean over the batch counts once for each row
-            values = np.broadcast_to(values, y_pred.shape[:1])
+        super().update_state(per_sample(values, y_pred, sample_weight), sample_weight)
+
+
+class _OfLoss(Mean):
+    def __init__(self, loss: losses.Loss) -> None:
+        super().__init__(loss.name)
+        self._loss = loss
+
+    def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:  # type: ignore[override]
+        values = per_sample(self._loss.call(y_true, y_pred), y_pred, sample_weight)
+        if (counted := self._loss._counted(y_true)) is not None:
+            sample_weight = weighted(spread(counted, values.shape).astype(float), sample_weight)
         super().update_state(values, sample_weight)
 
 
@@ -134,12 +156,11 @@ def _binary_hits(y_true: Any, y_pred: Any, threshold: float = 0.5) -> Any:
 
 def _sparse_hits(y_true: Any, y_pred: Any, k: int | None = None) -> Any:
     """A label that is no class, such as one that a loss ignores, is a miss."""
-    negative = np.min(y_true, initial=0)
-    labels, y_pred = labelled(y_true, y_pred, ignored=negative if negative < 0 else None)
-    sound = (labels >= 0) & ~np.isnan(y_pred).any(-1)
+    labels, y_pred = labelled(y_true, y_pred, ignored=...)
+    sound = (labels >= 0) & (labels < y_pred.shape[-1]) & ~np.isnan(y_pred).any(-1)
     if k is None:
         return sound & (y_pred.argmax(-1) == labels)
-    own = np.take_along_axis(y_pred, np.maximum(labels, 0)[..., None], -1)
+    own = np.take_along_axis(y_pred, (labels * sound)[..., None], -1)
     return sound & ((y_pred > own).sum(-1) < k)
 
 
@@ -235,18 +256,20 @@ class _Confusion(Metric):
         return np.cumsum(self._bins.numpy()[:, ::-1], 1)[:, ::-1]
 
 
-class Precision(_Confusion):
-    """The share of the scores above `thresholds`, a single number, whose targets are true."""
-
+class _AtThreshold(_Confusion):
     def __init__(self, thresholds: float = 0.5, *, name: str | None = None) -> None:
         super().__init__(np.array([_arguments.number("thresholds", thresholds)]), name)
+
+
+class Precision(_AtThreshold):
+    """The share of the scores above `thresholds`, a single number, whose targets are true."""
 
     def result(self) -> np.float32:
         (_, false), (_, true) = self._above()
         return np.float32(_ratio(true, true + false))
 
 
-class Recall(Precision):
+class Recall(_AtThreshold):
     """The share of the true targets whose scores are above `thresholds`."""
 
     def result(self) -> np.float32:
@@ -302,5 +325,5 @@ def _get(identifier: Any, loss: losses.Loss | None) -> Metric:
             found.name = name
         return found
     if isinstance(found, losses.Loss):
-        return MeanMetricWrapper(found.call, found.name)
+        return _OfLoss(found)
     return MeanMetricWrapper(found, name)

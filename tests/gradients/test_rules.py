@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 from support import BF16, F16, F32, assert_rounded, astype, seeds
+from test_tracer import writing_functions
 
 import autocast
 from autocast._autodiff import elementwise, traced
@@ -199,6 +200,11 @@ CASES = {
     "add.accumulate": along(np.add.accumulate, flat=False),
     "multiply.accumulate": on((3, 2), np.multiply.accumulate),
     "diff": along(np.diff, 2, flat=False, side=2),
+    "diff, with ends": lambda d: (lambda x, y: np.diff(x, 1, 0, 0, y), (3, 2), (1, 2)),
+    "bincount": on((4,), lambda x: np.bincount([2, 0, 2, 5], x)),
+    "slogdet": on((2, 3, 3), lambda x: np.linalg.slogdet(regular(x))[1]),
+    "divmod": on((3,), divmod, 0.7),
+    "take_along_axis, flat": on((2, 3), np.take_along_axis, np.array([5, 0]), None),
     "sort": along(np.sort),
     "average, weights": lambda d: (lambda x, w: np.average(x, -2, w * w), (2, 3, 4), (3,)),
     "norm": norm,
@@ -380,6 +386,7 @@ def test_every_rule_has_a_case(monkeypatch):
     monkeypatch.setattr(traced, "HANDLERS", Noting(traced.HANDLERS))
     for name in CASES:
         run(name)
+    traced_gradients(writing_functions, [np.ones((2, 3)), np.ones(3)])
     missing = set(traced.HANDLERS) - used - {*UFUNCS, "out", "matvec", "vecmat"}
     assert [key for key in missing if not str(key).endswith(".outer")] == []
 
@@ -454,6 +461,11 @@ def test_float32_gradients_stay_float32(name, data):
         (lambda x: 0.0**x, [2], [0]),
         (lambda x: np.hypot(x, 0), [0], [0]),
         (lambda x: np.logaddexp(x, -np.inf), [1], [1]),
+        (
+            lambda x: np.logaddexp.reduce(np.logaddexp.reduce(x + np.c_[[0, -np.inf]], 1)),
+            [1, 1],
+            [0.5] * 2,
+        ),
         (np.tanh, [-1000, 20], [0, 4 * np.exp(-40)]),
         (scipy.special.expit, [-1000, 1000], [0, 0]),
         (lambda x: np.fmax(x, np.nan), [1], [1]),

@@ -57,6 +57,8 @@ USES = [
     lambda v: np.ones(1) * v,
     lambda v: v.read_value(),
     lambda v: v.value(),
+    autocast.convert_to_array,
+    lambda v: np.sum(a=v * np.ones_like(a=v * 1), axis=()),
     lambda v: v.numpy(),
     lambda v: v.T.T,
     lambda v: v.T[::-1],
@@ -94,6 +96,7 @@ def test_gradients_are_arrays_of_their_own():
     a, b = Variable(np.ones(2)), Variable(np.ones(2))
     first, second = gradient(lambda: ((a + b) * 2).sum(), [a, b])
     first += 1
+    assert not np.shares_memory(*gradient(a.sum, [a, a]))
     assert (first.tolist(), second.tolist()) == ([3, 3], [2, 2])
 
 
@@ -116,7 +119,7 @@ def test_a_table_indexed_by_rows_has_a_sparse_gradient():
     assert isinstance(grad, IndexedSlices)
     assert (grad.indices.tolist(), grad.values[:, 0].tolist()) == ([4, 5, 99_999], [2, 4, 1])
     assert_same(np.asarray(grad)[4:7, 0], np.array([2, 4, 0], F32))
-    assert (0.5 * grad).sum() == 28
+    assert ((0.5 * grad).sum(), (grad != 0).sum()) == (28, 24)
     assert (type(both), both.sum()) == (np.ndarray, 57)
     with pytest.raises(ValueError, match="dense_shape"):
         np.asarray(IndexedSlices(grad.values, grad.indices))
@@ -228,7 +231,40 @@ def reused_buffer(x, y):
     return total
 
 
-@pytest.mark.parametrize("function", [residual, through_views, recurrence, scalars, reused_buffer])
+def rarer_views(x, y):
+    h = x[:, :2] * 1
+    np.einsum("ii->i", h)[:] = y[:2]
+    for view in (
+        np.einsum("ij->ji", h),
+        h.real,
+        h.conj(),
+        np.diff(h, 0),
+        h.T.reshape(4, order="F"),
+    ):
+        view *= y[2]
+    return h
+
+
+def writing_functions(x, y):
+    h = x * 1
+    np.fill_diagonal(h, y[0])
+    np.put_along_axis(h, np.array([[2], [0]]), y[1:, None] * h[:, :1], 1)
+    np.copyto(h, y * h, where=[True, False, True])
+    np.subtract.at(h, [0, 0], y)
+    np.nan_to_num(h, copy=False)
+    return h
+
+
+def custom_with_buffer(x, y):
+    times = custom_gradient(lambda a, b: (a * b, lambda g: [g * b, None]))
+    buffer = np.zeros(3)
+    return [buffer.fill(k) or times(y, buffer) for k in (1, 10)]
+
+
+WRITERS = [residual, through_views, recurrence, scalars, reused_buffer, rarer_views]
+
+
+@pytest.mark.parametrize("function", [*WRITERS, writing_functions, custom_with_buffer])
 def test_writes_act_as_in_numpy(function):
     check_gradients(function, normal(2, 3), normal(3))
 
@@ -276,7 +312,6 @@ def assign_item(x):
         np.histogram,
         scipy.special.gammaln,
         scipy.special.softmax,
-        autocast.convert_to_array,
         Variable,
         assign_item,
         lambda x: math.exp(x[0]),
@@ -294,7 +329,8 @@ def assign_item(x):
         lambda x: np.pad(x, 1, "mean"),
         lambda x: np.max(x, initial=x[0]),
         lambda x: np.var(x, mean=np.zeros(1)),
-        lambda x: np.diff(x, prepend=0),
+        lambda x: np.nansum(x, where=True),
+        lambda x: np.add(x, [x, x]),
         lambda x: np.subtract.reduce(x),
         lambda x: x * np.ma.masked_array([1, 2], [0, 1]),
         lambda x: pickle.dumps(x * 1),
@@ -316,6 +352,7 @@ def test_questions_need_no_rule():
         assert (x.argmax(), np.shape(x), len(x), int(x[1]), bool(x[0])) == (1, (2,), 2, 3, True)
         assert (f"{x[0]:.1f}", str(x), np.isfinite(x).all(), x.all()) == ("1.0", "[1. 3.]", 1, 1)
         assert "numpy=array([1., 3.]" in repr(v)
+        assert (np.where(x)[0].tolist(), 3 in x, np.shares_memory(x, x.T)) == ([0, 1], True, True)
         assert x.astype(int).tolist() == [1, 3]
         return x[x > 2].sum()
 
@@ -381,6 +418,7 @@ def test_custom_gradient_runs_in_its_scope_and_dtype():
     [
         (TypeError, lambda v, x, y: x),
         (TypeError, lambda v, x, y: (x * v, lambda g: (g, g))),
+        (TypeError, lambda v, x, y: (iter([x]), lambda g: (g, g))),
         (ValueError, lambda v, x, y: (x, lambda g: g)),
         (ValueError, lambda v, x, y: (x, lambda g: (g[:1], g))),
         (ValueError, lambda v, x, y: (x.fill(0), lambda g: (g, g))),
@@ -456,3 +494,33 @@ def test_saved_activations_stay_narrow(activation):
         return found[0]
 
     assert max(held(F16), held(BF16)) < 0.55 * held(None)
+
+
+@pytest.mark.parametrize("dtype", [None, F16, BF16], ids=str)
+def test_a_value_can_lie_on_a_bound_in_any_dtype(dtype):
+    v = wrapper([0.1, 0.3])
+    with scope(dtype):
+        assert gradient(lambda: np.clip(v, 0.1, 0.3).sum(), v).tolist() == [1, 1]
+        assert gradient(lambda: np.maximum(v, 0.1).sum(), v).tolist() == [0.5, 1]
+
+
+def test_a_long_chain_of_views():
+    v = Variable(np.ones(1501))
+
+    def fn():
+        whole = rest = v * 1
+        for _ in range(1500):
+            rest = rest[1:]
+        rest *= 2
+        return whole.sum()
+
+    assert gradient(fn, v)[-2:].tolist() == [1, 2]
+
+
+def test_what_a_loop_uses_again_is_held_once():
+    v, large, small = Variable(normal(256, 128)), normal(256, 256), normal(128, 64)
+
+    def fn():
+        return sum((v[:200].sum(0) @ large[:128, :128] @ small).sum() for _ in range(100))
+
+    assert peak_bytes(lambda: gradient(fn, v)) < 2_500_000  # a copy for each use makes 20 MB

@@ -251,3 +251,17 @@ def test_constraints():
         (layers.constraints.NonNeg(), [[3, 0], [4, 0.4]]),
     ]:
         np.testing.assert_allclose(constraint(w), expected, rtol=1e-6)
+
+
+def test_a_dict_of_layers_is_in_the_order_of_its_keys():
+    holder = Layer()
+    holder.heads = {name: Spy(name=name) for name in "za"}
+    assert [v.name for v in holder.weights] == ["a.w", "z.w"]
+
+
+def test_time_distributed_passes_on_masks_and_logits():
+    norm, x = layers.BatchNormalization(momentum=0), layers.Masking()([[[2.0], [4], [0]]])
+    layers.TimeDistributed(norm)(x, training=True)
+    assert norm.moving_mean.numpy() == 3
+    y = layers.TimeDistributed(layers.Activation("softmax"))([[[-30.0, 30]]])
+    assert train.losses.sparse_categorical_crossentropy([[0]], y) == 60

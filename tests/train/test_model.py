@@ -293,7 +293,7 @@ def run(strategy, seed, first, last, start, end):
     np.random.seed(seed)
     autocast.set_global_policy("mixed_float16")
     with strategy.scope():
-        stack = [layers.Dense(8, "relu"), layers.BatchNormalization(), layers.Dense(1)]
+        stack = [layers.Dense(8), layers.BatchNormalization(), layers.Dropout(0.1), layers.Dense(1)]
         model = train.Sequential([layers.InputLayer((3,)), *stack])
         model.compile(train.LossScaleOptimizer(train.Adam(0.01), True, 2**17, 3), "mse")
     if start:
@@ -318,3 +318,93 @@ def test_a_run_resumed_in_a_new_process_matches_an_unbroken_one(tmp_path):
         assert whole.keys() == resumed.keys()
         for name in whole:
             assert_same(resumed[name], whole[name])
+
+
+def test_a_loss_scale_is_added_for_layers_that_come_after_compile():
+    model = identity(InputLayer((1,)))
+    model.add(Dense(1, dtype="mixed_float16"))
+    model.fit(X, X, verbose=0)
+    assert isinstance(model.optimizer, LossScaleOptimizer)
+
+
+def test_losses_and_metrics_that_give_a_single_value():
+    class Total(train.losses.Loss):
+        def call(self, y_true, y_pred):
+            return np.sum(y_pred - y_true)
+
+    def mean(y_true, y_pred):
+        return np.mean(y_pred - y_true)
+
+    assert identity(loss=Total("sum")).evaluate(X, X - 1, verbose=0) == 10
+    masked = identity(layers.Masking(), loss=mean, metrics=[mean])
+    assert masked.evaluate(X.reshape(2, 5, 1), np.zeros((2, 5)), verbose=0) == [4.5, 4.5]
+
+
+def test_metrics_within_metrics_alike_and_with_ignored_labels():
+    class Both(train.metrics.Metric):
+        def __init__(self):
+            super().__init__()
+            self.parts = [train.metrics.Sum()]
+
+        def update_state(self, y_true, y_pred):
+            self.parts[0].update_state(y_true)
+
+        def result(self):
+            return {"labels": self.parts[0].result()}
+
+    loss = train.losses.SparseCategoricalCrossentropy(ignore_class=255)
+    model = Sequential([layers.Activation(None)])
+    model.compile(loss=loss, metrics=[loss, "acc", "acc", Both()])
+    for _ in range(2):
+        logs = model.evaluate([[0.75, 0.25]] * 2, [0, 255], verbose=0, return_dict=True)
+        assert list(logs)[2:] == ["acc", "acc_1", "labels"]
+        assert list(logs.values()) == pytest.approx([-np.log(0.75)] * 2 + [0.5, 0.5, 255])
+
+
+def test_a_monitor_that_never_comes_warns():
+    options = {"validation_data": (X, X), "epochs": 2, "verbose": 0}
+    identity().fit(X, X, callbacks=[callbacks.EarlyStopping()], validation_freq=2, **options)
+    with pytest.warns(UserWarning, match="val_los'"):
+        identity().fit(X, X, callbacks=[callbacks.EarlyStopping("val_los")], **options)
+
+
+def test_a_dataset_is_told_of_each_epochs_end():
+    class Indexed:
+        ends = 0
+
+        def __len__(self):
+            return 2
+
+        def __getitem__(self, i):
+            return X[i::2], X[i::2]
+
+        def on_epoch_end(self):
+            self.ends += 1
+
+    assert (visited(data := Indexed(), epochs=2)[0], data.ends) == ("02468 13579 02468 13579", 2)
+
+
+def test_a_rate_that_was_set_is_resumed_over_a_schedule(tmp_path):
+    model, other = (identity(InputLayer((1,)), optimizer=SGD(lambda step: 0.1)) for _ in range(2))
+    model.optimizer.learning_rate = 0.025
+    model.save_weights(tmp_path / "run", include_optimizer=True)
+    other.load_weights(tmp_path / "run")
+    assert other.optimizer.learning_rate == 0.025
+
+
+def test_trial_runs_and_failed_calls_leave_no_state(tmp_path):
+    class Counting(train.Model):
+        def build(self, input_shape):
+            self.count = self.add_weight("count", initializer="zeros").assign(5)
+
+        def call(self, inputs):
+            return inputs["x"] * self.count.assign_add(1)
+
+    model = Counting()
+    with pytest.raises(IndexError):
+        model(X)
+    with pytest.raises(ValueError, match="not built"):
+        model.save_weights(tmp_path / "nothing")
+    model({"x": X})
+    model.summary(print_fn=len)
+    assert model.count.numpy() == 6

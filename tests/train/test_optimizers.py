@@ -287,7 +287,7 @@ def test_bad_arguments():
         (ValueError, lambda: LossScaleOptimizer(wrapped.inner_optimizer)),
         (ValueError, lambda: LossScaleOptimizer(SGD(), initial_scale=-1)),
         (ValueError, lambda: LossScaleOptimizer(SGD(), initial_scale=2, min_scale=4)),
-        (AttributeError, lambda: setattr(wrapped, "clipnorm", 1)),
+        (AttributeError, lambda: setattr(wrapped, "loss_scale", 1)),
         (ValueError, lambda: SGD(-1)),
         (ValueError, lambda: SGD(NAN)),
         (ValueError, lambda: Adam(beta_1=1)),
@@ -319,3 +319,15 @@ def test_gradients_vanish_without_loss_scaling():
 def test_small_updates_vanish_without_masters(dtype):
     assert fitted(Variable(1.0, dtype=dtype), SGD(2e-4), dtype, 1) == 1
     assert fitted(wrapper(1.0), SGD(2e-4), dtype, 1) == pytest.approx(2 - 0.9996**200, 1e-3)
+
+
+def test_state_is_in_the_order_of_the_variables_whichever_is_used_first():
+    a, b, optimizer = Variable(1.0, name="a"), Variable(1.0, name="b"), SGD(momentum=0.5)
+    optimizer.minimize(lambda: b * b, [a, b])
+    assert [v.name for v in optimizer.variables] == ["iterations", "a.velocity", "b.velocity"]
+
+
+def test_settings_reach_the_inner_optimizer():
+    optimizer = LossScaleOptimizer(inner := SGD(momentum=0.5))
+    optimizer.lr, optimizer.clipnorm = 0.25, 2
+    assert (inner.learning_rate, inner.clipnorm, optimizer.momentum) == (0.25, 2, 0.5)

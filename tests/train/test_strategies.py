@@ -379,3 +379,84 @@ def test_a_checkpoint_loads_under_another_policy_and_strategy(strategy, path):
     for found, expected in zip(plain.get_weights(), model.get_weights(), strict=True):
         assert_same(found, expected)
     assert "loss_scale.scale" in autocast.load(path)
+
+
+@on_two
+def test_every_replica_takes_part_in_each_collective_of_the_backward_pass(strategy):
+    with strategy.scope():
+        v = wrapper(1.0)
+
+    def apart():
+        a, b = (get_replica_context().all_reduce("sum", v * k) for k in (2, 300))
+        return 10 * b if me() else a
+
+    def one_constant():
+        return get_replica_context().all_reduce("sum", np.float32(0) if me() else v * 3)
+
+    def found(fn):
+        gradients = strategy.run(lambda: np.array([value_and_grad(fn, v)()[1] or 0.0], float))
+        return strategy.gather(gradients, 0).tolist()
+
+    assert found(apart) == [3002, 3002]
+    assert found(one_constant) == [6, 0]
+    assert found(lambda: v.values[0] * 5) == [5, 5]
+
+
+def test_a_read_in_a_merge_call_is_traced():
+    v = wrapper(3.0)
+    gradient = value_and_grad(lambda: v + get_replica_context().merge_call(lambda _: v * v), v)
+    assert distribute.OneDeviceStrategy().run(gradient) == (12, 7)
+
+
+@on_two
+def test_a_weight_made_in_call_and_a_model_that_cannot_take_an_empty_share(strategy):
+    class Lazy(train.Model):
+        def call(self, inputs):
+            if not self.weights:
+                self.w = self.add_weight("w", initializer="ones", regularizer="l2")
+            return inputs.reshape(len(inputs), -1) * self.w
+
+    with strategy.scope():
+        model = Lazy()
+        model.compile("sgd", "mse")
+    assert model.fit(*[np.ones((2, 1))] * 2, verbose=0).history["loss"] == pytest.approx([0.01])
+    with pytest.raises(ValueError, match="no rows"):
+        model.fit(*[np.ones((1, 1))] * 2, verbose=0)
+
+
+@on_all
+@pytest.mark.parametrize("policy", ["float32", "mixed_float16"])
+def test_preprocessing(strategy, policy):
+    def predicted(name, x, adapt=None, **options):
+        with strategy.scope():
+            model = Sequential([layer := getattr(layers, name)(dtype=policy, **options)])
+            if adapt:
+                layer.adapt(adapt)
+        return model.predict(np.array(x), 2, verbose=0).tolist()
+
+    found = predicted("CategoryEncoding", np.int32([[1, 2, 3, 1], [0, 3, 1, 0]]), num_tokens=6)
+    assert found == [[0, 1, 1, 1, 0, 0], [1, 1, 0, 1, 0, 0]]
+    x = [[-1.5, 1, 3.4, 0.5], [0, 3, 1.3, 0]]
+    assert predicted("Discretization", x, bin_boundaries=[0, 1, 2]) == [[0, 2, 3, 1], [1, 3, 2, 1]]
+    x = [["omar"], ["stringer"], ["marlo"], ["wire"]]
+    assert predicted("Hashing", x, num_bins=2) == [[0], [0], [1], [0]]
+    words = ["earth"] * 4 + ["wind"] * 3 + ["and"] * 2 + ["fire"]
+    x = [["earth", "wind", "and", "fire"], ["fire", "and", "earth", "michigan"], ["and"] * 4]
+    assert predicted("StringLookup", x, words, mask_token="") == [
+        [2, 3, 4, 5],
+        [5, 4, 2, 1],
+        [4] * 4,
+    ]
+    assert predicted("StringLookup", x, words) == [[1, 2, 3, 4], [4, 3, 1, 0], [3] * 4]
+    assert predicted("IntegerLookup", [2049.0, 2048, 7], [2049, 2049, 2048]) == [1, 2, 0]
+
+
+@on_two
+def test_each_replica_has_its_own_dropout_masks(strategy):
+    def masks():
+        with strategy.scope():
+            layer = layers.Dropout(0.5, seed=3)
+        return strategy.gather(strategy.run(lambda: layer(np.ones((1, 64)), training=True)), 0)
+
+    assert_same(found := masks(), masks())
+    assert (found[0] != found[1]).any()

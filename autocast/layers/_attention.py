@@ -1,0 +1,312 @@
+"""Attention layers. Scores and their softmax are one operation in float32, so cannot overflow."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from autocast import _arguments
+from autocast.layers import _shapes, activations
+from autocast.layers._core import project
+from autocast.layers._dropout import checked_rate, dropped, survivors
+from autocast.layers._layer import Layer
+from autocast.layers._precision import in_float32
+from autocast.layers._random import RandomStream, checked_seed
+
+
+def _both(a: Any, b: Any) -> Any:
+    return b if a is None else a if b is None else a & b
+
+
+class _Attending(Layer):
+    """Subclasses give `_scores`. A query with every key masked attends to all keys equally."""
+
+    _needs_floats = True
+
+    def __init__(self, dropout: float, seed: int | None, **options: Any) -> None:
+        super().__init__(**options)
+        self.dropout, self.seed = checked_rate("dropout", dropout), checked_seed(seed)
+
+    def build(self, input_shape: Any) -> None:
+        self._random = RandomStream(self.seed)
+
+    def _scores(self, query: Any, key: Any, *weights: Any) -> Any:
+        raise NotImplementedError
+
+    def _softmax(self, query: Any, key: Any, weights: Sequence[Any], mask: Any) -> Any:
+        return activations._masked_softmax(self._scores(query, key, *weights), -1, mask)
+
+    def _attend(
+        self, query: Any, key: Any, value: Any, mask: Any, training: bool, *weights: Any
+    ) -> tuple[Any, Any, Any]:
+        """Return the result, and the attention that gave it, before and after dropout."""
+        before = after = in_float32(self._softmax)(query, key, weights, mask)
+        if training and self.dropout:
+            kept = survivors(self._random.next(), before.shape, self.dropout)
+            after = dropped(before, kept, self.dropout)
+        return after @ value, before, after
+
+    def compute_mask(self, inputs: Any, mask: Any = None) -> Any:
+        return None if mask is None else mask[0]
+
+
+class _SingleHead(_Attending):
+    """Takes ``[query, value]`` or ``[query, value, key]``, each ``(batch, steps, features)``.
+
+    `mask` is ``[query_mask, value_mask]``. A masked query gives zeros.
+    """
+
+    _features: int | None = None
+
+    def _check_input_shapes(self, shapes: Any) -> None:
+        if not (shapes and len(shapes) in (2, 3) and all(isinstance(x, tuple) for x in shapes)):
+            raise ValueError(
+                f"layer {self.name!r} expects a list [query, value] or [query, value, key], got "
+                f"shapes {shapes}"
+            )
+        query, value, key = shapes[0], shapes[1], shapes[-1]
+        self._require_shape(query, (None, ..., None, self._features), "a query")
+        self._require_shape(value, (*query[:-2], None, None), "a value")
+        self._require_shape(key, (*value[:-1], query[-1]), "a key")
+
+    def _weights(self) -> list[Any]:
+        raise NotImplementedError
+
+    def call(
+        self,
+        inputs: Sequence[Any],
+        mask: Any = None,
+        training: bool = False,
+        return_attention_scores: bool = False,
+        use_causal_mask: bool = False,
+    ) -> Any:
+        query, value, key = *inputs[:2], inputs[-1]
+        masks = self._checked_masks(
+            mask, 3 if isinstance(mask, list | tuple) and len(mask) == 3 else 2
+        )
+        seen = np.tri(query.shape[-2], key.shape[-2], dtype=bool) if use_causal_mask else None
+        for own in masks[1:]:
+            seen = _both(
+                seen, own if own is None else self._checked_mask(own, key.shape[:-1])[..., None, :]
+            )
+        result, _, attention = self._attend(query, key, value, seen, training, *self._weights())
+        if masks[0] is not None:
+            result = np.where(self._checked_mask(masks[0], query.shape[:-1])[..., None], result, 0)
+        return (result, attention) if return_attention_scores else result
+
+
+def _pairs(query: Any, key: Any) -> Any:
+    return query[..., None, :] + key[..., None, :, :]
+
+
+class Attention(_SingleHead):
+    """Scores are ``scale * query @ key.T``. The scale is learned if `use_scale`, or else is one.
+
+    With ``score_mode="concat"`` they are ``w * sum(tanh(scale * (query + key)))``.
+    """
+
+    def __init__(
+        self,
+        use_scale: bool = False,
+        score_mode: str = "dot",
+        dropout: float = 0.0,
+        seed: int | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(dropout, seed, **options)
+        self.use_scale = bool(use_scale)
+        self.score_mode = _arguments.choice("score_mode", score_mode, ("dot", "concat"))
+
+    def build(self, input_shape: Any) -> None:
+        super().build(input_shape)
+        self.scale, self.concat_score_weight = (
+            self.add_weight(name, (), initializer="ones") if wanted else None
+            for name, wanted in (
+                ("scale", self.use_scale),
+                ("concat_score_weight", self.score_mode == "concat"),
+            )
+        )
+
+    def _weights(self) -> list[Any]:
+        return [1.0 if self.scale is None else self.scale, self.concat_score_weight]
+
+    def _scores(self, query: Any, key: Any, *weights: Any) -> Any:
+        scale, outer = weights
+        if outer is None:
+            return (scale * query) @ key.mT
+        return outer * np.tanh(scale * _pairs(query, key)).sum(-1)
+
+
+class AdditiveAttention(_SingleHead):
+    """Scores are ``sum(scale * tanh(query + key))``, with a learned vector if `use_scale`."""
+
+    def __init__(
+        self, use_scale: bool = True, dropout: float = 0.0, seed: int | None = None, **options: Any
+    ) -> None:
+        super().__init__(dropout, seed, **options)
+        self.use_scale = bool(use_scale)
+        self.scale: Any = None
+
+    def build(self, input_shape: Any) -> None:
+        super().build(input_shape)
+        if self.use_scale:
+            self._features = self._known_length(input_shape[0], -1)
+            self.scale = self.add_weight("scale", (self._features,))
+
+    def _weights(self) -> list[Any]:
+        return [self.scale]
+
+    def _scores(self, query: Any, key: Any, *weights: Any) -> Any:
+        hidden = np.tanh(_pairs(query, key))
+        return hidden.sum(-1) if weights[0] is None else hidden @ weights[0]
+
+
+class MultiHeadAttention(_Attending):
+    """``layer(query, value, key=None)``, where `key` is by default `value`.
+
+    Query, key and value each have a kernel ``(features, num_heads, dim)`` and a bias, and the
+    output has a kernel ``(num_heads, value_dim, *output_shape)`` and a bias. Attention runs over
+    `attention_axes`: by default, all but the first and the last.
+    """
+
+    _roles: ClassVar = {"kernel": "glorot_uniform", "bias": "zeros"}
+
+    def __init__(
+        self,
+        num_heads: int,
+        key_dim: int,
+        value_dim: int | None = None,
+        dropout: float = 0.0,
+        use_bias: bool = True,
+        output_shape: int | Sequence[int] | None = None,
+        attention_axes: int | Sequence[int] | None = None,
+        *,
+        seed: int | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(dropout, seed, **options)
+        self.num_heads, self.use_bias = _arguments.integer("num_heads", num_heads), bool(use_bias)
+        self.key_dim = _arguments.integer("key_dim", key_dim)
+        self.value_dim = _arguments.integer(
+            "value_dim", key_dim if value_dim is None else value_dim
+        )
+        self._output_shape = _integers("output_shape", output_shape, 1)
+        self._axes = _integers("attention_axes", attention_axes, -math.inf)
+        self._features: list[int | None] = [None] * 3
+
+    def __call__(
+        self, query: Any, value: Any = None, key: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Takes `call`'s further arguments too. The masks that come with the inputs are used."""
+        if value is None and _shapes.TRIAL.get() is not None and isinstance(query, list):
+            return self(*query)
+        if value is None:
+            raise TypeError(f"layer {self.name!r} takes two arguments: write layer(query, value)")
+        return super().__call__([query, value, value if key is None else key], *args, **kwargs)
+
+    def _attention_axes(self, shape: Any) -> tuple[int, ...]:
+        self._require_axes(shape, self._axes)
+        axes = tuple(
+            sorted(normalize_axis_tuple(self._axes or range(1, len(shape) - 1), len(shape)))
+        )
+        if axes[0] == 0 or axes[-1] == len(shape) - 1:
+            raise ValueError(
+                f"layer {self.name!r} cannot attend over axes {self._axes} of shape {shape}: the "
+                "first is the batch, and the last the features"
+            )
+        return axes
+
+    def _check_input_shapes(self, shapes: Any) -> None:
+        query, value, key = shapes[0], shapes[1], shapes[-1]
+        self._require_shape(query, (None, None, ..., self._features[0]), "a query")
+        axes = self._attention_axes(query)
+        shared = [None if i in axes else n for i, n in enumerate(query[:-1])]
+        self._require_shape(value, (*shared, self._features[1]), "a value")
+        self._require_shape(key, (*value[:-1], self._features[2]), "a key")
+
+    def _add_projection(self, name: str, inputs: Any, outputs: Any) -> tuple[Any, Any]:
+        kernel = self._add_role("kernel", (*inputs, *outputs), f"{name}.kernel")
+        return kernel, self._add_role("bias", outputs, f"{name}.bias") if self.use_bias else None
+
+    def build(self, input_shape: Any) -> None:
+        super().build(input_shape)
+        query, value, key = (
+            self._known_length(shape, -1) for shape in (*input_shape[:2], input_shape[-1])
+        )
+        self._features, heads = [query, value, key], self.num_heads
+        self._query = self._add_projection("query", [query], (heads, self.key_dim))
+        self._key = self._add_projection("key", [key], (heads, self.key_dim))
+        self._value = self._add_projection("value", [value], (heads, self.value_dim))
+        outputs = self._output_shape or (query,)
+        self._output = self._add_projection("output", (heads, self.value_dim), outputs)
+
+    def _scores(self, query: Any, key: Any, *weights: Any) -> Any:
+        return (query * self.key_dim**-0.5) @ key.mT
+
+    def _seen(self, shape: Any, given: Any, is_causal: bool, inputs: Any, masks: Any) -> Any:
+        """Return where attention may go, for scores of `shape` with a single head, or None."""
+        seen = None
+        if given is not None:
+            seen, head = np.asarray(given), 2 * len(self._attention_axes(inputs[0].shape))
+            while head <= seen.ndim < len(shape):
+                seen = np.expand_dims(seen, -head - 1)
+            seen = self._checked_mask(seen, shape, broadcasts=True)
+        if inputs[0].ndim > 3 and (is_causal or masks is not None):
+            raise ValueError(
+                f"layer {self.name!r} can use a causal mask, or its inputs' masks, only on "
+                f"sequences, got shape {inputs[0].shape}: pass an attention_mask"
+            )
+        for i, own in enumerate(self._checked_masks(masks, 3)):
+            if own is not None:
+                own = self._checked_mask(own, inputs[i].shape[:2])
+                seen = _both(seen, own[:, None, None, :] if i else own[:, None, :, None])
+        return _both(seen, np.tri(*shape[-2:], dtype=bool) if is_causal else None)
+
+    def call(
+        self,
+        inputs: Sequence[Any],
+        attention_mask: Any = None,
+        return_attention_scores: bool = False,
+        training: bool = False,
+        use_causal_mask: bool = False,
+        mask: Any = None,
+    ) -> Any:
+        """`attention_mask` is true where a query may see a key: ``(batch, queries, keys)``."""
+        axes = self._attention_axes(inputs[0].shape)
+        ends = range(-len(axes) - 1, -1)  # where they go, between the heads and the features
+        query_sides, key_sides = ([x.shape[axis] for axis in axes] for x in inputs[:2])
+
+        def heads(x: Any, weights: Any) -> Any:
+            x = np.moveaxis(_projected(x, weights, 1), axes, ends)
+            return x.reshape(*x.shape[: ends[0]], math.prod(x.shape[ends[0] : -1]), x.shape[-1])
+
+        query, value, key = map(heads, inputs, (self._query, self._value, self._key))
+        shape = *query.shape[:-2], *query_sides, *key_sides
+        seen = self._seen(shape, attention_mask, use_causal_mask, inputs, mask)
+        if seen is not None and len(axes) > 1:
+            seen = np.broadcast_to(seen, shape).reshape(*query.shape[:-1], key.shape[-2])
+        mixed, attention, _ = self._attend(query, key, value, seen, training)
+        mixed = np.moveaxis(
+            mixed.reshape(*mixed.shape[:-2], *query_sides, self.value_dim), ends, axes
+        )
+        result = _projected(mixed, self._output, 2)
+        return (result, attention.reshape(shape)) if return_attention_scores else result
+
+
+def _integers(name: str, value: Any, least: float) -> tuple[int, ...]:
+    values = () if value is None else value if isinstance(value, tuple | list) else (value,)
+    return tuple(_arguments.integer(name, x, least) for x in values)
+
+
+def _projected(x: Any, weights: tuple[Any, Any], count: int) -> Any:
+    """Return the product of x's last `count` axes with a kernel's first, plus a bias."""
+    kernel, bias = weights
+    rows, inner = x.shape[:-count], math.prod(kernel.shape[:count])
+    flat = project(
+        x.reshape(*rows, inner),
+        kernel.reshape(inner, -1),
+        None if bias is None else bias.reshape(-1),
+    )
+    return flat.reshape(*rows, *kernel.shape[count:])

@@ -1,0 +1,313 @@
+"""Convolution layers. `k` stands for the kernel's size, `C` for channels and `F` for filters."""
+
+import math
+from typing import Any, ClassVar
+
+from autocast import _arguments
+from autocast.layers import activations
+from autocast.layers._core import project
+from autocast.layers._correlation import convolve, convolve_back
+from autocast.layers._windows import Sides, Windowed
+
+
+class _Convolution(Windowed):
+    """``activation(something linear in the inputs + bias)``."""
+
+    _needs_floats = True
+    _roles: ClassVar = {"kernel": "glorot_uniform", "bias": "zeros"}
+    _paddings: tuple[str, ...] = ("valid", "same")
+
+    def __init__(
+        self,
+        kernel_size: Any,
+        strides: Any,
+        padding: str,
+        data_format: str | None,
+        dilation_rate: Any,
+        activation: Any,
+        use_bias: bool,
+        **options: Any,
+    ) -> None:
+        super().__init__(data_format, **options)
+        self.kernel_size = self._sides("kernel_size", kernel_size)
+        self._set_windows(self.kernel_size, strides, dilation_rate, padding, self._paddings)
+        self.activation, self.use_bias = activations._get(activation), bool(use_bias)
+
+    def _add_kernels(self, sides: Any, channels: int) -> Sides:
+        """Make the kernels, and return the shape of the bias."""
+        raise NotImplementedError
+
+    def _linear(self, inputs: Any) -> Any:
+        raise NotImplementedError
+
+    def build(self, input_shape: Any) -> None:
+        self._expected = (*[None] * (self.rank + 1), self._known_length(input_shape, -1))
+        bias_shape = self._add_kernels(input_shape[1:-1], input_shape[-1])
+        self.bias = self._add_role("bias", bias_shape) if self.use_bias else None
+
+    def call(self, inputs: Any) -> Any:
+        outputs = self._linear(inputs)
+        outputs = outputs if self.bias is None else outputs + self.bias
+        return activations._activate(self.activation, outputs)
+
+
+class _Conv(_Convolution):
+    """Cross-correlation with a kernel ``(*k, C / groups, F)``."""
+
+    def __init__(
+        self,
+        filters: int,
+        kernel_size: Any,
+        strides: Any = 1,
+        padding: str = "valid",
+        data_format: str | None = None,
+        dilation_rate: Any = 1,
+        groups: int = 1,
+        activation: Any = None,
+        use_bias: bool = True,
+        **options: Any,
+    ) -> None:
+        super().__init__(
+            kernel_size,
+            strides,
+            padding,
+            data_format,
+            dilation_rate,
+            activation,
+            use_bias,
+            **options,
+        )
+        self.filters = _arguments.integer("filters", filters)
+        self.groups = _arguments.integer("groups", groups)
+        if self.filters % self.groups:
+            raise ValueError(f"filters must be a multiple of groups, got {filters} and {groups}")
+
+    def _add_kernels(self, sides: Any, channels: int) -> Sides:
+        if channels % self.groups:
+            raise ValueError(
+                f"layer {self.name!r} expects a multiple of {self.groups} channels, one for each "
+                f"group, got {channels}"
+            )
+        self.kernel = self._add_role(
+            "kernel", (*self.kernel_size, channels // self.groups, self.filters)
+        )
+        return (self.filters,)
+
+    def _linear(self, inputs: Any) -> Any:
+        return convolve(inputs, self.kernel, self._windows, self.groups)
+
+
+class Conv1D(_Conv):
+    rank, _paddings = 1, ("valid", "same", "causal")
+
+
+class Conv2D(_Conv):
+    rank = 2
+
+
+class Conv3D(_Conv):
+    rank = 3
+
+
+class _ConvTranspose(_Convolution):
+    """The transpose of a convolution, with a kernel ``(*k, F, C)``."""
+
+    def __init__(
+        self,
+        filters: int,
+        kernel_size: Any,
+        strides: Any = 1,
+        padding: str = "valid",
+        output_padding: Any = None,
+        data_format: str | None = None,
+        dilation_rate: Any = 1,
+        activation: Any = None,
+        use_bias: bool = True,
+        **options: Any,
+    ) -> None:
+        super().__init__(
+            kernel_size,
+            strides,
+            padding,
+            data_format,
+            dilation_rate,
+            activation,
+            use_bias,
+            **options,
+        )
+        self.filters, self.output_padding = _arguments.integer("filters", filters), None
+        if output_padding is not None:
+            self.output_padding = self._sides("output_padding", output_padding, 0)
+            if self._windows.count(self._output_sides((2,) * self.rank)) != (2,) * self.rank:
+                raise ValueError(
+                    f"no convolution with these strides and {self.padding} padding has "
+                    f"output_padding={output_padding}: it must be below the strides, and with "
+                    "same padding and an even kernel, above zero"
+                )
+
+    def _least_sides(self) -> Sides:
+        return (1,) * self.rank
+
+    def _output_sides(self, sides: Sides) -> Sides:
+        same, found = self.padding == "same", []
+        for i, (n, stride, reach) in enumerate(
+            zip(sides, self.strides, self._windows.reach, strict=True)
+        ):
+            if self.output_padding is None:
+                found.append(n * stride + (0 if same else max(reach - stride, 0)))
+            else:
+                found.append(
+                    (n - 1) * stride + (reach % 2 if same else reach) + self.output_padding[i]
+                )
+        return tuple(found)
+
+    def _add_kernels(self, sides: Any, channels: int) -> Sides:
+        self.kernel = self._add_role("kernel", (*self.kernel_size, self.filters, channels))
+        return (self.filters,)
+
+    def _linear(self, inputs: Any) -> Any:
+        sides = self._output_sides(inputs.shape[1:-1])
+        return convolve_back(inputs, self.kernel, self._windows, sides)
+
+
+class Conv1DTranspose(_ConvTranspose):
+    rank = 1
+
+
+class Conv2DTranspose(_ConvTranspose):
+    rank = 2
+
+
+class Conv3DTranspose(_ConvTranspose):
+    rank = 3
+
+
+class _Depthwise(_Convolution):
+    """Convolves each channel by itself, with a kernel ``(*k, C, depth_multiplier)``."""
+
+    _roles: ClassVar = {"depthwise": "glorot_uniform", "bias": "zeros"}
+
+    def __init__(
+        self,
+        kernel_size: Any,
+        strides: Any = 1,
+        padding: str = "valid",
+        depth_multiplier: int = 1,
+        data_format: str | None = None,
+        dilation_rate: Any = 1,
+        activation: Any = None,
+        use_bias: bool = True,
+        **options: Any,
+    ) -> None:
+        super().__init__(
+            kernel_size,
+            strides,
+            padding,
+            data_format,
+            dilation_rate,
+            activation,
+            use_bias,
+            **options,
+        )
+        self.depth_multiplier = _arguments.integer("depth_multiplier", depth_multiplier)
+
+    def _add_kernels(self, sides: Any, channels: int) -> Sides:
+        shape = *self.kernel_size, channels, self.depth_multiplier
+        self.depthwise_kernel = self._add_role("depthwise", shape, "depthwise_kernel")
+        return (channels * self.depth_multiplier,)
+
+    def _linear(self, inputs: Any) -> Any:
+        kernel = self.depthwise_kernel.reshape(*self.kernel_size, 1, -1)
+        return convolve(inputs, kernel, self._windows, groups=inputs.shape[-1])
+
+
+class DepthwiseConv2D(_Depthwise):
+    rank = 2
+
+
+class _Separable(_Depthwise):
+    """A depthwise convolution, and then a kernel ``(1, ..., C * depth_multiplier, F)``."""
+
+    _roles: ClassVar = _Depthwise._roles | {"pointwise": "glorot_uniform"}
+
+    def __init__(
+        self,
+        filters: int,
+        kernel_size: Any,
+        strides: Any = 1,
+        padding: str = "valid",
+        data_format: str | None = None,
+        dilation_rate: Any = 1,
+        depth_multiplier: int = 1,
+        *args: Any,
+        **options: Any,
+    ) -> None:
+        super().__init__(
+            kernel_size,
+            strides,
+            padding,
+            depth_multiplier,
+            data_format,
+            dilation_rate,
+            *args,
+            **options,
+        )
+        self.filters = _arguments.integer("filters", filters)
+
+    def _add_kernels(self, sides: Any, channels: int) -> Sides:
+        shape = *[1] * self.rank, *super()._add_kernels(sides, channels), self.filters
+        self.pointwise_kernel = self._add_role("pointwise", shape, "pointwise_kernel")
+        return (self.filters,)
+
+    def _linear(self, inputs: Any) -> Any:
+        return project(super()._linear(inputs), self.pointwise_kernel.reshape(-1, self.filters))
+
+
+class SeparableConv1D(_Separable):
+    rank, _paddings = 1, Conv1D._paddings
+
+
+class SeparableConv2D(_Separable):
+    rank = 2
+
+
+class _LocallyConnected(_Convolution):
+    """A convolution with weights of its own for each window: ``(windows, prod(k) * C, F)``."""
+
+    _paddings = ("valid",)
+
+    def __init__(
+        self,
+        filters: int,
+        kernel_size: Any,
+        strides: Any = 1,
+        padding: str = "valid",
+        data_format: str | None = None,
+        activation: Any = None,
+        use_bias: bool = True,
+        **options: Any,
+    ) -> None:
+        super().__init__(
+            kernel_size, strides, padding, data_format, 1, activation, use_bias, **options
+        )
+        self.filters = _arguments.integer("filters", filters)
+
+    def _add_kernels(self, sides: Any, channels: int) -> Sides:
+        shape = None, *sides, channels
+        self._expected = None, *(self._known_length(shape, axis) for axis in range(1, len(shape)))
+        count = self._windows.count(sides)
+        self._layout = *count, *self.kernel_size, channels, self.filters
+        shape = math.prod(count), math.prod(self.kernel_size) * channels, self.filters
+        self.kernel = self._add_role("kernel", shape)
+        return *count, self.filters
+
+    def _linear(self, inputs: Any) -> Any:
+        return convolve(inputs, self.kernel.reshape(self._layout), self._windows, is_local=True)
+
+
+class LocallyConnected1D(_LocallyConnected):
+    rank = 1
+
+
+class LocallyConnected2D(_LocallyConnected):
+    rank = 2

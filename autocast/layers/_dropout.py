@@ -1,0 +1,135 @@
+"""Layers that add noise in training, and otherwise pass their input through."""
+
+from __future__ import annotations  # so that np.random is not imported
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from autocast import _arguments
+from autocast._autodiff.recording import only, record
+from autocast._autodiff.traced import value_of
+from autocast._numerics.formats import NDArray
+from autocast.layers import _shapes, activations
+from autocast.layers._layer import Layer
+from autocast.layers._precision import as_value, in_dtype, in_float32
+from autocast.layers._random import RandomStream, checked_seed
+from autocast.layers._windows import Spatial
+
+
+def checked_rate(name: str, rate: float) -> float:
+    return _arguments.number(name, rate, "[0, 1)")
+
+
+def survivors(rng: np.random.Generator, shape: Sequence[int], rate: float) -> NDArray:
+    return np.asarray(rng.random(shape, np.float32) >= rate)
+
+
+def dropped(x: Any, kept: NDArray, rate: float) -> Any:
+    """Return `x` with zeros where it is not `kept`, and scaled so that its mean stays."""
+    masked = record(as_value(only(kept, value_of(x))), [(x, lambda g: only(kept, g))])
+    return masked * (1 / (1 - rate))
+
+
+class _Noise(Layer):
+    supports_masking = _needs_floats = True
+    _expected: Any = (...,)
+
+    def __init__(self, seed: int | None, **options: Any) -> None:
+        super().__init__(**options)
+        self.seed = checked_seed(seed)
+
+    def build(self, input_shape: Any) -> None:
+        self._random = RandomStream(self.seed)
+
+    def _noisy(self, x: Any, rng: np.random.Generator) -> Any:
+        raise NotImplementedError
+
+    def call(self, inputs: Any, training: bool = False) -> Any:
+        return self._noisy(inputs, self._random.next()) if training else inputs
+
+
+class Dropout(_Noise):
+    """Sets a share `rate` of the values to zero, and scales the others by ``1 / (1 - rate)``.
+
+    Values share their fate along an axis where `noise_shape` has 1; None is the input's length.
+    """
+
+    def __init__(
+        self,
+        rate: float,
+        noise_shape: Sequence[int | None] | None = None,
+        seed: int | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(seed, **options)
+        self.rate = checked_rate("rate", rate)
+        self.noise_shape = None if noise_shape is None else _shapes.as_shape(noise_shape)
+
+    def _kept(self, x: Any, rng: np.random.Generator) -> NDArray:
+        if self.noise_shape is None:
+            return survivors(rng, x.shape, self.rate)
+        pattern = [None if n == 1 else n for n in self.noise_shape]
+        self._require_shape(x.shape, (..., *pattern))
+        pairs = zip(self.noise_shape, x.shape[x.ndim - len(pattern) :], strict=True)
+        return survivors(rng, [own if n is None else n for n, own in pairs], self.rate)
+
+    def _noisy(self, x: Any, rng: np.random.Generator) -> Any:
+        return dropped(x, self._kept(x, rng), self.rate)
+
+
+class _SpatialDropout(Dropout, Spatial):
+    """Drops whole channels."""
+
+    def __init__(self, rate: float, *, seed: int | None = None, **options: Any) -> None:
+        super().__init__(rate, (None, *[1] * self.rank, None), seed, **options)
+
+
+class SpatialDropout1D(_SpatialDropout):
+    rank = 1
+
+
+class SpatialDropout2D(_SpatialDropout):
+    rank = 2
+
+
+class SpatialDropout3D(_SpatialDropout):
+    rank = 3
+
+
+@in_float32
+def _alpha_dropped(x: Any, kept: NDArray, rate: float) -> Any:
+    floor = -activations._SELU_ALPHA * activations._SELU_SCALE
+    gain = ((1 - rate) * (1 + rate * floor**2)) ** -0.5
+    return gain * (np.where(kept, x, floor) - rate * floor)
+
+
+class AlphaDropout(Dropout):
+    """Dropout for SELU networks, which keeps the mean at 0 and the variance at 1."""
+
+    def _noisy(self, x: Any, rng: np.random.Generator) -> Any:
+        return _alpha_dropped(x, self._kept(x, rng), self.rate)
+
+
+class GaussianDropout(_Noise):
+    """Multiplies by normal noise of mean 1 and variance ``rate / (1 - rate)``."""
+
+    def __init__(self, rate: float, seed: int | None = None, **options: Any) -> None:
+        super().__init__(seed, **options)
+        self.rate = checked_rate("rate", rate)
+
+    def _noisy(self, x: Any, rng: np.random.Generator) -> Any:
+        noise = (self.rate / (1 - self.rate)) ** 0.5 * rng.standard_normal(x.shape, np.float32)
+        return x * in_dtype(1 + noise, x.dtype)
+
+
+class GaussianNoise(_Noise):
+    """Adds normal noise of mean 0."""
+
+    def __init__(self, stddev: float, seed: int | None = None, **options: Any) -> None:
+        super().__init__(seed, **options)
+        self.stddev = _arguments.number("stddev", stddev, "[0, inf)")
+
+    def _noisy(self, x: Any, rng: np.random.Generator) -> Any:
+        return x + self.stddev * rng.standard_normal(x.shape, np.float32)

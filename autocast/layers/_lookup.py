@@ -1,0 +1,329 @@
+"""Layers that number the tokens of a vocabulary."""
+
+import codecs
+import collections
+import itertools
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from autocast import _arguments
+from autocast._numerics.formats import FLOAT64, NDArray
+from autocast.layers import _shapes, _tokens
+from autocast.layers._encoding import Encoder
+
+
+class _IndexLookup(Encoder):
+    """The numbers go to the mask token, the slots for unknown tokens, and then the vocabulary.
+
+    Parameters
+    ----------
+    max_tokens
+        The most numbers there can be, the special ones included.
+    num_oov_indices
+        How many slots unknown tokens are spread over. With none, such a token is a ValueError.
+    mask_token
+        Gets the number 0 in "int" mode, and counts for nothing in the others.
+    oov_token
+        Stands for the unknown tokens in `get_vocabulary` and with `invert`.
+    vocabulary, idf_weights
+        As for `set_vocabulary`; or else call `adapt`.
+    invert
+        Take numbers to tokens.
+    output_mode
+        "int", "one_hot", "multi_hot", "count", or "tf_idf": the counts times `idf_weights`.
+    pad_to_max_tokens
+        Give rows of `max_tokens` values, however small the vocabulary.
+    """
+
+    _modes = (*Encoder._modes, "tf_idf")
+    encoding = "utf-8"
+
+    def __init__(
+        self,
+        max_tokens: int | None,
+        num_oov_indices: int,
+        mask_token: Any,
+        oov_token: Any,
+        vocabulary: Any,
+        idf_weights: Sequence[float] | None = None,
+        invert: bool = False,
+        output_mode: str = "int",
+        pad_to_max_tokens: bool = False,
+        **options: Any,
+    ) -> None:
+        super().__init__(output_mode, **options)
+        self.num_oov_indices = _arguments.integer("num_oov_indices", num_oov_indices, 0)
+        (self.oov_token,) = self._as_tokens([oov_token])
+        self.mask_token = None if mask_token is None else self._as_tokens([mask_token])[0]
+        self.invert, self.pad_to_max_tokens = bool(invert), bool(pad_to_max_tokens)
+        masks = [self.mask_token] * (mask_token is not None and self.output_mode == "int")
+        self._special = (*masks, *[self.oov_token] * self.num_oov_indices)
+        self.max_tokens = None
+        if max_tokens is not None:
+            self.max_tokens = _arguments.integer(
+                "max_tokens", max_tokens, max(len(self._special) + 1, 2)
+            )
+        if self.invert and self.output_mode != "int":
+            raise ValueError(f"invert=True needs output_mode='int', got {output_mode!r}")
+        if self.pad_to_max_tokens and (max_tokens is None or self.output_mode == "int"):
+            raise ValueError("pad_to_max_tokens needs max_tokens, and an output_mode with rows")
+        if vocabulary is None and idf_weights is not None:
+            raise ValueError("got idf_weights with no vocabulary: give both, or call adapt")
+        self._vocabulary: _Vocabulary | None = None
+        if vocabulary is not None:
+            self.set_vocabulary(vocabulary, idf_weights)
+
+    # What differs between strings and integers
+
+    def _as_tokens(self, values: Any) -> list[Any]:
+        raise NotImplementedError
+
+    def _parsed(self, line: str) -> Any:
+        return line
+
+    def _rank_key(self, token: Any) -> Any:
+        return token
+
+    def _hash(self, token: Any) -> int:
+        raise NotImplementedError
+
+    def _packed(self, tokens: list[Any]) -> dict[str, NDArray]:
+        raise NotImplementedError
+
+    def _unpacked(self, tables: Mapping[str, NDArray]) -> list[Any]:
+        raise NotImplementedError
+
+    # The vocabulary
+
+    def get_vocabulary(self, include_special_tokens: bool = True) -> list[Any]:
+        tokens = self._vocabulary.tokens if self._vocabulary else []
+        return [*self._special, *tokens] if include_special_tokens else list(tokens)
+
+    def vocabulary_size(self) -> int:
+        """Return how many numbers there are, the special ones included."""
+        return len(self._special) + (len(self._vocabulary.tokens) if self._vocabulary else 0)
+
+    def _read(self, path: str | os.PathLike[str]) -> list[Any]:
+        tokens = []
+        for number, line in enumerate(_tokens.lines_of(path, self.encoding), 1):
+            try:
+                if not line and line not in self._special:
+                    raise ValueError("it is blank")
+                tokens.append(self._parsed(line))
+            except ValueError as error:
+                raise ValueError(f"line {number} of '{path}' is not a token: {error}") from None
+        return tokens
+
+    def set_vocabulary(self, vocabulary: Any, idf_weights: Sequence[float] | None = None) -> None:
+        """Set the tokens: a list or a file of lines, which may begin with the special ones.
+
+        "tf_idf" needs a weight for each. Unknown tokens get their mean, unless they are listed.
+        """
+        is_path = isinstance(vocabulary, str | os.PathLike)
+        if isinstance(vocabulary, set | frozenset):
+            raise TypeError("a set has no order: pass the vocabulary as a list, such as sorted(it)")
+        tokens = self._as_tokens(self._read(vocabulary) if is_path else list(vocabulary))
+        if (idf_weights is None) == (self.output_mode == "tf_idf"):
+            raise ValueError("idf_weights go with output_mode='tf_idf': give both or neither")
+        weights = None if idf_weights is None else _tokens.as_numbers(idf_weights).astype(FLOAT64)
+        if weights is not None and weights.shape != (len(tokens),):
+            raise ValueError(f"expected idf_weights for {len(tokens)} tokens, got {weights.shape}")
+        if tuple(tokens[: len(self._special)]) == self._special:
+            tokens = tokens[len(self._special) :]
+        self._install(tokens, weights)
+
+    def _install(self, tokens: list[Any], weights: NDArray | None) -> None:
+        size, counts = len(self._special) + len(tokens), collections.Counter(tokens)
+        if not tokens:
+            raise ValueError("the vocabulary is empty: give at least one ordinary token")
+        if len(counts) < len(tokens):
+            raise ValueError(
+                f"the vocabulary has {counts.most_common(1)[0][0]!r:.60} more than once"
+            )
+        if self.mask_token in counts or (self.invert and self.oov_token in counts):
+            raise ValueError(
+                f"the vocabulary has a special token among the others: leave those out, or begin "
+                f"it with {list(self._special)}"
+            )
+        if size > (self.max_tokens or size):
+            raise ValueError(
+                f"the vocabulary needs {size} numbers, but max_tokens is {self.max_tokens}"
+            )
+        if weights is not None and len(weights) < size:
+            weights = np.concatenate([np.full(size - len(weights), weights.mean()), weights])
+        numbers = dict(zip(tokens, itertools.count(len(self._special))))
+        if self.mask_token is not None:
+            numbers[self.mask_token] = 0 if self.output_mode == "int" else -1
+        self._vocabulary = _Vocabulary(tokens, numbers, weights)
+
+    def adapt(self, data: Any, batch_size: int | None = None, steps: int | None = None) -> None:
+        """Take the commonest tokens of an array, a list or an iterable of them. Ties fall in order.
+
+        For "tf_idf" each row is a document, and a weight is ``log(1 + rows / (1 + rows with it))``.
+        """
+        counts: collections.Counter[Any] = collections.Counter()
+        holders: collections.Counter[Any] = collections.Counter()
+        documents = 0
+        for part in _tokens.parts_of(data, batch_size, steps):
+            counts.update(tokens := self._as_tokens(part))
+            if self.output_mode == "tf_idf":
+                width, count = part.shape[-1], int(np.prod(part.shape[:-1]))
+                documents += count
+                for row in range(count):
+                    holders.update(set(tokens[row * width : (row + 1) * width]))
+        del counts[self.mask_token], counts[self.oov_token]
+        tokens = sorted(counts, key=lambda x: (counts[x], self._rank_key(x)), reverse=True)
+        tokens = tokens[: self.max_tokens and self.max_tokens - len(self._special)]
+        weights = np.log1p(documents / (1 + np.array([holders[x] for x in tokens], float)))
+        self._install(tokens, weights if self.output_mode == "tf_idf" else None)
+
+    def _tables(self) -> dict[str, NDArray]:
+        if (vocabulary := self._vocabulary) is None:
+            return {}
+        tables = self._packed(vocabulary.tokens) | {"first": np.array(len(self._special))}
+        return (
+            tables if vocabulary.weights is None else tables | {"idf_weights": vocabulary.weights}
+        )
+
+    def _set_tables(self, tables: Mapping[str, Any]) -> None:
+        if not tables:
+            self._vocabulary = None
+            return
+        tokens, weights = self._unpacked(tables), tables.get("idf_weights")
+        size = len(self._special) + len(tokens)
+        shape = (size,) if self.output_mode == "tf_idf" else None
+        if (
+            tables["first"].tolist() != len(self._special)
+            or getattr(weights, "shape", None) != shape
+        ):
+            raise ValueError("it was saved with other special tokens, or another output_mode")
+        self._install(tokens, weights)
+
+    # Looking up
+
+    def _unknown(self, token: Any) -> int:
+        if not (slots := self.num_oov_indices):
+            raise ValueError(
+                f"layer {self.name!r} got {token!r:.60}, which is not in its vocabulary: add it, "
+                "or make the layer with num_oov_indices=1"
+            )
+        return len(self._special) - slots + (self._hash(token) % slots if slots > 1 else 0)
+
+    def call(self, inputs: Any) -> Any:
+        array, vocabulary = _tokens.as_array(inputs), self._vocabulary
+        is_trial, ids = _shapes.TRIAL.get() is not None, np.zeros(array.shape, np.int64)
+        has_shape = self.output_mode == "int" or self.pad_to_max_tokens
+        if vocabulary is None and not (is_trial and has_shape):
+            raise _shapes.NotAdapted(
+                f"layer {self.name!r} has no vocabulary: call its adapt or set_vocabulary first"
+            )
+        if self.invert:
+            ids, table = (
+                _tokens.as_integers(array),
+                np.array([*self.get_vocabulary(), self.oov_token]),
+            )
+            return table[np.where((ids < 0) | (ids >= len(table)), -1, ids)]
+        if vocabulary and not is_trial:
+            numbers = vocabulary.numbers
+            ids.flat[:] = [
+                numbers[x] if x in numbers else self._unknown(x) for x in self._as_tokens(array)
+            ]
+        depth = (
+            self.max_tokens
+            if self.max_tokens and self.pad_to_max_tokens
+            else self.vocabulary_size()
+        )
+        weights = None if not vocabulary or vocabulary.weights is None else vocabulary.weights[ids]
+        return self._encoded(ids, depth, weights)
+
+
+class _Vocabulary:
+    """Not a nest, so a layer does not search it for weights."""
+
+    def __init__(self, tokens: list[Any], numbers: dict[Any, int], weights: NDArray | None) -> None:
+        self.tokens, self.numbers, self.weights = tokens, numbers, weights
+
+
+class StringLookup(_IndexLookup):
+    """Numbers strings. Bytes, and a vocabulary file, are read in `encoding`.
+
+    Several slots for unknown tokens need pyfarmhash.
+    """
+
+    def __init__(
+        self,
+        max_tokens: int | None = None,
+        num_oov_indices: int = 1,
+        mask_token: str | None = None,
+        oov_token: str = "[UNK]",
+        vocabulary: Any = None,
+        *,
+        encoding: str = "utf-8",
+        **options: Any,
+    ) -> None:
+        self.encoding = codecs.lookup(encoding).name
+        super().__init__(max_tokens, num_oov_indices, mask_token, oov_token, vocabulary, **options)
+        if self.num_oov_indices > 1:
+            self._hash("")
+
+    def _as_tokens(self, values: Any) -> list[Any]:
+        return [
+            _tokens.as_text(x, self.encoding) for x in _tokens.as_array(values).ravel().tolist()
+        ]
+
+    def _rank_key(self, token: Any) -> Any:
+        return _tokens.as_bytes(token)
+
+    def _hash(self, token: Any) -> int:
+        farmhash = _arguments.optional_module("farmhash", "pyfarmhash", "num_oov_indices above 1")
+        return int(farmhash.fingerprint64(_tokens.as_bytes(token)))
+
+    def _packed(self, tokens: list[Any]) -> dict[str, NDArray]:
+        encoded = [*map(_tokens.as_bytes, tokens)]
+        return {
+            "text": np.frombuffer(b"".join(encoded), np.uint8),
+            "lengths": np.array([*map(len, encoded)], np.int64),
+        }
+
+    def _unpacked(self, tables: Mapping[str, NDArray]) -> list[Any]:
+        text, lengths = (
+            tables["text"].tobytes(),
+            _tokens.as_integers(tables["lengths"]).ravel().tolist(),
+        )
+        if min(lengths, default=0) < 0 or sum(lengths) != len(text):
+            raise ValueError("the lengths of its tokens do not fit their text")
+        ends = itertools.accumulate(lengths, initial=0)
+        return [_tokens.as_text(text[start:end]) for start, end in itertools.pairwise(ends)]
+
+
+class IntegerLookup(_IndexLookup):
+    """Numbers integers."""
+
+    def __init__(
+        self,
+        max_tokens: int | None = None,
+        num_oov_indices: int = 1,
+        mask_token: int | None = None,
+        oov_token: int = -1,
+        vocabulary: Any = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(max_tokens, num_oov_indices, mask_token, oov_token, vocabulary, **options)
+
+    def _as_tokens(self, values: Any) -> list[Any]:
+        return _tokens.as_integers(values).ravel().tolist()
+
+    def _parsed(self, line: str) -> Any:
+        return int(line)
+
+    def _hash(self, token: Any) -> int:
+        return int(token)
+
+    def _packed(self, tokens: list[Any]) -> dict[str, NDArray]:
+        return {"tokens": np.array(tokens, np.int64)}
+
+    def _unpacked(self, tables: Mapping[str, NDArray]) -> list[Any]:
+        return self._as_tokens(tables["tokens"])

@@ -1,0 +1,161 @@
+"""Layers that take a list of inputs and give one output."""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from autocast import _arguments
+from autocast._numerics.formats import is_floating
+from autocast.layers._layer import Layer
+from autocast.layers._precision import in_dtype, in_float32
+
+
+class _Merge(Layer):
+    supports_masking = _needs_floats = True
+    _count: int | None = None  # of the inputs, if it is fixed
+
+    def _check_input_shapes(self, shapes: Any) -> None:
+        is_list = isinstance(shapes, list | tuple) and all(isinstance(x, tuple) for x in shapes)
+        if not (is_list and shapes and self._count in (None, len(shapes))):
+            raise ValueError(
+                f"layer {self.name!r} expects a list of {self._count or 'several'} arrays, got "
+                f"shapes {shapes}"
+            )
+        if fault := self._fault(shapes):
+            raise ValueError(f"layer {self.name!r} expects {fault}, got shapes {list(shapes)}")
+
+    def _fault(self, shapes: Sequence[Any]) -> str | None:
+        """Say what was expected of these shapes, if they are wrong."""
+        raise NotImplementedError
+
+
+def _agree(lengths: Any, free: tuple[Any, ...] = (None,)) -> bool:
+    return len(set(lengths) - set(free)) < 2
+
+
+def _with_rank(shape: tuple[Any, ...], rank: int) -> tuple[Any, ...]:
+    """The batch axis stays first, and the others line up from the end."""
+    return *shape[:1], *[1] * (rank - len(shape)), *shape[1:]
+
+
+class _Elementwise(_Merge):
+    """Inputs broadcast. A step is masked if it is in any of them."""
+
+    _combine: Callable[..., Any]
+
+    def _formula(self, *inputs: Any) -> Any:
+        return functools.reduce(self._combine, inputs)
+
+    def _fault(self, shapes: Sequence[Any]) -> str | None:
+        rank = max(map(len, shapes))
+        axes = zip(*(_with_rank(shape, rank) for shape in shapes), strict=True)
+        return None if all(_agree(axis, (None, 1)) for axis in axes) else "inputs that broadcast"
+
+    def call(self, inputs: Sequence[Any]) -> Any:
+        rank = max(x.ndim for x in inputs)
+        inputs = [x if x.ndim == rank else x.reshape(_with_rank(x.shape, rank)) for x in inputs]
+        is_one_step = len(inputs) == 2 and type(self)._formula is _Elementwise._formula
+        return (self._formula if is_one_step else in_float32(self._formula))(*inputs)
+
+    def compute_mask(self, inputs: Any, mask: Any = None) -> Any:
+        masks = [x for x in self._checked_masks(mask, len(inputs)) if x is not None]
+        return functools.reduce(np.logical_and, masks) if masks else None
+
+
+class Add(_Elementwise):
+    _combine = staticmethod(operator.add)
+
+
+class Subtract(_Elementwise):
+    _combine, _count = staticmethod(operator.sub), 2
+
+
+class Multiply(_Elementwise):
+    _combine = staticmethod(operator.mul)
+
+
+class Average(_Elementwise):
+    def _formula(self, *inputs: Any) -> Any:
+        return functools.reduce(operator.add, inputs) / len(inputs)
+
+
+class Maximum(_Elementwise):
+    def _combine(self, a: Any, b: Any) -> Any:
+        return np.where((a >= b) | np.isnan(a), a, b)  # in a tie, the first gets the gradient
+
+
+class Minimum(_Elementwise):
+    def _combine(self, a: Any, b: Any) -> Any:
+        return np.where((a <= b) | np.isnan(a), a, b)
+
+
+class Concatenate(_Merge):
+    """Joins its inputs along `axis`. Integers stay integers, unless they stand beside floats."""
+
+    _needs_floats = False
+
+    def __init__(self, axis: int = -1, **options: Any) -> None:
+        super().__init__(**options)
+        self.axis = _arguments.integer("axis", axis, -math.inf)
+
+    def _fault(self, shapes: Sequence[Any]) -> str | None:
+        rank = len(shapes[0])
+        if _agree(map(len, shapes)) and -rank <= self.axis < rank:
+            axes = enumerate(zip(*shapes, strict=True))
+            if all(_agree(lengths) for i, lengths in axes if i != self.axis % rank):
+                return None
+        return f"inputs that differ only along axis {self.axis}"
+
+    def call(self, inputs: Sequence[Any]) -> Any:
+        floats = [x.dtype for x in inputs if is_floating(x.dtype)]
+        if floats:
+            inputs = [x if is_floating(x.dtype) else in_dtype(x, floats[0]) for x in inputs]
+        return np.concatenate(inputs, self.axis)
+
+    def compute_mask(self, inputs: Any, mask: Any = None) -> Any:
+        masks = self._checked_masks(mask, len(inputs))
+        if not (given := [x for x in masks if x is not None]):
+            return None
+        rank, axis = given[0].ndim, self.axis % inputs[0].ndim
+        pairs = zip(inputs, masks, strict=True)
+        masks = [np.ones(x.shape[:rank], bool) if own is None else own for x, own in pairs]
+        return np.concatenate(masks, axis) if axis < rank else np.all(masks, 0)
+
+
+@in_float32
+def _unit(x: Any, axis: int) -> Any:
+    return x / np.sqrt(np.clip(np.sum(x * x, axis, keepdims=True), 1e-12, None))
+
+
+class Dot(_Merge):
+    """For each sample, the product of two inputs over `axes`. With `normalize`, their cosine."""
+
+    supports_masking, _count = False, 2
+
+    def __init__(self, axes: Any, normalize: bool = False, **options: Any) -> None:
+        super().__init__(**options)
+        pair = axes if isinstance(axes, tuple | list) else (axes, axes)
+        if len(pair) != 2:
+            raise ValueError(f"axes must be an integer, or one for each of two inputs, got {axes}")
+        self.axes = tuple(_arguments.integer("axes", axis, -math.inf) for axis in pair)
+        self.normalize = bool(normalize)
+
+    def _fault(self, shapes: Sequence[Any]) -> str | None:
+        pairs = list(zip(shapes, self.axes, strict=True))
+        if not all(0 < abs(axis) < len(shape) for shape, axis in pairs):
+            return f"inputs with axes {self.axes} besides their batch axes"
+        if _agree(shape[0] for shape in shapes) and _agree(shape[axis] for shape, axis in pairs):
+            return None
+        return f"equal batches, and equal lengths along axes {self.axes}"
+
+    def call(self, inputs: Sequence[Any]) -> Any:
+        a, b = (
+            np.moveaxis(_unit(x, axis) if self.normalize else x, axis, -1)
+            for x, axis in zip(inputs, self.axes, strict=True)
+        )
+        left, right = (x.reshape(len(x), math.prod(x.shape[1:-1]), x.shape[-1]) for x in (a, b))
+        return (left @ right.mT).reshape(len(a), *(a.shape[1:-1] + b.shape[1:-1] or [1]))

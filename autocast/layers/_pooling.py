@@ -1,0 +1,158 @@
+"""Pooling layers."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from autocast._autodiff.recording import keep, only, record, wide
+from autocast._autodiff.traced import is_live, value_of
+from autocast._numerics.formats import NDArray
+from autocast._numerics.rounding import widen
+from autocast.layers._precision import in_dtype, in_float32
+from autocast.layers._windows import Sides, Spatial, Windowed
+
+
+class _Pooling(Windowed):
+    """Padding takes no part in a maximum or a mean. `strides` are by default the `pool_size`."""
+
+    _needs_floats = True
+
+    def __init__(
+        self,
+        pool_size: Any = 2,
+        strides: Any = None,
+        padding: str = "valid",
+        data_format: str | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(data_format, **options)
+        self.pool_size = self._sides("pool_size", pool_size)
+        strides = self.pool_size if strides is None else strides
+        self._set_windows(self.pool_size, strides, 1, padding, ("valid", "same"))
+
+    def _cells(self, x: NDArray, filler: float) -> list[NDArray]:
+        """Return, for each place in a window, the wide values that all windows have there."""
+        x, sides = np.asarray(widen(x)), x.shape[1:-1]
+        if self.padding == "same":
+            x = np.pad(x, [(0, 0), *self._windows.pads(sides), (0, 0)], constant_values=filler)
+        return [x[key] for _, key in self._windows.cells(self._windows.count(sides))]
+
+    def _folded(self, shape: Sides, g: NDArray, part: Callable[[int], NDArray]) -> NDArray:
+        """Return the gradient of inputs of `shape`, given its `part` for each place in a window."""
+        pads = [(0, 0), *self._windows.pads(shape[1:-1]), (0, 0)]
+        padded = np.zeros([n + sum(pad) for n, pad in zip(shape, pads, strict=True)], g.dtype)
+        for i, (_, key) in enumerate(self._windows.cells(g.shape[1:-1])):
+            padded[key] += part(i)
+        return padded[tuple(slice(pad[0], pad[0] + n) for n, pad in zip(shape, pads, strict=True))]
+
+
+class _MaxPool(_Pooling):
+    def call(self, inputs: Any) -> Any:
+        largest = functools.reduce(np.maximum, self._cells(value_of(inputs), -np.inf))
+        kept: Any = keep(inputs) if is_live(inputs) else None
+
+        def pullback(g: NDArray) -> NDArray:
+            (g,), cells = wide(g), self._cells(kept, np.nan)
+            wanted = functools.reduce(np.fmax, cells).copy()
+
+            def first_of_ties(i: int) -> NDArray:
+                found = cells[i] == wanted
+                np.copyto(wanted, np.nan, where=found)
+                return only(found, g)
+
+            return self._folded(kept.shape, g, first_of_ties)
+
+        return record(in_dtype(largest, inputs.dtype).copy(), [(inputs, pullback)])
+
+
+class _AveragePooling(_Pooling):
+    def call(self, inputs: Any) -> Any:
+        shape = inputs.shape
+        counts = sum(self._cells(np.ones((1, *shape[1:-1], 1), np.float32), 0))
+        mean = functools.reduce(np.add, self._cells(value_of(inputs), 0)) / counts
+
+        def pullback(g: NDArray) -> NDArray:
+            share = wide(g)[0] / counts
+            return self._folded(shape, share, lambda i: share)
+
+        return record(in_dtype(mean, inputs.dtype), [(inputs, pullback)])
+
+
+class MaxPool1D(_MaxPool):
+    rank = 1
+
+
+class MaxPool2D(_MaxPool):
+    rank = 2
+
+
+class MaxPool3D(_MaxPool):
+    rank = 3
+
+
+class AveragePooling1D(_AveragePooling):
+    rank = 1
+
+
+class AveragePooling2D(_AveragePooling):
+    rank = 2
+
+
+class AveragePooling3D(_AveragePooling):
+    rank = 3
+
+
+class _GlobalPooling(Spatial):
+    """Reduces over all spatial axes."""
+
+    _needs_floats = True
+    _reduce: Callable[..., Any]
+
+    def __init__(self, data_format: str | None = None, keepdims: bool = False, **options: Any):
+        super().__init__(data_format, **options)
+        self.keepdims = bool(keepdims)
+
+    def call(self, inputs: Any) -> Any:
+        self._require_room(inputs.shape, (1,) * self.rank)
+        return self._reduce(inputs, tuple(range(1, self.rank + 1)), keepdims=self.keepdims)
+
+
+class GlobalMaxPool1D(_GlobalPooling):
+    rank, _reduce = 1, staticmethod(np.max)
+
+
+class GlobalMaxPool2D(_GlobalPooling):
+    rank, _reduce = 2, staticmethod(np.max)
+
+
+class GlobalMaxPool3D(_GlobalPooling):
+    rank, _reduce = 3, staticmethod(np.max)
+
+
+@in_float32
+def _masked_mean(x: Any, mask: NDArray, keepdims: bool) -> Any:
+    counts = np.maximum(mask.sum(1, keepdims=keepdims), 1).astype(x.dtype)
+    return np.sum(x, 1, keepdims=keepdims, where=mask) / counts
+
+
+class GlobalAveragePooling1D(_GlobalPooling):
+    """The mean over the steps that are not masked, or zero if there are none."""
+
+    rank, _reduce = 1, staticmethod(np.mean)
+
+    def call(self, inputs: Any, mask: Any = None) -> Any:
+        if mask is None:
+            return super().call(inputs)
+        return _masked_mean(
+            inputs, self._checked_mask(mask, inputs.shape[:2])[..., None], self.keepdims
+        )
+
+
+class GlobalAveragePooling2D(_GlobalPooling):
+    rank, _reduce = 2, staticmethod(np.mean)
+
+
+class GlobalAveragePooling3D(_GlobalPooling):
+    rank, _reduce = 3, staticmethod(np.mean)

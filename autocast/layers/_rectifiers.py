@@ -1,0 +1,120 @@
+"""Activations that are layers, because they have settings or weights."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from autocast._arguments import integer, number
+from autocast.layers import activations
+from autocast.layers._layer import Layer
+from autocast.layers._notes import mask_of
+from autocast.layers._precision import in_float32
+
+
+class _Elementwise(Layer):
+    supports_masking = _needs_floats = True
+    _expected: Any = (...,)
+
+
+class ELU(_Elementwise):
+    """`x` above zero, and ``alpha * (exp(x) - 1)`` below."""
+
+    def __init__(self, alpha: float = 1.0, **options: Any) -> None:
+        super().__init__(**options)
+        self.alpha = number("alpha", alpha)
+
+    def call(self, inputs: Any) -> Any:
+        return activations.elu(inputs, self.alpha)
+
+
+class LeakyReLU(_Elementwise):
+    """`x` above zero, and ``alpha * x`` below."""
+
+    def __init__(self, alpha: float = 0.3, **options: Any) -> None:
+        super().__init__(**options)
+        self.alpha = number("alpha", alpha)
+
+    def call(self, inputs: Any) -> Any:
+        return activations.relu(inputs, self.alpha)
+
+
+class ReLU(_Elementwise):
+    """`x` above `threshold`, at most `max_value`; below, ``negative_slope * (x - threshold)``."""
+
+    def __init__(
+        self,
+        max_value: float | None = None,
+        negative_slope: float = 0.0,
+        threshold: float = 0.0,
+        **options: Any,
+    ) -> None:
+        super().__init__(**options)
+        self.max_value = None if max_value is None else number("max_value", max_value, "[0, inf]")
+        self.negative_slope = number("negative_slope", negative_slope, "[0, inf)")
+        self.threshold = number("threshold", threshold, "[0, inf)")
+
+    def call(self, inputs: Any) -> Any:
+        return activations.relu(inputs, self.negative_slope, self.max_value, self.threshold)
+
+
+class ThresholdedReLU(_Elementwise):
+    """`x` above `theta`, and otherwise zero."""
+
+    def __init__(self, theta: float = 1.0, **options: Any) -> None:
+        super().__init__(**options)
+        self.theta = number("theta", theta, "[0, inf)")
+
+    def call(self, inputs: Any) -> Any:
+        return activations.relu(inputs, threshold=self.theta)
+
+
+@in_float32
+def _leaky(x: Any, alpha: Any) -> Any:
+    return activations.relu(x) - alpha * activations.relu(-x)
+
+
+class PReLU(_Elementwise):
+    """As `LeakyReLU`, with a learned `alpha` for each value of a sample, or along `shared_axes`."""
+
+    _expected: Any = (None, ...)
+    _roles: ClassVar = {"alpha": "zeros"}
+
+    def __init__(self, *, shared_axes: int | Sequence[int] | None = None, **options: Any) -> None:
+        super().__init__(**options)
+        axes = [shared_axes] if isinstance(shared_axes, int) else shared_axes or ()
+        self.shared_axes = tuple(integer("shared_axes", axis) for axis in axes)
+
+    def build(self, input_shape: Any) -> None:
+        self._require_shape(input_shape, (*[None] * (max(self.shared_axes, default=0) + 1), ...))
+        free = 0, *self.shared_axes
+        axes = range(len(input_shape))
+        self._expected = tuple(
+            None if i in free else self._known_length(input_shape, i) for i in axes
+        )
+        self.alpha = self._add_role("alpha", [1 if n is None else n for n in self._expected[1:]])
+
+    def call(self, inputs: Any) -> Any:
+        return _leaky(inputs, self.alpha)
+
+
+class Softmax(_Elementwise):
+    """A softmax over the places where `mask` is true. A mask that you pass must broadcast."""
+
+    def __init__(self, axis: int | Sequence[int] = -1, **options: Any) -> None:
+        super().__init__(**options)
+        axes = [axis] if isinstance(axis, int) else axis
+        self.axis = tuple(integer("axis", x, -math.inf) for x in axes)
+
+    def call(self, inputs: Any, mask: Any = None) -> Any:
+        self._require_axes(inputs.shape, self.axis)
+        if mask is not None and mask is mask_of(inputs):  # which goes with the leading axes
+            is_across = any(axis % inputs.ndim < mask.ndim for axis in self.axis)
+            mask = mask[(..., *[None] * (inputs.ndim - mask.ndim))] if is_across else None
+        if mask is not None:
+            mask = self._checked_mask(mask, inputs.shape, broadcasts=True)
+        elif self.axis in ((-1,), (inputs.ndim - 1,)):
+            return activations._activate(activations.softmax, inputs)
+        return activations._masked_softmax(inputs, self.axis, mask)
+
+    def compute_mask(self, inputs: Any, mask: Any = None) -> Any:
+        return mask_of(inputs)

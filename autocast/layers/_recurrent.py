@@ -1,0 +1,127 @@
+"""Recurrent layers, which run a cell over axis 1."""
+
+import inspect
+from typing import Any
+
+import numpy as np
+
+from autocast import _nest
+from autocast._autodiff.gradients import stop_gradient
+from autocast.distribute._strategies import get_strategy
+from autocast.layers import _cells, _shapes
+from autocast.layers._layer import Layer
+
+_LAYER_OPTIONS = set(inspect.signature(Layer.__init__).parameters) - {"self", "options"}
+
+
+class Recurrent(Layer):
+    """Takes the arguments of its `cell`, and these.
+
+    Parameters
+    ----------
+    return_sequences
+        Return every step's output, not only the last one's.
+    return_state
+        Return a list of the output and the last states.
+    go_backwards
+        Read the steps from last to first. The outputs, and their mask, come in that order too.
+    stateful
+        Start each call from the last one's `states`, until `reset_states`.
+    unroll
+        Makes no difference: the steps are always unrolled.
+    """
+
+    _needs_floats = True
+    _cell_class: type[_cells.Cell]
+
+    def __init__(
+        self,
+        *args: Any,
+        return_sequences: bool = False,
+        return_state: bool = False,
+        go_backwards: bool = False,
+        stateful: bool = False,
+        unroll: bool = False,
+        **options: Any,
+    ) -> None:
+        super().__init__(**{name: options.pop(name) for name in _LAYER_OPTIONS & options.keys()})
+        self.cell = self._cell_class(
+            *args, trainable=self.trainable, name=self.name, dtype=self.dtype_policy, **options
+        )
+        self.return_sequences, self.return_state = bool(return_sequences), bool(return_state)
+        self.go_backwards, self.stateful = bool(go_backwards), bool(stateful)
+        self.states: Any = None
+
+    @property
+    def units(self) -> int:
+        return self.cell.units
+
+    @property
+    def _expected(self) -> _shapes.Pattern:  # type: ignore[override]
+        return None, *self.cell._expected
+
+    def _check_input_shapes(self, shapes: Any) -> None:
+        shape = _sequence_of(shapes)
+        super()._check_input_shapes(shape)
+        self.cell._check_input_shapes((shape[0], *shape[2:]))
+
+    def build(self, input_shape: Any) -> None:
+        shape = _sequence_of(input_shape)
+        self.cell.build((shape[0], *shape[2:]))
+
+    def reset_states(self, states: Any = None) -> None:
+        """Have a stateful layer's next call start from `states`, or from zeros."""
+        if not self.stateful:
+            raise ValueError(f"layer {self.name!r} keeps no states: make it with stateful=True")
+        self.states = _nest.map_leaves(lambda x: x if x is None else np.copy(x), states)
+
+    def call(
+        self, inputs: Any, mask: Any = None, training: bool = False, initial_state: Any = None
+    ) -> Any:
+        """`inputs` may also be a list of the sequence and the initial states."""
+        if isinstance(inputs, list | tuple):
+            if initial_state is not None:
+                raise ValueError("got initial states twice: in the inputs and as initial_state")
+            inputs, initial_state = inputs[0], inputs[1:] or None
+        keeps_states = self.stateful and _shapes.TRIAL.get() is None
+        if keeps_states and get_strategy().num_replicas_in_sync > 1:
+            raise ValueError(
+                f"layer {self.name!r} cannot be stateful on several replicas: carry the states "
+                "yourself, with return_state and initial_state"
+            )
+        if (mask := _nest.leaves(mask)[0]) is not None:
+            mask = self._checked_mask(mask, inputs.shape[:2])
+        if self.go_backwards:
+            inputs, mask = inputs[:, ::-1], None if mask is None else mask[:, ::-1]
+        first = self.states if keeps_states and initial_state is None else initial_state
+        outputs, states = self.cell._run(self, inputs, first, mask, training, self.return_sequences)
+        if keeps_states:
+            self.reset_states(stop_gradient(states))
+        return [outputs, *states] if self.return_state else outputs
+
+    def compute_mask(self, inputs: Any, mask: Any = None) -> Any:
+        if (mask := _nest.leaves(mask)[0]) is None or not self.return_sequences:
+            return None
+        return mask[:, ::-1] if self.go_backwards else mask
+
+
+def _sequence_of(shapes: Any) -> Any:
+    return shapes[0] if shapes and isinstance(shapes[0], tuple) else shapes
+
+
+class SimpleRNN(Recurrent):
+    _cell_class = _cells.SimpleRNNCell
+
+
+class GRU(Recurrent):
+    _cell_class = _cells.GRUCell
+
+
+class LSTM(Recurrent):
+    _cell_class = _cells.LSTMCell
+
+
+class ConvLSTM2D(Recurrent):
+    """``ConvLSTM2D(filters, kernel_size, ...)`` on ``(batch, steps, rows, columns, channels)``."""
+
+    _cell_class = _cells.ConvLSTM2DCell

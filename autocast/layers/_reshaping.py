@@ -1,0 +1,186 @@
+"""Layers that move values: reshaping, cropping, padding and upsampling."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from autocast import _arguments
+from autocast.layers._layer import Layer
+from autocast.layers._precision import in_float32
+from autocast.layers._windows import Spatial
+
+
+class Flatten(Layer):
+    """Makes one axis of all but the batch axis."""
+
+    _expected = (None, ...)
+
+    def call(self, inputs: Any) -> Any:
+        return inputs.reshape(len(inputs), math.prod(inputs.shape[1:]))
+
+
+class Reshape(Layer):
+    """Gives each sample `target_shape`, in which one length may be -1."""
+
+    _expected = (None, ...)
+
+    def __init__(self, target_shape: Sequence[int], **options: Any) -> None:
+        super().__init__(**options)
+        self.target_shape = tuple(_arguments.integer("a length", n, -1) for n in target_shape)
+        if self.target_shape.count(-1) > 1:
+            raise ValueError(f"target_shape may have one -1, got {target_shape}")
+
+    def call(self, inputs: Any) -> Any:
+        try:
+            shape = np.broadcast_to(0, inputs.shape[1:]).reshape(self.target_shape).shape
+        except ValueError:
+            raise ValueError(
+                f"layer {self.name!r} expects samples that fit the shape {self.target_shape}, got "
+                f"inputs of shape {inputs.shape}"
+            ) from None
+        return inputs.reshape(len(inputs), *shape)
+
+
+class Permute(Layer):
+    """Reorders the axes after the batch axis. `dims` counts them from 1."""
+
+    def __init__(self, dims: Sequence[int], **options: Any) -> None:
+        super().__init__(**options)
+        self.dims = tuple(dims)
+        if sorted(self.dims) != list(range(1, len(self.dims) + 1)):
+            raise ValueError(f"dims must be the numbers from 1 to {len(self.dims)}, got {dims}")
+        self._expected = (None,) * (len(self.dims) + 1)
+
+    def call(self, inputs: Any) -> Any:
+        return inputs.transpose(0, *self.dims)
+
+
+class RepeatVector(Layer):
+    """Takes ``(batch, features)`` to ``(batch, n, features)``."""
+
+    _expected = (None, None)
+
+    def __init__(self, n: int, **options: Any) -> None:
+        super().__init__(**options)
+        self.n = _arguments.integer("n", n)
+
+    def call(self, inputs: Any) -> Any:
+        return np.broadcast_to(inputs[:, None], (len(inputs), self.n, inputs.shape[1])).copy()
+
+
+class _Margins(Spatial):
+    def _margins(self, name: str, value: Any) -> tuple[tuple[int, int], ...]:
+        """Return a pair for each axis, of one number, one for each axis, or such pairs."""
+        is_sequence = isinstance(value, tuple | list)
+        axes = value if is_sequence and (self.rank > 1 or len(value) == 1) else [value] * self.rank
+        pairs = [x if isinstance(x, tuple | list) else (x, x) for x in axes]
+        if len(pairs) != self.rank or any(len(pair) != 2 for pair in pairs):
+            raise ValueError(
+                f"{name} must be a number, or for each of {self.rank} axes a number or a pair, got "
+                f"{value!r}"
+            )
+        return tuple(
+            (_arguments.integer(name, a, 0), _arguments.integer(name, b, 0)) for a, b in pairs
+        )
+
+
+class _Cropping(_Margins):
+    def __init__(self, cropping: Any = None, data_format: str | None = None, **options: Any):
+        super().__init__(data_format, **options)
+        default = int(self.rank != 2)  # as Keras has it
+        self.cropping = self._margins("cropping", default if cropping is None else cropping)
+
+    def call(self, inputs: Any) -> Any:
+        self._require_room(inputs.shape, [sum(pair) + 1 for pair in self.cropping])
+        return inputs[(slice(None), *(slice(a, -b or None) for a, b in self.cropping))]
+
+
+class Cropping1D(_Cropping):
+    rank = 1
+
+
+class Cropping2D(_Cropping):
+    rank = 2
+
+
+class Cropping3D(_Cropping):
+    rank = 3
+
+
+class _ZeroPadding(_Margins):
+    def __init__(self, padding: Any = 1, data_format: str | None = None, **options: Any) -> None:
+        super().__init__(data_format, **options)
+        self.padding = self._margins("padding", padding)
+
+    def call(self, inputs: Any) -> Any:
+        return np.pad(inputs, [(0, 0), *self.padding, (0, 0)])
+
+
+class ZeroPadding1D(_ZeroPadding):
+    rank = 1
+
+
+class ZeroPadding2D(_ZeroPadding):
+    rank = 2
+
+
+class ZeroPadding3D(_ZeroPadding):
+    rank = 3
+
+
+class _UpSampling(Spatial):
+    """Repeats each value `size` times along each spatial axis."""
+
+    def __init__(self, size: Any = 2, data_format: str | None = None, **options: Any) -> None:
+        super().__init__(data_format, **options)
+        self.size = self._sides("size", size)
+
+    def call(self, inputs: Any) -> Any:
+        factors = list(zip(inputs.shape, (1, *self.size, 1), strict=True))
+        apart = inputs.reshape([n for length, _ in factors for n in (length, 1)])
+        repeated = np.broadcast_to(apart, [n for pair in factors for n in pair]).copy()
+        return repeated.reshape([*map(math.prod, factors)])
+
+
+@in_float32
+def _interpolated(x: Any, size: Sequence[int]) -> Any:
+    """Linear interpolation between the centres of cells, along each spatial axis in turn."""
+    for axis, factor in enumerate(size, 1):
+        last = x.shape[axis] - 1
+        places = np.clip((np.arange(x.shape[axis] * factor) + 0.5) / factor - 0.5, 0, last)
+        below = places.astype(int)
+        share = (places - below).astype(x.dtype).reshape(-1, *[1] * (x.ndim - axis - 1))
+        x = x.take(below, axis) * (1 - share) + x.take(np.minimum(below + 1, last), axis) * share
+    return x
+
+
+class UpSampling1D(_UpSampling):
+    rank = 1
+
+
+class UpSampling2D(_UpSampling):
+    """Repeats each value, or with ``interpolation="bilinear"`` interpolates."""
+
+    rank = 2
+
+    def __init__(
+        self,
+        size: Any = 2,
+        data_format: str | None = None,
+        interpolation: str = "nearest",
+        **options: Any,
+    ) -> None:
+        super().__init__(size, data_format, **options)
+        self.interpolation = _arguments.choice(
+            "interpolation", interpolation, ("nearest", "bilinear")
+        )
+        self._needs_floats = self.interpolation == "bilinear"
+
+    def call(self, inputs: Any) -> Any:
+        return _interpolated(inputs, self.size) if self._needs_floats else super().call(inputs)
+
+
+class UpSampling3D(_UpSampling):
+    rank = 3

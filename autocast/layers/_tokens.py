@@ -1,0 +1,89 @@
+"""The inputs of preprocessing layers, as exact text or integers, and vocabulary files."""
+
+import codecs
+import itertools
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from autocast import _arguments
+from autocast._autodiff.traced import values_of
+from autocast._numerics.formats import FORMATS, NDArray
+
+_ERRORS = "surrogateescape"  # so that bytes which are not text still make distinct tokens
+_MARKS = {
+    codecs.BOM_UTF8: "utf-8-sig",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+
+
+def as_array(inputs: Any) -> NDArray:
+    inputs = values_of(inputs)
+    return np.asarray(inputs) if hasattr(inputs, "dtype") else np.array(inputs, object)
+
+
+def as_text(token: Any, encoding: str = "utf-8") -> str:
+    if not isinstance(token, str | bytes):
+        raise TypeError(
+            f"expected strings, got {token!r:.60}: convert it, or fill in what is missing"
+        )
+    return token.decode(encoding, _ERRORS) if isinstance(token, bytes) else str(token)
+
+
+def as_bytes(text: str) -> bytes:
+    return text.encode("utf-8", _ERRORS)
+
+
+def as_numbers(inputs: Any) -> NDArray:
+    array = as_array(inputs)
+    if array.dtype.hasobject:
+        array = np.array(array.tolist()).reshape(array.shape)
+    if array.dtype.type not in FORMATS and array.dtype.kind not in "biu":
+        raise TypeError(f"expected numbers, got {array.dtype}: convert them, or look them up first")
+    return array
+
+
+def as_integers(inputs: Any) -> NDArray:
+    """Return whole numbers of any dtype as int64."""
+    array = as_numbers(inputs)
+    array = array.astype(np.float64) if array.dtype.type in FORMATS else array
+    with np.errstate(invalid="ignore"):
+        integers = array.astype(np.int64)
+    if (wrong := np.asarray(integers != array)).any():
+        raise ValueError(f"expected whole numbers that fit int64, got {array[wrong][0]}")
+    return integers
+
+
+def parts_of(data: Any, batch_size: int | None, steps: int | None) -> Iterator[NDArray]:
+    """Yield the arrays of what `adapt` is given: an array, a list, or an iterable of arrays."""
+    steps = None if steps is None else _arguments.integer("steps", steps)
+    size = _arguments.integer("batch_size", 32 if batch_size is None else batch_size)
+    if isinstance(data, list | tuple) and all(map(np.isscalar, data)):
+        data = as_array(data)
+    if np.isscalar(data) or hasattr(data, "shape"):
+        yield np.atleast_1d(as_array(np.asarray(data) if hasattr(data, "shape") else data))[
+            : steps and steps * size
+        ]
+    else:
+        yield from (np.atleast_1d(as_array(part)) for part in itertools.islice(data, steps))
+
+
+def lines_of(path: str | os.PathLike[str], encoding: str) -> list[str]:
+    """Return a file's lines, with any endings, less a byte-order mark and final blank ones."""
+    data = Path(path).read_bytes()
+    encoding = next((name for mark, name in _MARKS.items() if data.startswith(mark)), encoding)
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        raise ValueError(
+            f"the vocabulary '{path}' is not {encoding} ({error}): save it so, or pass encoding="
+        ) from None
+    if "\0" in text:
+        raise ValueError(f"the vocabulary '{path}' has NUL characters: save it as UTF-8 text")
+    text = text.rstrip("\r\n")
+    return re.split(r"\r\n?|\n", text) if text else []

@@ -1,0 +1,94 @@
+"""What the layers over 1, 2 or 3 spatial axes share: their arguments, and sliding windows."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from autocast import _arguments
+from autocast.layers._layer import Layer
+
+Sides = tuple[int, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Windows:
+    """Windows that slide over the spatial axes. "same" padding puts the odd cell at the end."""
+
+    size: Sides
+    strides: Sides
+    dilation: Sides
+    padding: str
+
+    @property
+    def reach(self) -> Sides:
+        return tuple((k - 1) * d + 1 for k, d in zip(self.size, self.dilation, strict=True))
+
+    def pads(self, sides: Sequence[int]) -> list[tuple[int, int]]:
+        if self.padding != "same":
+            return [((reach - 1) * (self.padding == "causal"), 0) for reach in self.reach]
+        axes = zip(sides, self.reach, self.strides, strict=True)
+        totals = [max(reach - (n - 1) % stride - 1, 0) for n, reach, stride in axes]
+        return [(total // 2, total - total // 2) for total in totals]
+
+    def count(self, sides: Sequence[int]) -> Sides:
+        """Return how many windows there are along each axis."""
+        axes = zip(sides, self.pads(sides), self.reach, self.strides, strict=True)
+        return tuple((n + sum(pad) - reach) // stride + 1 for n, pad, reach, stride in axes)
+
+    def cells(self, count: Sequence[int]) -> Iterator[tuple[Sides, tuple[slice, ...]]]:
+        """Yield each place in a window, and the key that picks it from all of a padded batch's."""
+        for place in itertools.product(*map(range, self.size)):
+            axes = zip(place, self.dilation, count, self.strides, strict=True)
+            yield (
+                place,
+                (slice(None), *(slice(i * d, i * d + (n - 1) * s + 1, s) for i, d, n, s in axes)),
+            )
+
+
+class Spatial(Layer):
+    """A layer on inputs of shape ``(batch, *sides, channels)``, with `rank` sides."""
+
+    rank: int
+
+    def __init__(self, data_format: str | None = None, **options: Any) -> None:
+        super().__init__(**options)
+        if data_format not in (None, "channels_last"):
+            raise ValueError(
+                f"data_format must be 'channels_last', got {data_format!r}: move the channels to "
+                "the end with Permute"
+            )
+        self._expected = (None,) * (self.rank + 2)
+
+    def _sides(self, name: str, value: Any, least: int = 1) -> Sides:
+        """Return an argument that has a number for each spatial axis, or one for all."""
+        values = value if isinstance(value, tuple | list) else (value,) * self.rank
+        if len(values) != self.rank:
+            raise ValueError(f"{name} must be an integer or {self.rank} of them, got {value!r}")
+        return tuple(_arguments.integer(name, x, least) for x in values)
+
+    def _require_room(self, shape: Any, least: Sequence[int]) -> None:
+        if any(
+            n is not None and n < m for n, m in zip(shape[-self.rank - 1 :], least, strict=False)
+        ):
+            raise ValueError(
+                f"layer {self.name!r} expects inputs with sides of at least {tuple(least)}, got "
+                f"shape {shape}: pad them, or use larger ones"
+            )
+
+
+class Windowed(Spatial):
+    def _set_windows(
+        self, size: Sides, strides: Any, dilation: Any, padding: str, paddings: Sequence[str]
+    ) -> None:
+        self.strides = self._sides("strides", strides)
+        self.dilation_rate = self._sides("dilation_rate", dilation)
+        self.padding = _arguments.choice("padding", padding, paddings)
+        self._windows = Windows(size, self.strides, self.dilation_rate, self.padding)
+
+    def _check_input_shapes(self, shapes: Any) -> None:
+        super()._check_input_shapes(shapes)
+        self._require_room(shapes, self._least_sides())
+
+    def _least_sides(self) -> Sides:
+        return self._windows.reach if self.padding == "valid" else (1,) * self.rank
