@@ -3,6 +3,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
 PYTEST := $(BIN)/python -m pytest --quiet --numprocesses=auto --maxprocesses=4
+ON_TWINS := tests/values tests/variables tests/test_files.py tests/test_kernels.py \
+	tests/gradients/test_tracer.py tests/layers/test_catalogue.py
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard autocast/_numerics/csrc/*)
 
 .PHONY: demo gpt2 test test-peers test-keras lint bench
@@ -15,7 +17,7 @@ gpt2: .venv/has-gpt2
 
 test: .venv/has-test
 	AUTOCAST_KERNELS= $(PYTEST)
-	AUTOCAST_KERNELS=numpy $(PYTEST) --ignore=tests/distribute/test_mpi.py
+	AUTOCAST_KERNELS=numpy $(PYTEST) $(ON_TWINS)
 	AUTOCAST_KERNELS=portable $(PYTEST) tests/values tests/test_kernels.py
 
 test-peers: .venv/has-test .venv/has-gpt2

@@ -23,7 +23,7 @@ def cnn():
 
 
 def lstm():
-    return [layers.LSTM(48)]  # which reads an image a row at a time
+    return [layers.LSTM(64)]  # which reads an image a row at a time
 
 
 class Block(layers.Layer):
@@ -43,7 +43,7 @@ def attention():
     return [layers.Dense(32, activation="gelu"), Block(), layers.Flatten()]
 
 
-def accuracy(make_layers, policy, epochs=12):
+def accuracy(make_layers, policy, epochs=16):
     images, labels = load_digits(return_X_y=True)
     x, x_test, y, y_test = train_test_split(
         images.reshape(-1, 8, 8) / 16, labels, test_size=0.25, random_state=0

@@ -55,10 +55,13 @@ class Draws:
             if square
             else self.numbers(rank, 1, 2 + (name == "strides"))
         )
+        size = self.numbers(rank, 1, 3)
+        # With those, Keras's 3D layers start at the second cell, unlike its others.
+        is_odd = rank == 3 and any(step - k > 1 for step, k in zip(steps, size, strict=True))
         return {
-            "kernel_size": self.numbers(rank, 1, 3),
+            "kernel_size": size,
             name: steps,
-            "padding": self.of("valid", "same"),
+            "padding": self.of("valid", *["same"] * (not is_odd)),
         }
 
     def common(self):
@@ -205,7 +208,7 @@ def test_lookups(data, is_text):
     name, found = "StringLookup" if is_text else "IntegerLookup", []
     for library in (autocast.layers, tf_keras.layers):
         layer = getattr(library, name)(**options)
-        layer.adapt(np.array(corpus))
+        layer.adapt(np.array(corpus), batch_size=1)  # Keras's tf_idf fails on larger batches
         found.append((layer.get_vocabulary(), np.asarray(layer(np.array(x)))))
     assert found[0][0] == found[1][0]
     np.testing.assert_allclose(found[0][1], found[1][1], rtol=1e-6, strict=True)
