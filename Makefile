@@ -21,7 +21,7 @@ test: .venv/has-test
 	AUTOCAST_KERNELS=portable $(PYTEST) tests/values tests/test_kernels.py
 
 test-peers: .venv/has-test .venv/has-gpt2
-	$(PIP) torch==2.13.0
+	$(PIP) torch==2.13.0 jax
 	$(PYTEST) -m peers
 
 test-keras: .venv/has-test .venv/has-keras

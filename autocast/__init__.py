@@ -11,6 +11,7 @@ Array([[4096, 4096]], dtype=bfloat16)
 """
 
 from autocast import distribute, layers, train
+from autocast._audit.running import audit
 from autocast._autodiff.gradients import custom_gradient, stop_gradient, value_and_grad
 from autocast._checkpoint.reading import load, load_metadata, restore
 from autocast._checkpoint.writing import save
@@ -35,6 +36,7 @@ __all__ = [
     "Policy",
     "Variable",
     "as_variables",
+    "audit",
     "cast",
     "convert_to_array",
     "create_autocast_variable",

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 import autocast
-from benchmarks import decoding, layers, memory, operations, peers, timing, training
+from benchmarks import auditing, decoding, layers, memory, operations, peers, timing, training
 
 DTYPES = ("float16", "bfloat16")
 FLOAT8 = ("float8_e4m3fn", "float8_e5m2")
@@ -63,7 +63,9 @@ def main():
     print_row("work", "dtype", *SIDES, "speed", "target")
     print_row(*["---"] * (len(SIDES) + 4))
     rows = {"GPT-2, one token": functools.partial(decoding.row, model=options.model)}
-    for name, make_row in (rows | operations.ROWS | training.ROWS | layers.ROWS).items():
+    for name, make_row in (
+        rows | operations.ROWS | training.ROWS | layers.ROWS | auditing.ROWS
+    ).items():
         others = {"cast": FLOAT8, "layer": ("float32",)}.get(name.split()[0], ())
         for dtype in DTYPES + others if options.only in name else ():
             print_speed(name, dtype, make_row(dtype), options.rounds)

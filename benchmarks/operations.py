@@ -65,6 +65,15 @@ def cast(dtype, down):
     )
 
 
+def stochastic(dtype):
+    x, rng = normal(1_000_000), np.random.default_rng(0)
+    sides = {
+        "autocast": lambda: autocast.cast(x, dtype, rounding="stochastic", rng=rng),
+        "nearest": lambda: autocast.cast(x, dtype),
+    }
+    return Row(sides | {"float32": x.copy}, "nearest")
+
+
 def elementwise(dtype, name):
     arrays = [normal(1_000_000), normal(1_000_000)[::-1].copy()][: 1 + (name in ("add", "maximum"))]
     others = [library and getattr(library, name) for library in (peers.torch, peers.jnp)]
@@ -108,6 +117,7 @@ def _rows():
     yield "1024^3 product", bind(product, rows=1024, size=1024, transposed=False, target=0.75)
     for name, down in (("down", True), ("up", False)):
         yield f"cast 1M {name}", bind(cast, down=down)
+    yield "cast 1M stochastic", stochastic
     for name in ("add", "maximum", "tanh", "exp", "sum"):
         yield f"{name} 1M", bind(elementwise, name=name)
     yield "v + x, 8 values", small_add

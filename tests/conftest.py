@@ -12,6 +12,7 @@ _shared = {"deadline": None, "database": None, "suppress_health_check": [HealthC
 settings.register_profile("quick", max_examples=60, derandomize=True, **_shared)
 settings.register_profile("deep", max_examples=1500, derandomize=False, **_shared)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+os.environ.setdefault("MPLBACKEND", "agg")
 
 # Tests run in a process for each core, where BLAS's spinning workers would starve one another.
 threadpoolctl.threadpool_limits(1, "blas")

@@ -27,7 +27,13 @@ def run(tests):
     return runner.tries
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def with_needs(page):
+    return pytest.param(
+        page, marks=[pytest.mark.peers] * ("import torch" in page.read_text("utf-8"))
+    )
+
+
+@pytest.mark.parametrize("page", [*map(with_needs, PAGES)], ids=lambda page: page.name)
 def test_page(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     text = page.read_text("utf-8")

@@ -4,6 +4,7 @@ import inspect
 import re
 
 import architectures
+import audit
 import data_parallel
 import digits
 import gpt2
@@ -102,3 +103,17 @@ def test_architectures_train_within_a_point_of_float32(name):
     make_layers = getattr(architectures, name)
     wide, *mixed = (architectures.accuracy(make_layers, x) for x in architectures.POLICIES)
     assert wide >= 0.95 and mixed == pytest.approx([wide] * 2, abs=0.01)
+
+
+@pytest.mark.peers
+def test_the_audit_of_distilgpt2_names_the_line_that_squares(capsys):
+    (broken, wrong), (mended, right), (bfloat16, _) = audit.main(
+        ["--model", "distilbert/distilgpt2"]
+    )
+    exact = float(re.search(r"in float32: (.*)", capsys.readouterr().out)[1])
+    assert (broken.findings[0].kind, "centred**2" in broken.findings[0].source) == (
+        "overflow",
+        True,
+    )
+    assert mended.findings == bfloat16.findings == []
+    assert right == pytest.approx(exact, rel=0.005) != wrong

@@ -1,5 +1,6 @@
 """Which kernels run, on how many threads, and that they agree with their twins."""
 
+import itertools
 import os
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support import (
+    BF16,
     F16,
     F32,
     F64,
@@ -14,13 +16,16 @@ from support import (
     NARROW,
     as_array,
     assert_same_values,
+    every_value,
     in_threads,
     plain_arrays,
+    quiet,
     run_python,
 )
 
 import autocast
-from autocast._numerics import backend, twins, ufuncs
+from autocast._numerics import backend, stochastic, twins, ufuncs
+from autocast._numerics.backend import native
 
 DEFAULTS = {"AUTOCAST_KERNELS": None, "OMP_NUM_THREADS": None}
 linux = pytest.mark.skipif(not os.path.isdir("/proc/self/task"), reason="counts threads in /proc")
@@ -186,3 +191,28 @@ def test_forking_while_other_threads_work():
         """
     )
     assert done.stdout == "0 True\n" * 20
+
+
+@pytest.mark.native
+@pytest.mark.parametrize("dtype", NARROW, ids=str)
+@pytest.mark.parametrize("saturate", [False, True])
+@quiet
+def test_stochastic_rounding_has_its_twins_bits_on_any_threads(dtype, saturate):
+    rng, before = np.random.default_rng(0), autocast.get_num_threads()
+    any_bits = rng.integers(0, 2**32, 100_000, np.uint32).view(F32)
+    near = (rng.normal(size=50_000) * 2.0 ** rng.integers(-30, 17, 50_000)).astype(F32)
+    arrays = (
+        np.concatenate([any_bits, near]).reshape(500, -1).T,
+        every_value(F16),
+        every_value(BF16),
+    )
+    try:
+        for array, threads in itertools.product(arrays, (1, 3)):
+            native.set_threads(threads, False)
+            found, expected = (
+                f(array, dtype, saturate, 2**63 + 5) for f in (native.stochastic, stochastic.twin)
+            )
+            assert_same_values(found[0], expected[0])
+            assert found[1] == expected[1]
+    finally:
+        native.set_threads(before, True)

@@ -162,7 +162,9 @@ def _by_position(function: Function, /, *args: Any, **kwargs: Any) -> Any:
         totals = np.bincount(places.ravel(), wide(g)[0].ravel(), starts[-1])
         return parts(totals.astype(np.float64, copy=False))
 
-    return note_view(record(value, shared(operands, pullback)), function, args, kwargs)
+    return note_view(
+        record(value, shared(operands, pullback), function.__name__), function, args, kwargs
+    )
 
 
 @handles(np.take_along_axis)

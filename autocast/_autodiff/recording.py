@@ -32,6 +32,7 @@ from autocast._numerics.formats import FLOAT32, NDArray
 from autocast._numerics.operands import NUMPY_VALUES, is_float, is_special
 from autocast._numerics.promotion import as_array
 from autocast._numerics.rounding import round_to, widen
+from autocast._numerics.state import OBSERVER
 from autocast._variables.hooks import TRACER
 from autocast._variables.updates import Shape
 
@@ -87,7 +88,7 @@ def _tape_of(operands: Sequence[Traced]) -> Tape:
     return tape
 
 
-def record(value: Any, pairs: Pairs) -> Any:
+def record(value: Any, pairs: Pairs, name: str = "the layer") -> Any:
     """Return the result `value`, traced if it is floating-point and an operand is traced."""
     live = [(operand, pullback) for operand, pullback in pairs if is_live(operand)]
     if not live or (isinstance(value, NUMPY_VALUES) and value.dtype.kind in "biu"):
@@ -96,6 +97,8 @@ def record(value: Any, pairs: Pairs) -> Any:
         kind = value.dtype if type(value) in (np.ndarray, np.complex64) else type(value).__name__
         raise would_drop(f"A result of type {kind}", "Only plain real arrays are traced.")
     tape = _tape_of([operand for operand, _ in live])
+    if (observer := OBSERVER.get()) is not None:
+        live = [(x, observer.pullback(pullback, name, x.size)) for x, pullback in live]
     edges = [Edge(x._node, x._value.dtype, x._value.shape, pullback) for x, pullback in live]
     return Traced(value, tape, tape.add(edges))
 
@@ -185,7 +188,7 @@ def apply_rule(rule: Rule, function: Function, /, *args: Any, **kwargs: Any) -> 
         raise
     if len(pairs) < len(live_in(args, kwargs)):
         raise no_rule(f"that argument of {name}, or a list in place of an array,")
-    return note_view(record(value, pairs), function, args, kwargs)
+    return note_view(record(value, pairs, name), function, args, kwargs)
 
 
 def handles(*keys: Any) -> Callable[[F], F]:

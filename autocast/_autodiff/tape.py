@@ -1,5 +1,6 @@
 """The record of a forward pass, and the backward pass over it."""
 
+import contextlib
 import itertools
 import zlib
 from collections.abc import Callable, Iterable, Sequence
@@ -10,6 +11,7 @@ import numpy as np
 from autocast._autodiff.sums import Patch, Sum
 from autocast._numerics.array import wrap
 from autocast._numerics.formats import DType, NDArray
+from autocast._numerics.state import OBSERVER
 from autocast._variables.updates import Shape
 
 # Takes the gradient of a result, and returns an operand's. It must not change its argument.
@@ -98,10 +100,12 @@ class Tape:
         results = [sums[node] for node in wanted]
         for node, seed in (*seeds, *self._required):
             sums.setdefault(node, Sum()).add(seed, seed.dtype, seed.shape, is_new=False)
-        for node in sorted(self._edges, reverse=True):
-            edges = self._edges.pop(node)
-            if edges and node in sums:
-                self._pull(wrap(sums.pop(node).dense()), edges, sums)
+        observer = OBSERVER.get()
+        with observer.within(None) if observer else contextlib.nullcontext():
+            for node in sorted(self._edges, reverse=True):
+                edges = self._edges.pop(node)
+                if edges and node in sums:
+                    self._pull(wrap(sums.pop(node).dense()), edges, sums)
         return results
 
     def _pull(self, gradient: NDArray, edges: list[Edge], sums: dict[int, Sum]) -> None:

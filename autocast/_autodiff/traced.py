@@ -167,7 +167,10 @@ class Traced(Tracked):
         return dispatch(function, function, args, kwargs, asks)
 
     def _converted(self, convert: Function, limit: float | None) -> Any:
-        return dispatch("cast", lambda x, limit: convert(x), (self, limit), {})
+        def cast(x: Any, limit: float | None) -> Any:
+            return convert(x)
+
+        return dispatch("cast", cast, (self, limit), {})
 
     def __getitem__(self, key: Any) -> Any:
         return dispatch(operator.getitem, operator.getitem, (self, key), {})
@@ -218,7 +221,10 @@ class Traced(Tracked):
         return np.copy(self, order)
 
     def astype(self, *args: Any, **kwargs: Any) -> Any:
-        return dispatch(np.astype, lambda x: x.astype(*args, **kwargs), (self,), {})
+        def astype(x: Any) -> Any:
+            return x.astype(*args, **kwargs)
+
+        return dispatch(np.astype, astype, (self,), {})
 
     def clip(self, min: Any = None, max: Any = None, out: Any = None) -> Any:
         return np.clip(self, min, max, out)

@@ -20,6 +20,7 @@ def install_dispatch(
     readable_type: type,
     general_path: Callable[..., Any],
     scope: ContextVar[Any],
+    observer: ContextVar[Any],
     shortcuts: list[tuple[np.ufunc, str, float | None]],
     /,
 ) -> Any:
@@ -27,6 +28,9 @@ def install_dispatch(
 
 def convert(array: NDArray, dtype: DType, saturate: bool, /) -> tuple[NDArray, bool]:
     """As `twins.convert`."""
+
+def stochastic(array: NDArray, dtype: DType, saturate: bool, key: int, /) -> tuple[NDArray, bool]:
+    """As `stochastic.twin`, for float32 and narrow arrays."""
 
 def thin_product(a: NDArray, b: NDArray, /) -> Any:
     """``a @ b`` in float32, if the larger operand is narrow and the other has few rows."""

@@ -1,5 +1,6 @@
 """`Array`: the ndarray subclass that carries the rules."""
 
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any, SupportsIndex
 
@@ -12,8 +13,8 @@ from autocast._numerics.formats import FORMATS, NARROW, NDArray
 from autocast._numerics.function_table import METHODS, respell
 from autocast._numerics.operands import NUMPY_VALUES, is_special
 from autocast._numerics.promotion import require_castable, storable
-from autocast._numerics.rounding import widen
-from autocast._numerics.state import SCOPE, Readable, read
+from autocast._numerics.rounding import report_widening, widen
+from autocast._numerics.state import OBSERVER, SCOPE, Readable, read
 
 _view: Callable[..., Any] = np.ndarray.view
 _getitem: Callable[[Any, Any], Any] = np.ndarray.__getitem__
@@ -71,7 +72,13 @@ class Array(np.ndarray[Any, np.dtype[Any]]):
         for value in (*inputs, *outs, kwargs.get("where")):
             if _overrides(type(value), "__array_ufunc__"):
                 return NotImplemented
-        return _wrap_results(ufuncs.apply(ufunc, method, inputs, kwargs), outs)
+        if (observer := OBSERVER.get()) is None:
+            return _wrap_results(ufuncs.apply(ufunc, method, inputs, kwargs), outs)
+        name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
+        run = functools.partial(ufuncs.apply, ufunc, method, inputs, dict(kwargs))
+        return _wrap_results(
+            observer.operation(name, [inputs, kwargs.get("initial")], kwargs, run), outs
+        )
 
     def __array_function__(
         self, func: Callable[..., Any], types: Any, args: Any, kwargs: Any
@@ -81,7 +88,10 @@ class Array(np.ndarray[Any, np.dtype[Any]]):
         # A variable gets here if NumPy took it for a sequence, and found Arrays in it.
         args, kwargs = respell(func, tuple(map(read, args)), kwargs)
         outs = (kwargs.get("out"),)
-        return _wrap_results(functions.apply(func, args, kwargs), outs)
+        if (observer := OBSERVER.get()) is None:
+            return _wrap_results(functions.apply(func, args, kwargs), outs)
+        run = functools.partial(functions.apply, func, args, dict(kwargs))
+        return _wrap_results(observer.operation(func.__name__, [args, kwargs], kwargs, run), outs)
 
     def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
         return wrap(np.asarray(array)[()] if return_scalar else np.asarray(array))
@@ -104,6 +114,8 @@ class Array(np.ndarray[Any, np.dtype[Any]]):
         copy: Any = True,
     ) -> Any:
         dtype, source = np.dtype(dtype), np.asarray(self)
+        if dtype.type in FORMATS and dtype.type not in NARROW:
+            report_widening(dtype)
         if dtype != self.dtype:
             if dtype.type in FORMATS and casting in ("safe", "same_kind"):
                 require_castable(self.dtype, np.empty(0, dtype), casting)
@@ -210,5 +222,5 @@ for _name in METHODS["function"].split():
 
 if NATIVE:
     Array.__array_ufunc__ = native.install_dispatch(  # type: ignore[method-assign]
-        Array, Readable, Array.__array_ufunc__, SCOPE, ufunc_table.shortcuts()
+        Array, Readable, Array.__array_ufunc__, SCOPE, OBSERVER, ufunc_table.shortcuts()
     )

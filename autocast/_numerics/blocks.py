@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from autocast._numerics.operands import is_special, plain
+from autocast._numerics.state import OBSERVER
 
 _BLOCK = 1 << 15
 
@@ -16,6 +17,7 @@ def is_large(values: Sequence[Any]) -> bool:
     arrays = [value for value in values if isinstance(value, np.ndarray)]
     return (
         math.prod(array.size for array in arrays) > _BLOCK
+        and OBSERVER.get() is None  # which judges a result as a whole
         and not any(is_special(array) or array.dtype.kind in "OSUT" for array in arrays)
         and np.broadcast(*arrays).size > _BLOCK
     )

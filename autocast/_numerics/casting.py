@@ -8,10 +8,11 @@ import numpy as np
 
 from autocast import _nest
 from autocast._numerics.array import wrap
-from autocast._numerics.formats import FORMATS, NDArray, as_float_dtype
+from autocast._numerics.formats import FLOAT32, FORMATS, NARROW, NDArray, as_float_dtype
 from autocast._numerics.operands import is_float, refuse_masked
-from autocast._numerics.rounding import convert, report_overflow, round_stochastically
+from autocast._numerics.rounding import convert, report_rounding, report_widening
 from autocast._numerics.state import Readable, Tracked, read
+from autocast._numerics.stochastic import round_stochastically
 
 Rounding = Literal["nearest", "stochastic"]
 
@@ -76,6 +77,9 @@ def cast(
         raise TypeError(f"rng must be a Generator, got {rng!r}: pass np.random.default_rng(seed)")
     generator = np.random.default_rng(rng) if rounding == "stochastic" else None
 
+    if target.type not in NARROW:
+        report_widening(FLOAT32)
+
     def cast_leaf(leaf: Any) -> Any:
         leaf = read(leaf)
         if isinstance(leaf, Tracked):
@@ -83,14 +87,13 @@ def cast(
         if not (is_float(leaf) or isinstance(leaf, float)):
             return leaf
         refuse_masked(leaf)
+        array = np.asarray(leaf)
         if generator is None:
-            result, overflowed = convert(np.asarray(leaf), target, bool(saturate))
+            result, overflowed = convert(array, target, bool(saturate))
         else:
-            result, overflowed = round_stochastically(
-                np.asarray(leaf), target, bool(saturate), generator
-            )
-        if overflowed:
-            report_overflow()
+            key = int(generator.integers(2**64, dtype=np.uint64))
+            result, overflowed = round_stochastically(array, target, bool(saturate), key)
+        report_rounding(array, result, overflowed, "cast")
         return wrap(result if isinstance(leaf, np.ndarray) else result[()])
 
     return _nest.map_leaves(cast_leaf, x)

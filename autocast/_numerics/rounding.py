@@ -1,7 +1,5 @@
 """Conversions between float dtypes, on plain arrays."""
 
-from __future__ import annotations  # so that np.random is not imported
-
 import os
 import sys
 import warnings
@@ -12,11 +10,11 @@ import numpy as np
 
 from autocast._numerics import twins
 from autocast._numerics.backend import NATIVE, native
-from autocast._numerics.formats import FLOAT32, FLOAT64, FORMATS, DType, NDArray
+from autocast._numerics.formats import FLOAT32, NARROW, DType, NDArray
 from autocast._numerics.operands import is_float, is_special
+from autocast._numerics.state import OBSERVER
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_STOCHASTIC_BLOCK = 1 << 15
 
 
 def convert(array: NDArray, dtype: DType, saturate: bool = False) -> tuple[NDArray, bool]:
@@ -42,14 +40,25 @@ def report_overflow(operation: str = "cast") -> None:
         np.array(1e300).astype(FLOAT32)  # NumPy calls, logs, prints or ignores
 
 
+def report_rounding(wide: NDArray, result: NDArray, overflowed: bool, operation: str) -> None:
+    if (observer := OBSERVER.get()) is not None and result.dtype.type in NARROW:
+        observer.rounded(wide, result, overflowed, operation)
+    elif overflowed:
+        report_overflow(operation)
+
+
+def report_widening(dtype: DType) -> None:
+    if (observer := OBSERVER.get()) is not None:
+        observer.widened(dtype)
+
+
 def round_to(array: Any, dtype: DType, operation: str = "cast") -> NDArray:
     """Return floats as a plain array of `dtype`, which shares their memory if it can."""
     array = np.asarray(array)
     if array.dtype == dtype:
         return array  # type: ignore[no-any-return]
     result, overflowed = convert(array, dtype)
-    if overflowed:
-        report_overflow(operation)
+    report_rounding(array, result, overflowed, operation)
     return result
 
 
@@ -61,29 +70,3 @@ def widen(value: Any) -> Any:
         return value.astype(FLOAT32)
     wide = convert(np.asarray(value), FLOAT32)[0]
     return wide if isinstance(value, np.ndarray) else wide[()]
-
-
-def round_stochastically(
-    array: NDArray, dtype: DType, saturate: bool, rng: np.random.Generator
-) -> tuple[NDArray, bool]:
-    """As `convert`, but each value goes up or down, with the odds that make its mean exact.
-
-    One draw is spent on each value, in C order. Values beyond the format's range have no upper
-    neighbour, and are rounded to nearest.
-    """
-    format = FORMATS[dtype.type]
-    flat = np.asarray(array).reshape(-1)
-    result = np.empty(flat.shape, dtype)
-    overflowed = False
-    for start in range(0, flat.size, _STOCHASTIC_BLOCK):
-        block = slice(start, start + _STOCHASTIC_BLOCK)
-        with np.errstate(all="ignore"):
-            values = flat[block].astype(np.promote_types(widen(flat[:0]).dtype, FLOAT64))
-            binade = np.maximum(np.frexp(values)[1] - 1, format.min_exponent)
-            exponent = binade - format.mantissa_bits
-            fraction, steps = np.modf(np.ldexp(np.abs(values), -exponent))
-            chosen = np.ldexp(steps + (rng.random(values.size) < fraction), exponent)
-            values = np.where(np.abs(values) <= format.max, np.copysign(chosen, values), values)
-        result[block], overflow = convert(values, dtype, saturate)
-        overflowed |= overflow
-    return result.reshape(array.shape), overflowed

@@ -1,8 +1,9 @@
-"""What this layer needs to know of those above it: the scope, variables and traced values."""
+"""What this layer needs to know of those above it: scopes, variables, tracing and audits."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from autocast._numerics.formats import DType, NDArray
 
@@ -17,6 +18,31 @@ class Frame(NamedTuple):
 
 
 SCOPE: ContextVar[Frame] = ContextVar("autocast_scope", default=Frame(None, False, None, None))  # noqa: B039
+
+
+class Observer(Protocol):
+    """Is told of all narrow work, which then takes the general path."""
+
+    dtype: DType  # what layers are to compute in, whatever their policies
+
+    def operation(self, name: str, operands: Any, options: Any, run: Callable[[], Any]) -> Any:
+        """Return ``run()``, which is an operation on an Array."""
+
+    def rounded(self, wide: NDArray, narrow: NDArray, overflowed: bool, name: str) -> None: ...
+    def read(self, variable: Any) -> None: ...
+    def widened(self, dtype: DType) -> None:
+        """Note that a wide dtype was asked for."""
+
+    def within(self, layer: str | None) -> AbstractContextManager[None]:
+        """Return a context for the call of a layer, or with None for a backward pass."""
+
+    def pullback(
+        self, pullback: Callable[[Any], Any], name: str, size: int
+    ) -> Callable[[Any], Any]:
+        """Return what is to be called in place of the pullback to an operand of `size` values."""
+
+
+OBSERVER: ContextVar[Observer | None] = ContextVar("autocast_observer", default=None)
 
 
 class Readable:

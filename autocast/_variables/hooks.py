@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any, Protocol, TypeVar
 
+from autocast._numerics.state import OBSERVER
+
 T = TypeVar("T")
 
 
@@ -48,5 +50,7 @@ def setting(hook: ContextVar[T], value: T) -> Iterator[None]:
 
 def traced(variable: Any, value: T) -> T:
     """Return the result of a read of `variable` that found `value`."""
+    if (observer := OBSERVER.get()) is not None:
+        observer.read(variable)
     tracer = TRACER.get()
     return value if tracer is None else tracer.read(variable, value)

@@ -8,7 +8,7 @@ from autocast import _nest
 from autocast._numerics.casting import cast
 from autocast._numerics.formats import FLOAT32, FORMATS, NARROW, DType, as_dtype, as_float_dtype
 from autocast._numerics.operands import is_float
-from autocast._numerics.rounding import widen
+from autocast._numerics.rounding import report_widening, widen
 from autocast._numerics.state import SCOPE, Frame, Tracked
 from autocast._variables.array_like import ArrayLike
 from autocast._variables.decorating import Call, decorate
@@ -117,6 +117,7 @@ def full_precision(function: Any = None, /, *, cast_back: bool = True) -> Any:
         return functools.partial(full_precision, cast_back=cast_back)
 
     def begin(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+        report_widening(FLOAT32)
         dtype = current_dtype() if cast_back else None
         call = Call(_CASTING_OFF._frame(), *_nest.substitute(_widen_argument, (args, kwargs)))
         if dtype is not None:

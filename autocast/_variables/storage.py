@@ -12,6 +12,7 @@ import numpy as np
 from autocast._numerics.array import wrap
 from autocast._numerics.formats import DType, NDArray
 from autocast._numerics.rounding import convert, report_overflow
+from autocast._numerics.state import OBSERVER
 
 WHOLE = object()
 
@@ -29,6 +30,11 @@ def _freeze(array: NDArray) -> tuple[NDArray, "weakref.ref[NDArray]"]:
     memory = array.reshape(-1).view(np.uint8).data.toreadonly()
     root = np.frombuffer(memory, array.dtype)  # NumPy makes this the base of all further views
     return wrap(root.reshape(array.shape)), weakref.ref(root)
+
+
+def _report_overflow() -> None:
+    if OBSERVER.get() is None:  # which looks at the variable itself
+        report_overflow()
 
 
 class Storage:
@@ -69,7 +75,7 @@ class Storage:
         else:
             cast = self._cast(dtype)
         if cast.overflowed:  # on every read, so that the cache cannot be told from a fresh cast
-            report_overflow()
+            _report_overflow()
         return _view(cast.array)  # of the reader's own, who may set its shape
 
     def is_read_as(self, value: NDArray) -> bool:
@@ -105,7 +111,7 @@ class Storage:
                 return wrap(picked.copy() if is_view else picked)
             array, overflowed = convert(np.asarray(picked), dtype)
         if overflowed:
-            report_overflow()
+            _report_overflow()
         return wrap(array if isinstance(picked, np.ndarray) else array[()])
 
     def _write(self, key: Any, values: NDArray) -> None:

@@ -10,6 +10,7 @@ import numpy as np
 
 from autocast._numerics.casting import cast
 from autocast._numerics.formats import DType, NDArray
+from autocast._numerics.state import OBSERVER, SCOPE
 from autocast._variables import updates, values
 from autocast._variables.array_like import read_key
 from autocast._variables.hooks import BEFORE_WRITE, STRATEGY, TRACER, Distributor, setting, traced
@@ -97,6 +98,7 @@ class Variable(Viewable):
 
     __module__ = "autocast"
     _strategy: Distributor | None = None
+    _follows_audits = False  # true of a layer's weight that a mixed policy would have wrapped
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         # Copying and unpickling give no arguments, and so keep the kind.
@@ -146,7 +148,7 @@ class Variable(Viewable):
 
     def _read_dtype(self) -> DType | None:
         """Return the dtype that reads are cast to now, if any."""
-        return None
+        return SCOPE.get().dtype if self._follows_audits and OBSERVER.get() else None
 
     def _apply(self, update: updates.Update) -> None:
         commit(dict.fromkeys(self._storages(), update.change))
@@ -227,17 +229,19 @@ class Variable(Viewable):
 
     def read_value(self) -> NDArray:
         """Return the value as a read-only array, which no later write changes."""
-        return traced(self, self._source().read(None))
+        return traced(self, self._source().read(self._read_dtype()))
 
     def _master(self) -> Storage:
         """Return a storage that holds what `read_value` gives, which a subclass may override."""
         if type(self).read_value is Variable.read_value:
             return self._source()
-        with setting(TRACER, None):
+        with setting(TRACER, None), setting(OBSERVER, None):
             value = self.read_value()
         return next((s for s in self._storages() if s.is_read_as(value)), None) or Storage(value)
 
     def _select(self, pick: Callable[[NDArray], Any], key: Any) -> Any:
+        if (observer := OBSERVER.get()) is not None:
+            observer.read(self)
         if (tracer := TRACER.get()) is not None and tracer.follows(self):
             return cast(pick(tracer.read(self, self._master().read(None))), self.cast_dtype)
         return self._pick(pick, key, self._read_dtype())

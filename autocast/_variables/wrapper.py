@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from autocast._numerics.formats import FORMATS, DType, NDArray
-from autocast._numerics.state import SCOPE
+from autocast._numerics.state import OBSERVER, SCOPE
 from autocast._variables.hooks import TRACER, traced
 from autocast._variables.storage import Storage
 from autocast._variables.variable import Variable
@@ -58,7 +58,11 @@ class AutoCastVariable(Variable):
         variable = self._variable
         if type(variable) is Variable and (casts := variable._storage.casts):
             dtype, array, overflowed = casts[0]
-            if dtype is SCOPE.get().dtype and not overflowed and TRACER.get() is None:
+            if (
+                dtype is SCOPE.get().dtype
+                and not overflowed
+                and not (TRACER.get() or OBSERVER.get())
+            ):
                 return array
         return self.read_value()
 

@@ -196,7 +196,7 @@ class MultiHeadAttention(_Attending):
         self._axes = _integers("attention_axes", attention_axes, -math.inf)
         self._features: list[int | None] = [None] * 3
 
-    def __call__(
+    def __call__(  # type: ignore[override]
         self, query: Any, value: Any = None, key: Any = None, *args: Any, **kwargs: Any
     ) -> Any:
         """Takes `call`'s further arguments too. The masks that come with the inputs are used."""

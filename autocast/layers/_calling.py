@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from autocast import _nest
-from autocast._autodiff.traced import Traced
+from autocast._autodiff.traced import Traced, value_of
 from autocast._numerics.operands import refuse_masked
 from autocast._numerics.state import read
-from autocast.layers._notes import mask_of
+from autocast.layers._notes import mask_of, note, notes_of
 
 # The `training` of the innermost call, or None outside any.
 TRAINING: ContextVar[bool | None] = ContextVar("autocast_training", default=None)
@@ -87,3 +87,19 @@ def complete(
         else:
             kwargs[name] = chosen[name]
     return chosen["training"], chosen["mask"]
+
+
+def apart_from(inputs: Any, outputs: Any) -> Any:
+    """Return `outputs` with none a view of an input, so that ``y += 1`` after a layer is safe."""
+    arrays = [value_of(x) for x in _nest.leaves(inputs) if isinstance(x, np.ndarray | Traced)]
+
+    def own(output: Any) -> Any:
+        value = value_of(output)
+        if not isinstance(value, np.ndarray) or not any(
+            np.may_share_memory(np.asarray(value), np.asarray(x)) for x in arrays
+        ):
+            return output
+        note(copy := output.copy(), **notes_of(output))
+        return copy
+
+    return _nest.substitute(own, outputs)

@@ -48,6 +48,10 @@ class Cell(Layer):
         self.dropout = checked_rate("dropout", dropout)
         self.recurrent_dropout = checked_rate("recurrent_dropout", recurrent_dropout)
 
+    @property
+    def state_size(self) -> int | list[int]:
+        return self.units if self._state_count == 1 else [self.units] * self._state_count
+
     def build(self, input_shape: Any) -> None:
         self._expected = (*self._expected[:-1], self._known_length(input_shape, -1))
         width = self._gates * self.units

@@ -9,11 +9,11 @@ import numpy as np
 from autocast import _arguments, _nest
 from autocast._autodiff.traced import values_of
 from autocast._numerics.formats import FLOAT32, as_dtype, is_floating
-from autocast.layers import _shapes, activations, initializers, regularizers
+from autocast.layers import _shapes, activations, regularizers
 from autocast.layers._layer import Layer
 from autocast.layers._notes import mask_of, note, notes_of, with_masks
 from autocast.layers._precision import in_dtype
-from autocast.layers._tokens import as_numbers
+from autocast.layers._tokens import as_ids
 
 
 def project(x: Any, kernel: Any, bias: Any = None) -> Any:
@@ -147,10 +147,10 @@ class TimeDistributed(Layer):
 
         def restored(output: Any) -> Any:
             result, inner = in_steps(output), in_steps(mask_of(output))
+            if inner is None and mask is not None:  # less the axes that the layer has used up
+                inner = mask.any(tuple(range(max(result.ndim - 1, 2), mask.ndim)))
             activation, logits = notes_of(output).get("logits", (None, None))
-            note(
-                result, mask=mask if inner is None else inner, logits=(activation, in_steps(logits))
-            )
+            note(result, mask=inner, logits=(activation, in_steps(logits)))
             return result
 
         return _nest.map_leaves(restored, outputs)
@@ -160,7 +160,6 @@ class Embedding(Layer):
     """Looks up rows of a table ``(input_dim, output_dim)``, and casts only those.
 
     Ids are never cast, and float ones are truncated. With `mask_zero`, id 0 masks its step.
-    `weights` is a list of the table to start from.
     """
 
     _needs_exact_inputs = True
@@ -174,7 +173,6 @@ class Embedding(Layer):
         *,
         mask_zero: bool = False,
         input_length: int | None = None,
-        weights: Sequence[Any] | None = None,
         **options: Any,
     ) -> None:
         if input_length is not None:
@@ -182,12 +180,6 @@ class Embedding(Layer):
             self._expected = (None, input_length)
         self.input_dim = _arguments.integer("input_dim", input_dim)
         self.output_dim = _arguments.integer("output_dim", output_dim)
-        if weights is not None:
-            if (shapes := [*map(np.shape, weights)]) != [(input_dim, output_dim)]:
-                raise ValueError(
-                    f"expected weights of shapes {[(input_dim, output_dim)]}, got {shapes}"
-                )
-            options["embeddings_initializer"] = initializers.Constant(weights[0])
         super().__init__(**options)
         self.mask_zero = bool(mask_zero)
 
@@ -197,8 +189,10 @@ class Embedding(Layer):
         )
 
     def _ids(self, inputs: Any) -> Any:
-        values = as_numbers(inputs)
-        values = np.trunc(values.astype(float)) if is_floating(values.dtype) else values
+        values = as_ids(inputs)
+        values = np.trunc(values) if is_floating(values.dtype) else values
+        if _shapes.TRIAL.get() is not None:
+            return np.zeros(values.shape, np.intp)
         if (outside := np.asarray(~((values >= 0) & (values < self.input_dim)))).any():
             raise IndexError(
                 f"layer {self.name!r} expects ids from 0 to {self.input_dim - 1}, got "

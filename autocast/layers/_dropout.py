@@ -10,7 +10,7 @@ import numpy as np
 from autocast import _arguments
 from autocast._autodiff.recording import only, record
 from autocast._autodiff.traced import value_of
-from autocast._numerics.formats import NDArray
+from autocast._numerics.formats import NDArray, is_floating
 from autocast.layers import _shapes, activations
 from autocast.layers._layer import Layer
 from autocast.layers._precision import as_value, in_dtype, in_float32
@@ -33,7 +33,7 @@ def dropped(x: Any, kept: NDArray, rate: float) -> Any:
 
 
 class _Noise(Layer):
-    supports_masking = _needs_floats = True
+    supports_masking = True
     _expected: Any = (...,)
 
     def __init__(self, seed: int | None, **options: Any) -> None:
@@ -47,7 +47,10 @@ class _Noise(Layer):
         raise NotImplementedError
 
     def call(self, inputs: Any, training: bool = False) -> Any:
-        return self._noisy(inputs, self._random.next()) if training else inputs
+        if not training:
+            return inputs
+        floats = inputs if is_floating(inputs.dtype) else in_dtype(inputs, self.compute_dtype)
+        return self._noisy(floats, self._random.next())
 
 
 class Dropout(_Noise):

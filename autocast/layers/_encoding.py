@@ -25,6 +25,7 @@ class Encoder(Layer):
 
     def __init__(self, output_mode: str, sparse: bool = False, **options: Any) -> None:
         super().__init__(**options)
+        output_mode = "multi_hot" if output_mode == "binary" else output_mode  # its older name
         self.output_mode = _arguments.choice("output_mode", output_mode, self._modes)
         if sparse:
             raise ValueError("sparse=True is not supported, since NumPy has no sparse arrays")
@@ -32,7 +33,11 @@ class Encoder(Layer):
     def _encoded(self, ids: NDArray, depth: int, weights: Any = None) -> Any:
         """Encode int64 categories. A negative one counts for nothing."""
         if self.output_mode == "int":
-            return ids
+            if self.dtype.kind in "iu" and depth - 1 > np.iinfo(self.dtype).max:
+                raise ValueError(
+                    f"layer {self.name!r} has {depth} categories: too many for {self.dtype}"
+                )
+            return ids.astype(self.dtype) if self.dtype.kind in "iu" else ids
         if self.output_mode == "one_hot" and ids.ndim == 1:
             ids = ids[:, None]
         if ids.ndim > 1:
@@ -113,6 +118,8 @@ class Discretization(Encoder):
             found.ndim != 1 or np.isnan(found).any() or (found[1:] < found[:-1]).any()
         ):
             raise ValueError(f"bin_boundaries must be a list of rising numbers, got {found}")
+        if found is not None and self.num_bins not in (None, len(found) + 1):
+            raise ValueError(f"got boundaries for {len(found) + 1} bins, not {self.num_bins}")
         self._boundaries: NDArray | None = found
 
     def adapt(self, data: Any, batch_size: int | None = None, steps: int | None = None) -> None:

@@ -1,6 +1,7 @@
 """`Layer`."""
 
 import collections
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -18,17 +19,18 @@ from autocast._autodiff.traced import Traced
 from autocast._numerics.formats import FORMATS, DType, NDArray, as_dtype
 from autocast._numerics.operands import is_float
 from autocast._numerics.rounding import widen
-from autocast._numerics.state import read
+from autocast._numerics.state import OBSERVER, read
 from autocast._variables.factory import create_autocast_variable
 from autocast._variables.hooks import BEFORE_WRITE, STRATEGY, TRACER, setting
 from autocast._variables.policy import Policy, global_policy
-from autocast._variables.scope import full_precision
+from autocast._variables.scope import enable_auto_cast_variables, full_precision
 from autocast._variables.values import replacement
 from autocast._variables.variable import Variable, assign_together
 from autocast.distribute._replica import REPLICA
 from autocast.layers import _calling, _shapes, constraints, initializers, regularizers
 from autocast.layers._notes import with_masks
 from autocast.layers._precision import CASTING_OFF, in_dtype
+from autocast.layers._tokens import as_numbers
 from autocast.layers._tracking import Holder
 
 _COUNTERS: dict[str, "itertools.count[int]"] = collections.defaultdict(itertools.count)
@@ -87,6 +89,8 @@ class Layer(Holder):
         Whether the floats in the first argument are cast to the compute dtype.
     activity_regularizer
         A function of the output, which is divided by the batch size and added to `losses`.
+    weights
+        A list for `set_weights`, once the layer is built.
     input_shape, batch_size, batch_input_shape
         For the first layer of a `Sequential`, in place of an `InputLayer`.
     """
@@ -123,6 +127,7 @@ class Layer(Holder):
             for kind, module in _WEIGHT_OPTIONS.items():
                 given = options.pop(f"{role}_{kind}", default if module is initializers else None)
                 setattr(self, f"{role}_{kind}", module._get(given))
+        self._first_weights = options.pop("weights", None)
         if options:
             raise TypeError(
                 f"{type(self).__name__} does not support the argument {next(iter(options))!r}: "
@@ -174,7 +179,8 @@ class Layer(Holder):
 
     @property
     def compute_dtype(self) -> DType:
-        return self._policy.compute_dtype
+        dtype, observer = self._policy.compute_dtype, OBSERVER.get()
+        return observer.dtype if observer and dtype.type in FORMATS else dtype
 
     @property
     def variable_dtype(self) -> DType:
@@ -244,8 +250,9 @@ class Layer(Holder):
                 synchronization=synchronization,
                 aggregation=aggregation,
             )
-        if floating and autocast and experimental_autocast and self.compute_dtype != self.dtype:
-            variable = create_autocast_variable(variable)
+        if floating and autocast and experimental_autocast:
+            variable._follows_audits = self._policy.compute_dtype == self.dtype
+            variable = variable if variable._follows_audits else create_autocast_variable(variable)
         with _building:
             weights = self._added.weights
             if key_of(variable) not in map(key_of, weights.values()):  # by another replica
@@ -410,6 +417,7 @@ class Layer(Holder):
             setting(STRATEGY, strategy),
             setting(TRACER, None),
             setting(BEFORE_WRITE, None),
+            setting(OBSERVER, None),
             setting(_IN_CALL, False),
         ):
             if self.built:
@@ -418,6 +426,10 @@ class Layer(Holder):
             before = dict(vars(self), _added=_Added(added.weights.copy(), added.losses.copy()))
             try:
                 getattr(build, "body", build)(self, shapes)
+                if self._first_weights is not None:
+                    self.built = True
+                    self.set_weights(self._first_weights)
+                    self._first_weights = None
             except BaseException:
                 self.__dict__ = before
                 raise
@@ -441,13 +453,13 @@ class Layer(Holder):
             if is_float(x) or isinstance(x, float | Traced):
                 same = getattr(x, "dtype", None) == dtype
                 return in_dtype(x, dtype) if same or casts() else x
-            return in_dtype(x, dtype) if self._needs_floats and x is not None else x
+            return in_dtype(as_numbers(x), dtype) if self._needs_floats and x is not None else x
 
         if not self._autocast or dtype.type not in FORMATS:
             return inputs
         return _nest.map_leaves(convert, inputs)
 
-    def __call__(self, inputs: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         """Build if need be, cast the inputs, and run `call` in a scope of the compute dtype.
 
         ``training`` is by default that of the layer which calls this one, or else false. ``mask``
@@ -464,12 +476,18 @@ class Layer(Holder):
             for _, layer in self._walk():
                 _latest.losses.pop(layer, None)
         self._build_once(specs := _shapes.specs_of(inputs))
-        cast = self._cast_inputs(inputs)
-        if mask is not None:
-            cast = with_masks(cast, _calling.masks_of(inputs))  # for the layers within
-        with setting(_calling.TRAINING, training), setting(_IN_CALL, True):
-            with self._policy.scope():
+        observer = OBSERVER.get()
+        with (
+            observer.within(self.name) if observer else contextlib.nullcontext(),
+            setting(_calling.TRAINING, training),
+            setting(_IN_CALL, True),
+        ):
+            cast = self._cast_inputs(inputs)
+            if mask is not None:
+                cast = with_masks(cast, _calling.masks_of(inputs))  # for the layers within
+            with enable_auto_cast_variables(self.compute_dtype):
                 outputs = _nest.substitute(read, self.call(cast, *others, **kwargs))
+            outputs = _calling.apart_from(inputs, outputs)
             if self.activity_regularizer is not None:
                 for output in _nest.leaves(outputs):
                     self.add_loss(_penalty(self.activity_regularizer, output) / max(len(output), 1))

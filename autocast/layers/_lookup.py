@@ -102,6 +102,12 @@ class _IndexLookup(Encoder):
         tokens = self._vocabulary.tokens if self._vocabulary else []
         return [*self._special, *tokens] if include_special_tokens else list(tokens)
 
+    @property
+    def idf_weights(self) -> NDArray | None:
+        """For "tf_idf", a weight for each token of `get_vocabulary`."""
+        weights = self._vocabulary and self._vocabulary.weights
+        return None if weights is None else np.array(weights)
+
     def vocabulary_size(self) -> int:
         """Return how many numbers there are, the special ones included."""
         return len(self._special) + (len(self._vocabulary.tokens) if self._vocabulary else 0)
@@ -125,7 +131,7 @@ class _IndexLookup(Encoder):
         is_path = isinstance(vocabulary, str | os.PathLike)
         if isinstance(vocabulary, set | frozenset):
             raise TypeError("a set has no order: pass the vocabulary as a list, such as sorted(it)")
-        tokens = self._as_tokens(self._read(vocabulary) if is_path else list(vocabulary))
+        tokens = self._as_tokens(self._read(vocabulary) if is_path else _listed(vocabulary))
         if (idf_weights is None) == (self.output_mode == "tf_idf"):
             raise ValueError("idf_weights go with output_mode='tf_idf': give both or neither")
         weights = None if idf_weights is None else _tokens.as_numbers(idf_weights).astype(FLOAT64)
@@ -180,10 +186,14 @@ class _IndexLookup(Encoder):
         weights = np.log1p(documents / (1 + np.array([holders[x] for x in tokens], float)))
         self._install(tokens, weights if self.output_mode == "tf_idf" else None)
 
+    def _slots(self) -> list[int]:
+        """Return how many numbers go to the mask token, and how many to unknown tokens."""
+        return [len(self._special) - self.num_oov_indices, self.num_oov_indices]
+
     def _tables(self) -> dict[str, NDArray]:
         if (vocabulary := self._vocabulary) is None:
             return {}
-        tables = self._packed(vocabulary.tokens) | {"first": np.array(len(self._special))}
+        tables = self._packed(vocabulary.tokens) | {"slots": np.array(self._slots())}
         return (
             tables if vocabulary.weights is None else tables | {"idf_weights": vocabulary.weights}
         )
@@ -195,10 +205,7 @@ class _IndexLookup(Encoder):
         tokens, weights = self._unpacked(tables), tables.get("idf_weights")
         size = len(self._special) + len(tokens)
         shape = (size,) if self.output_mode == "tf_idf" else None
-        if (
-            tables["first"].tolist() != len(self._special)
-            or getattr(weights, "shape", None) != shape
-        ):
+        if tables["slots"].tolist() != self._slots() or getattr(weights, "shape", None) != shape:
             raise ValueError("it was saved with other special tokens, or another output_mode")
         self._install(tokens, weights)
 
@@ -238,6 +245,10 @@ class _IndexLookup(Encoder):
         )
         weights = None if not vocabulary or vocabulary.weights is None else vocabulary.weights[ids]
         return self._encoded(ids, depth, weights)
+
+
+def _listed(vocabulary: Any) -> Any:
+    return vocabulary if hasattr(vocabulary, "shape") else list(vocabulary)
 
 
 class _Vocabulary:

@@ -15,7 +15,7 @@ from autocast.layers._precision import in_dtype, in_float32
 
 
 class _Merge(Layer):
-    supports_masking = _needs_floats = True
+    supports_masking = True
     _count: int | None = None  # of the inputs, if it is fixed
 
     def _check_input_shapes(self, shapes: Any) -> None:
@@ -31,6 +31,11 @@ class _Merge(Layer):
     def _fault(self, shapes: Sequence[Any]) -> str | None:
         """Say what was expected of these shapes, if they are wrong."""
         raise NotImplementedError
+
+    def _alike(self, inputs: Sequence[Any]) -> list[Any]:
+        """Integers stay integers, unless they stand beside floats."""
+        dtype = next((x.dtype for x in inputs if is_floating(x.dtype)), None)
+        return [x if dtype is None or is_floating(x.dtype) else in_dtype(x, dtype) for x in inputs]
 
 
 def _agree(lengths: Any, free: tuple[Any, ...] = (None,)) -> bool:
@@ -57,12 +62,16 @@ class _Elementwise(_Merge):
 
     def call(self, inputs: Sequence[Any]) -> Any:
         rank = max(x.ndim for x in inputs)
-        inputs = [x if x.ndim == rank else x.reshape(_with_rank(x.shape, rank)) for x in inputs]
-        is_one_step = len(inputs) == 2 and type(self)._formula is _Elementwise._formula
-        return (self._formula if is_one_step else in_float32(self._formula))(*inputs)
+        inputs = self._alike(
+            [x.reshape(_with_rank(x.shape, rank)) if x.ndim < rank else x for x in inputs]
+        )
+        has_steps = self._needs_floats or (len(inputs) > 2 and is_floating(inputs[0].dtype))
+        return (in_float32(self._formula) if has_steps else self._formula)(*inputs)
 
     def compute_mask(self, inputs: Any, mask: Any = None) -> Any:
         masks = [x for x in self._checked_masks(mask, len(inputs)) if x is not None]
+        rank = max(map(np.ndim, masks), default=0)
+        masks = [x.reshape(_with_rank(x.shape, rank)) for x in masks]
         return functools.reduce(np.logical_and, masks) if masks else None
 
 
@@ -79,6 +88,8 @@ class Multiply(_Elementwise):
 
 
 class Average(_Elementwise):
+    _needs_floats = True
+
     def _formula(self, *inputs: Any) -> Any:
         return functools.reduce(operator.add, inputs) / len(inputs)
 
@@ -94,9 +105,7 @@ class Minimum(_Elementwise):
 
 
 class Concatenate(_Merge):
-    """Joins its inputs along `axis`. Integers stay integers, unless they stand beside floats."""
-
-    _needs_floats = False
+    """Joins its inputs along `axis`."""
 
     def __init__(self, axis: int = -1, **options: Any) -> None:
         super().__init__(**options)
@@ -111,10 +120,7 @@ class Concatenate(_Merge):
         return f"inputs that differ only along axis {self.axis}"
 
     def call(self, inputs: Sequence[Any]) -> Any:
-        floats = [x.dtype for x in inputs if is_floating(x.dtype)]
-        if floats:
-            inputs = [x if is_floating(x.dtype) else in_dtype(x, floats[0]) for x in inputs]
-        return np.concatenate(inputs, self.axis)
+        return np.concatenate(self._alike(inputs), self.axis)
 
     def compute_mask(self, inputs: Any, mask: Any = None) -> Any:
         masks = self._checked_masks(mask, len(inputs))
@@ -134,7 +140,7 @@ def _unit(x: Any, axis: int) -> Any:
 class Dot(_Merge):
     """For each sample, the product of two inputs over `axes`. With `normalize`, their cosine."""
 
-    supports_masking, _count = False, 2
+    supports_masking, _needs_floats, _count = False, True, 2
 
     def __init__(self, axes: Any, normalize: bool = False, **options: Any) -> None:
         super().__init__(**options)

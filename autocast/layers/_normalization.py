@@ -158,6 +158,9 @@ class BatchNormalization(_Normalization):
         fused: bool | None = None,
         **options: Any,
     ) -> None:
+        for name in options:
+            if name.startswith("moving_") and not name.endswith("_initializer"):
+                raise TypeError(f"BatchNormalization does not support {name!r}: leave it out")
         super().__init__(axis, epsilon, center, scale, **options)
         self.momentum = _arguments.number("momentum", momentum, "[0, 1]")
         self.renorm_momentum = _arguments.number("renorm_momentum", renorm_momentum, "[0, 1]")

@@ -107,12 +107,11 @@ class AveragePooling3D(_AveragePooling):
 class _GlobalPooling(Spatial):
     """Reduces over all spatial axes."""
 
-    _needs_floats = True
     _reduce: Callable[..., Any]
 
     def __init__(self, data_format: str | None = None, keepdims: bool = False, **options: Any):
         super().__init__(data_format, **options)
-        self.keepdims = bool(keepdims)
+        self.keepdims, self._needs_floats = bool(keepdims), self._reduce is np.mean
 
     def call(self, inputs: Any) -> Any:
         self._require_room(inputs.shape, (1,) * self.rank)

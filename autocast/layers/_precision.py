@@ -54,6 +54,7 @@ def in_float32(formula: Callable[..., Any]) -> Callable[..., Any]:
     Whatever gradients are to reach must be among its arguments.
     """
 
+    @functools.wraps(formula)  # for its name
     def rounded(x: Any, /, *args: Any, **kwargs: Any) -> Any:
         args, kwargs = _nest.map_leaves(widen, (args, kwargs))
         return cast(formula(widen(x), *args, **kwargs), x.dtype)

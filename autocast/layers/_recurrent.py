@@ -7,11 +7,14 @@ import numpy as np
 
 from autocast import _nest
 from autocast._autodiff.gradients import stop_gradient
+from autocast._numerics.state import OBSERVER
 from autocast.distribute._strategies import get_strategy
 from autocast.layers import _cells, _shapes
 from autocast.layers._layer import Layer
 
-_LAYER_OPTIONS = set(inspect.signature(Layer.__init__).parameters) - {"self", "options"}
+_LAYER_OPTIONS = set(inspect.signature(Layer.__init__).parameters) - {"self", "options"} | {
+    "weights"
+}
 
 
 class Recurrent(Layer):
@@ -45,16 +48,22 @@ class Recurrent(Layer):
         **options: Any,
     ) -> None:
         super().__init__(**{name: options.pop(name) for name in _LAYER_OPTIONS & options.keys()})
-        self.cell = self._cell_class(
-            *args, trainable=self.trainable, name=self.name, dtype=self.dtype_policy, **options
-        )
+        options |= {"trainable": self.trainable, "name": self.name, "dtype": self.dtype_policy}
+        try:
+            self.cell = self._cell_class(*args, **options)
+        except TypeError as error:
+            raise TypeError(
+                str(error).replace(self._cell_class.__name__, type(self).__name__)
+            ) from None
         self.return_sequences, self.return_state = bool(return_sequences), bool(return_state)
         self.go_backwards, self.stateful = bool(go_backwards), bool(stateful)
         self.states: Any = None
 
-    @property
-    def units(self) -> int:
-        return self.cell.units
+    def __getattr__(self, name: str) -> Any:
+        """Settings such as `units` and `activation` are the cell's."""
+        if name.startswith("_") or name == "cell":
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return getattr(self.cell, name)
 
     @property
     def _expected(self) -> _shapes.Pattern:  # type: ignore[override]
@@ -95,7 +104,7 @@ class Recurrent(Layer):
             inputs, mask = inputs[:, ::-1], None if mask is None else mask[:, ::-1]
         first = self.states if keeps_states and initial_state is None else initial_state
         outputs, states = self.cell._run(self, inputs, first, mask, training, self.return_sequences)
-        if keeps_states:
+        if keeps_states and OBSERVER.get() is None:
             self.reset_states(stop_gradient(states))
         return [outputs, *states] if self.return_state else outputs
 
@@ -110,14 +119,20 @@ def _sequence_of(shapes: Any) -> Any:
 
 
 class SimpleRNN(Recurrent):
+    """``SimpleRNN(units, ...)`` on ``(batch, steps, features)``. See `SimpleRNNCell` for more."""
+
     _cell_class = _cells.SimpleRNNCell
 
 
 class GRU(Recurrent):
+    """``GRU(units, ...)`` on ``(batch, steps, features)``. See `GRUCell` for its arguments."""
+
     _cell_class = _cells.GRUCell
 
 
 class LSTM(Recurrent):
+    """``LSTM(units, ...)`` on ``(batch, steps, features)``. See `LSTMCell` for its arguments."""
+
     _cell_class = _cells.LSTMCell
 
 

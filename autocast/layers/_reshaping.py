@@ -179,7 +179,11 @@ class UpSampling2D(_UpSampling):
         self._needs_floats = self.interpolation == "bilinear"
 
     def call(self, inputs: Any) -> Any:
-        return _interpolated(inputs, self.size) if self._needs_floats else super().call(inputs)
+        return (
+            _interpolated(inputs, self.size)
+            if self.interpolation == "bilinear"
+            else super().call(inputs)
+        )
 
 
 class UpSampling3D(_UpSampling):

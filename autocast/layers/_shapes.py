@@ -18,8 +18,9 @@ Pattern = tuple[Any, ...]  # lengths, None for any length, and at most one ... f
 # During a trial run, the outputs of each layer by its id. Writes to variables are then undone.
 TRIAL: ContextVar[dict[int, Any] | None] = ContextVar("autocast_trial", default=None)
 
-# What an unknown length is tried as: long enough for strides, short enough to be quick.
-_TRIAL_LENGTHS = {1: (256, 384), 2: (96, 128), 3: (32, 48)}
+# What an unknown length is tried as, by how many there are. The second pair is for a model that
+# needs longer inputs, or a multiple of some number.
+_TRIAL_LENGTHS = {1: (256, 384, 3360, 5040), 2: (96, 128, 480, 720), 3: (32, 48, 72, 80)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,9 +71,9 @@ def _trial(call: Callable[[Any], Any], specs: Any, which: int) -> dict[int, Any]
     def zeros(spec: Spec | None) -> Any:
         if spec is None:
             return None
-        unknown = _TRIAL_LENGTHS.get(spec.shape[1:].count(None), (8, 12))[which]
+        unknown = _TRIAL_LENGTHS.get(spec.shape[1:].count(None), (8, 12, 16, 20))[which]
         lengths = [
-            (unknown if i else 1 + which) if n is None else n for i, n in enumerate(spec.shape)
+            (unknown if i else 1 + which % 2) if n is None else n for i, n in enumerate(spec.shape)
         ]
         return np.zeros(lengths, str if spec.dtype.hasobject else spec.dtype)
 
@@ -84,10 +85,22 @@ def _trial(call: Callable[[Any], Any], specs: Any, which: int) -> dict[int, Any]
 
 def output_specs(call: Callable[[Any], Any], specs: Any) -> dict[int, Any]:
     """Return what each layer gives in a `call`, by its id. A length that varies is None."""
-    first = _trial(call, specs, 0)
-    if not any(spec and None in spec.shape for spec in _nest.leaves(specs)):
+    shapes = [spec.shape for spec in _nest.leaves(specs) if spec]
+    try:
+        start, first = 0, _trial(call, specs, 0)
+    except ValueError as error:
+        if isinstance(error, NotAdapted) or not any(None in shape[1:] for shape in shapes):
+            raise
+        try:
+            start, first = 2, _trial(call, specs, 2)
+        except ValueError as error:
+            raise ValueError(
+                f"{error}. That was in a trial on zeros, with the unknown lengths of {shapes} made "
+                "up: give those lengths, or leave the shape out and let the first batch build it"
+            ) from None
+    if not any(None in shape for shape in shapes):
         return first
-    second = _trial(call, specs, 1)
+    second = _trial(call, specs, start + 1)
 
     def merged(one: Any, other: Any) -> Any:
         others = iter(_nest.leaves(other))

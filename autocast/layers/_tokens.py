@@ -4,7 +4,7 @@ import codecs
 import itertools
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +24,7 @@ _MARKS = {
 
 def as_array(inputs: Any) -> NDArray:
     inputs = values_of(inputs)
-    return np.asarray(inputs) if hasattr(inputs, "dtype") else np.array(inputs, object)
+    return np.asarray(inputs) if hasattr(inputs, "shape") else np.array(inputs, object)
 
 
 def as_text(token: Any, encoding: str = "utf-8") -> str:
@@ -48,10 +48,23 @@ def as_numbers(inputs: Any) -> NDArray:
     return array
 
 
+def as_ids(inputs: Any) -> NDArray:
+    """Return integers as they are, and floats as float64, unless a cast may have changed them."""
+    array = as_numbers(inputs)
+    if array.dtype.type not in FORMATS:
+        return array
+    exact, ids = 2 ** (FORMATS[array.dtype.type].mantissa_bits + 1), array.astype(np.float64)
+    if array.itemsize <= 2 and (abs(ids) >= exact).any():
+        raise ValueError(
+            f"got ids in {array.dtype}, which cannot tell those from {exact} on apart: pass them "
+            "as integers, or give the layers before this one dtype='float32'"
+        )
+    return ids
+
+
 def as_integers(inputs: Any) -> NDArray:
     """Return whole numbers of any dtype as int64."""
-    array = as_numbers(inputs)
-    array = array.astype(np.float64) if array.dtype.type in FORMATS else array
+    array = as_ids(inputs)
     with np.errstate(invalid="ignore"):
         integers = array.astype(np.int64)
     if (wrong := np.asarray(integers != array)).any():
@@ -63,12 +76,13 @@ def parts_of(data: Any, batch_size: int | None, steps: int | None) -> Iterator[N
     """Yield the arrays of what `adapt` is given: an array, a list, or an iterable of arrays."""
     steps = None if steps is None else _arguments.integer("steps", steps)
     size = _arguments.integer("batch_size", 32 if batch_size is None else batch_size)
-    if isinstance(data, list | tuple) and all(map(np.isscalar, data)):
-        data = as_array(data)
-    if np.isscalar(data) or hasattr(data, "shape"):
-        yield np.atleast_1d(as_array(np.asarray(data) if hasattr(data, "shape") else data))[
-            : steps and steps * size
-        ]
+    if isinstance(data, Mapping):
+        raise TypeError(f"cannot adapt to a dict with keys {list(data)}: pass one of its columns")
+    is_rows = isinstance(data, list | tuple) and not any(hasattr(x, "shape") for x in data)
+    if is_rows and steps:
+        data, steps = data[: steps * size], None
+    if np.isscalar(data) or hasattr(data, "shape") or (is_rows and all(map(np.isscalar, data))):
+        yield np.atleast_1d(as_array(data))[: steps and steps * size]
     else:
         yield from (np.atleast_1d(as_array(part)) for part in itertools.islice(data, steps))
 

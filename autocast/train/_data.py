@@ -184,10 +184,11 @@ class Batches:
             yield from map(unpacked, itertools.islice(source, start, None))
             return
         length = _length(self._arrays)
-        order = None if self._order is None else self._order(length, start == 0)
+        order = np.arange(length) if self._order is None else self._order(length, start == 0)
         for first in range(start * self._size, max(length, 1), self._size):
             rows = slice(first, first + self._size)
-            yield _rows(self._arrays, rows if order is None else order[rows])
+            # Indexed, and so copied: a model may change its batch in place.
+            yield _rows(self._arrays, order[rows])
 
     def epoch(self, again: bool) -> Iterator[Batch]:
         """Yield an epoch. Unless it may start the data `again`, it ends where the data does."""

@@ -142,7 +142,7 @@ class Model(Layer):
         self._add_loss_scale()
 
     def _add_loss_scale(self) -> None:
-        narrow = any(layer.compute_dtype == np.float16 for _, layer in self._walk())
+        narrow = any(layer.dtype_policy.compute_dtype == np.float16 for _, layer in self._walk())
         if narrow and isinstance(self.optimizer, Optimizer):
             self.optimizer = self.optimizer._wrapper or LossScaleOptimizer(self.optimizer)
 

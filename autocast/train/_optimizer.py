@@ -9,7 +9,8 @@ import numpy as np
 from autocast import _arguments
 from autocast._autodiff.gradients import key_of, variables_in
 from autocast._autodiff.sums import accumulator_of
-from autocast._numerics.formats import NDArray, is_floating
+from autocast._numerics.casting import cast
+from autocast._numerics.formats import NARROW, NDArray, is_floating
 from autocast._numerics.rounding import widen
 from autocast._variables.hooks import setting
 from autocast._variables.sparse import IndexedSlices
@@ -33,6 +34,9 @@ class Optimizer(Stepper):
         Each step also takes ``learning_rate * weight_decay`` of a variable off it.
     clipvalue, clipnorm, global_clipnorm
         At most one of these: a bound on each value, on each gradient's norm, or on the joint norm.
+    rounding, seed
+        With "stochastic", a narrow variable is rounded up or down by chance, so that updates far
+        below its last digit still count on average. The draws follow from `seed` and `iterations`.
     """
 
     def __init__(
@@ -43,7 +47,11 @@ class Optimizer(Stepper):
         clipvalue: float | None = None,
         clipnorm: float | None = None,
         global_clipnorm: float | None = None,
+        rounding: str = "nearest",
+        seed: int = 0,
     ) -> None:
+        self.rounding = _arguments.choice("rounding", rounding, ("nearest", "stochastic"))
+        self.seed = _arguments.integer("seed", seed, 0)
         clips = {"clipvalue": clipvalue, "clipnorm": clipnorm, "global_clipnorm": global_clipnorm}
         given = {k: _arguments.number(k, x, "(0, inf]") for k, x in clips.items() if x is not None}
         if len(given) > 1:
@@ -116,7 +124,7 @@ class Optimizer(Stepper):
 
     def _settings(self) -> str:
         numbers = {
-            k: x for k, x in vars(self).items() if k[0] != "_" and isinstance(x, int | float)
+            k: x for k, x in vars(self).items() if k[0] != "_" and isinstance(x, int | float | str)
         }
         return f"step {self.iterations} at rate {self.learning_rate} with {numbers}"
 
@@ -135,16 +143,29 @@ class Optimizer(Stepper):
             or any(re.search(pattern, variable.name) for pattern in self._undecayed_names)
         )
 
-    def _update(self, variable: Variable, gradient: Gradient, rate: float) -> None:
+    def _subtract(self, variable: Variable, descent: Any, place: int) -> None:
+        is_sparse = isinstance(descent, IndexedSlices)
+        if self.rounding == "nearest" or variable.dtype.type not in NARROW:
+            (variable.scatter_sub if is_sparse else variable.assign_sub)(descent)
+            return
+        old = variable[descent.indices] if is_sparse else variable.read_value()
+        rng = np.random.default_rng([self.seed, self.iterations, place])
+
+        def rounded(step: NDArray) -> Any:
+            return cast(widen(old) - step, variable.dtype, rounding="stochastic", rng=rng)
+
+        (variable.scatter_update if is_sparse else variable.assign)(changed(descent, rounded))
+
+    def _update(self, variable: Variable, gradient: Gradient, rate: float, place: int) -> None:
         slots, decays = self._slots_of(variable), self._decays(variable)
         if isinstance(gradient, IndexedSlices) and not slots and not decays:
-            variable.scatter_sub(changed(gradient, lambda x: self._descent(x, {}, rate)))
+            self._subtract(variable, changed(gradient, lambda x: self._descent(x, {}, rate)), place)
             return
         values = {name: slot.read_value() for name, slot in slots.items()}
         descent = self._descent(np.asarray(gradient), values, rate)
         if decays:
             descent = descent + widen(variable.read_value()) * (rate * self.weight_decay)
-        variable.assign_sub(descent)
+        self._subtract(variable, descent, place)
         for name, slot in slots.items():
             slot.assign(values[name])
 
@@ -155,8 +176,8 @@ class Optimizer(Stepper):
         variables = [variable for _, variable in pairs]
         with np.errstate(all="ignore"):  # an error halfway would leave half a step
             gradients = self._clipped([gradient for gradient, _ in pairs])
-            for variable, gradient in zip(variables, gradients, strict=True):
-                self._update(variable, gradient, rate)
+            for place, (variable, gradient) in enumerate(zip(variables, gradients, strict=True)):
+                self._update(variable, gradient, rate, place)
         self._iterations.assign_add(1)
         with setting(AGREED, None):  # a constraint may give each process another result
             for variable in variables:

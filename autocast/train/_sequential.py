@@ -3,7 +3,11 @@
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
+
+from autocast._numerics.formats import is_floating
 from autocast.layers import _shapes
+from autocast.layers._calling import as_inputs
 from autocast.layers._core import InputLayer
 from autocast.layers._layer import Layer
 from autocast.layers._notes import with_masks
@@ -63,6 +67,16 @@ class Sequential(Model):
         self._require_built("tell its output's shape")
         specs = _shapes.output_specs(self, self._declared or self._input_specs)
         return _shapes.shapes_in(specs[id(self)])
+
+    def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        inputs, declared = as_inputs(inputs), self._declared
+        if declared is not None and isinstance(inputs, np.ndarray):
+            if inputs.ndim == 1 and declared.shape[1:] == (1,):
+                inputs = inputs[:, None]
+            # Pixels would wrap around in arithmetic. Wider integers may be ids, and stay exact.
+            if inputs.dtype.kind in "biu" and inputs.itemsize <= 2 and is_floating(declared.dtype):
+                inputs = inputs.astype(np.float32)
+        return super().__call__(inputs, *args, **kwargs)
 
     def call(self, inputs: Any, mask: Any = None) -> Any:
         outputs = with_masks(inputs, mask)

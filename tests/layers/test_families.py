@@ -278,3 +278,53 @@ X = np.ones((2, 4, 3))
 def test_errors(text, call):
     with pytest.raises(ValueError, match=text):
         call()
+
+
+@pytest.mark.parametrize("layer", [layers.Dropout(0.5), layers.Flatten(), layers.Cropping1D(1)])
+def test_an_output_can_be_changed_in_place(layer):
+    def changed(x):
+        y = layer(x)
+        y += 1
+        return x.sum()
+
+    v = autocast.Variable(X, dtype=F32)
+    assert changed(v.numpy()) == value_and_grad(lambda: changed(v * 1), v)()[0] == X.size
+
+
+def test_a_model_cannot_change_the_data_and_gets_pixels_as_floats():
+    def centred(x):
+        x -= 128
+        return x
+
+    model = train.Sequential([layers.Lambda(centred, input_shape=(1,))])
+    for x in (np.array([200, 10], np.uint8), np.array([[200], [10]], F32)):
+        assert (model.predict(x, verbose=0).tolist(), x.max()) == ([[72], [-118]], 200)
+
+
+def test_integers_are_not_rounded_on_their_way_to_a_table():
+    ids = np.array([[[2049], [301]]])
+    assert (
+        layers.Add(**HALF)([ids, ids, -ids]).tolist() == layers.Dropout(0.5, **HALF)(ids).tolist()
+    )
+    assert layers.GlobalMaxPool1D(**HALF)(layers.Maximum(**HALF)([ids, -ids])).item() == 2049
+    with pytest.raises(ValueError, match="as integers"):
+        layers.Embedding(3000, 1)(layers.Flatten(**HALF)(ids * 1.0))
+
+
+def test_masks_of_other_ranks():
+    table, seen = (
+        layers.Embedding(9, 2, mask_zero=True),
+        layers.Lambda(lambda x, mask: mask.tolist()),
+    )
+    assert seen(layers.Add()([table([[1, 2], [3, 4]]), table([1, 0])])) == [[1, 1], [0, 0]]
+    sentences = layers.TimeDistributed(layers.LSTM(3))(table([[[1, 2, 0], [0, 0, 0]]]))
+    assert seen(sentences) == [[True, False]]
+
+
+def test_models_that_zeros_of_a_small_size_do_not_suit():
+    long = train.Sequential([layers.InputLayer((None, 1)), layers.Conv1D(2, 400, 160)])
+    shifted = [layers.Lambda(lambda x: x - 1), layers.Embedding(5, 2)]
+    assert long.output_shape == (None, None, 2)
+    assert train.Sequential([layers.InputLayer((1,), dtype="int64"), *shifted]).count_params() == 10
+    with pytest.raises(ValueError, match="trial on zeros"):
+        train.Sequential([layers.InputLayer((None,)), layers.Reshape((-1, 11))])

@@ -205,7 +205,7 @@ def test_errors():
             lambda: dense(np.ones((1, 4))),
         ),
         (ValueError, "'top' expects", lambda: dense([np.ones((1, 3))] * 2)),
-        (TypeError, "real numbers", lambda: dense([["a", "b", "c"]])),
+        (TypeError, "expected numbers", lambda: dense([["a", "b", "c"]])),
         (TypeError, "'lora_rank'", lambda: Dense(2, lora_rank=2)),
         (ValueError, "units", lambda: Dense(0)),
         (TypeError, "units", lambda: Dense(2.5)),

@@ -4,6 +4,7 @@ import pickle
 import sys
 
 import numpy as np
+import pandas
 import pytest
 from support import F16, F32, assert_same
 
@@ -68,6 +69,9 @@ def test_string_lookup(form):
 
 
 def test_slots_limits_and_modes():
+    (layer := StringLookup(dtype="int32")).adapt([["a"], ["b"], ["c"]], batch_size=2, steps=1)
+    assert_same(layer(["a", "b", "c"]), np.int32([2, 1, 0]))
+    assert StringLookup(vocabulary=pandas.DataFrame({"s": ["a"]})).get_vocabulary(False) == ["a"]
     (layer := IntegerLookup(5, 2, 7)).adapt([0, 9, 10, 7, 7])
     assert (layer.get_vocabulary(), layer.vocabulary_size()) == ([7, -1, -1, 10, 9], 5)
     assert layer([7, 10, 0, -3]).tolist() == [0, 3, 1, 2]
@@ -144,7 +148,7 @@ def test_tables_that_do_not_fit_change_nothing(tmp_path):
         )
 
     model(["a"]).save_weights(tmp_path / "model")
-    for other in (model(["b"], mask_token=""), model(["b"], 4)):
+    for other in (model(["b"], mask_token="", num_oov_indices=0), model(["b"], 4)):
         with pytest.raises(ValueError, match="like the one that was saved"):
             other.load_weights(tmp_path / "model")
         assert other.layers[0].get_vocabulary(False) == ["b"]
@@ -177,6 +181,8 @@ def test_tables_that_do_not_fit_change_nothing(tmp_path):
             "strings, got nan",
             lambda: StringLookup(vocabulary=["a"])(np.array([np.nan], object)),
         ),
+        (TypeError, "columns", lambda: StringLookup().adapt({"column": ["a"]})),
+        (ValueError, "int8", lambda: Hashing(200, dtype="int8")(["a"])),
         (TypeError, "no order", lambda: StringLookup(vocabulary={"a"})),
         (TypeError, "numbers", lambda: IntegerLookup(vocabulary=[1])(["1"])),
     ],

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from sklearn.datasets import load_digits
 from support import BF16, COPIERS, F16, F32, assert_same, peak_bytes, scope, wrapper
 
 import autocast
@@ -331,3 +332,37 @@ def test_settings_reach_the_inner_optimizer():
     optimizer = LossScaleOptimizer(inner := SGD(momentum=0.5))
     optimizer.lr, optimizer.clipnorm = 0.25, 2
     assert (inner.learning_rate, inner.clipnorm, optimizer.momentum) == (0.25, 2, 0.5)
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+def test_stochastic_rounding_keeps_small_updates_on_average(sparse):
+    def trained(**options):
+        v, optimizer = Variable(np.ones((2, 5000)), dtype=BF16), SGD(1e-3, **options)
+        for _ in range(100):
+            ones = np.ones(5000)
+            optimizer.apply_gradients([(IndexedSlices(ones, 1) if sparse else [0 * ones, ones], v)])
+        return v.numpy().astype(float)
+
+    found = trained(rounding="stochastic")
+    assert (trained() == 1).all() and (found[0] == 1).all()
+    assert found[1].mean() == pytest.approx(0.9, abs=1e-3)
+    assert (found == trained(rounding="stochastic")).all()
+    assert (found != trained(rounding="stochastic", seed=1)).any()
+
+
+def test_pure_bfloat16_trains_on_digits_only_with_stochastic_rounding():
+    x, y = load_digits(return_X_y=True)
+    x = (x / 16 - (x / 16).mean(0)).astype(F32)
+    start = np.random.default_rng(0).choice([-1.5, 1.5], (64, 10))
+    crossentropy = train.losses.SparseCategoricalCrossentropy(from_logits=True)
+
+    def accuracy(dtype, **options):
+        w, optimizer = Variable(start, dtype=dtype), Adam(0.002, beta_1=0.5, **options)
+        with scope(dtype):
+            for step in range(2500):
+                rows = slice(step % 6 * 250, (step % 6 + 1) * 250)
+                optimizer.minimize(lambda rows=rows: crossentropy(y[rows], x[rows] @ w), w)
+            return np.mean((x[:1500] @ w).argmax(1) == y[:1500])
+
+    assert accuracy(BF16) < 0.3
+    assert accuracy(BF16, rounding="stochastic") == pytest.approx(accuracy(F32), abs=0.01)

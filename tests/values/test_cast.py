@@ -166,12 +166,13 @@ def stochastic(x, dtype, seed, **options):
     return cast(x, dtype, rounding="stochastic", rng=np.random.default_rng(seed), **options)
 
 
-@given(st.sampled_from(NARROW), st.data(), st.floats(0, 1), seeds)
-def test_stochastic_rounding_is_unbiased(dtype, data, fraction, seed):
+@given(st.sampled_from(NARROW), st.data(), st.floats(0, 1), seeds, st.sampled_from([F32, F64]))
+def test_stochastic_rounding_is_unbiased(dtype, data, fraction, seed, source):
     values = finite_values(dtype)
     index = data.draw(st.integers(0, len(values) - 2))
     low, high = values[index : index + 2]
-    x = np.full(40_000, low + fraction * (high - low))
+    x = np.full(40_000, low + fraction * (high - low), source)
+    fraction = (float(x[0]) - low) / (high - low)
     result = astype(stochastic(x, dtype, seed), F64)
     assert set(result) <= {low, high}
     assert abs(np.mean(result == high) - fraction) < 6 * 0.5 / np.sqrt(x.size)  # six sigma
@@ -189,3 +190,13 @@ def test_stochastic_rounding_out_of_range():
     assert_same(stochastic(x, F16, 0, saturate=True), as_array([65504, -np.inf, np.nan], F16))
     with pytest.warns(RuntimeWarning, match="overflow"):
         stochastic(x, F16, 0)
+
+
+def test_stochastic_draws_are_independent():
+    """Of their neighbours at any power of two's distance, and of the next call's."""
+    rng, x = np.random.default_rng(0), np.full(1 << 18, 1 + 2**-11, F32)
+    first, second = (
+        np.sign(astype(cast(x, F16, rounding="stochastic", rng=rng), F64) - x) for _ in range(2)
+    )
+    for other in (second, *(np.roll(first, 1 << k) for k in range(17))):
+        assert abs(np.mean(first * other)) < 5 / np.sqrt(x.size)

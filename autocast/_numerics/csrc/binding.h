@@ -51,6 +51,7 @@ PyArrayObject *new_array(const Result *result, int ndim, const ptrdiff_t *shape,
 /* binding_kernels.c */
 
 PyObject *call_convert(PyArrayObject *source, PyArray_Descr *dtype, bool saturate);
+PyObject *call_stochastic(PyArrayObject *source, PyArray_Descr *dtype, bool saturate, uint64_t key);
 PyObject *call_elementwise(Elementwise *job, const Result *result, PyArrayObject *out);
 PyObject *call_reduction(Reduction *job, const Result *result, PyObject *axis, bool keepdims);
 PyObject *call_product(View a, View b, const Result *result);

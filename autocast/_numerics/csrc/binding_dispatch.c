@@ -19,7 +19,7 @@ typedef struct {
 } Shortcut;
 
 static PyTypeObject *array_type, *readable_type;
-static PyObject *general_path, *scope, *read_method, *call_method;
+static PyObject *general_path, *scope, *observer, *read_method, *call_method;
 static PyObject *shortcuts; /* maps each ufunc to the bytes of its Shortcut */
 static PyArray_Descr *float32_dtype, *bool_dtype;
 static Loop add_loop;
@@ -52,6 +52,16 @@ static bool in_narrow_scope(void)
     bool narrow = PyTuple_GET_ITEM(frame, FRAME_IS_NARROW) == Py_True;
     Py_DECREF(frame);
     return narrow;
+}
+
+/* An audit has to see each operation, and so needs the general path. */
+static bool is_observed(void)
+{
+    PyObject *current;
+    if (PyContextVar_Get(observer, NULL, &current) < 0 || !current)
+        return false;
+    Py_DECREF(current);
+    return current != Py_None;
 }
 
 static bool read_operand(Operands *operands, int i, PyObject *object)
@@ -181,7 +191,7 @@ static PyObject *run_shortcut(const Shortcut *shortcut, PyUFuncObject *ufunc, bo
 /* `args` are the ufunc, the method's name, the inputs, and the values of `names`. */
 static PyObject *try_shortcut(PyObject *const *args, Py_ssize_t count, PyObject *names)
 {
-    if (count < 3 || !Py_IS_TYPE(args[0], &PyUFunc_Type))
+    if (count < 3 || !Py_IS_TYPE(args[0], &PyUFunc_Type) || is_observed())
         Py_RETURN_NOTIMPLEMENTED;
     PyUFuncObject *ufunc = (PyUFuncObject *)args[0];
     PyObject *entry = PyDict_GetItem(shortcuts, args[0]);
@@ -266,7 +276,8 @@ PyObject *dispatch_mean(PyObject *Py_UNUSED(module), PyObject *const *args, Py_s
 {
     Reduction job = {.loop = add_loop, .mean = true};
     if (count != 3 || !add_loop.function || !is_array(args[0]) || !PyBool_Check(args[2]) ||
-        !view_of((PyArrayObject *)args[0], &job.input) || !is_narrow(job.input.format))
+        !view_of((PyArrayObject *)args[0], &job.input) || !is_narrow(job.input.format) ||
+        is_observed())
         Py_RETURN_NOTIMPLEMENTED;
     Result result = {PyArray_DESCR((PyArrayObject *)args[0]), array_type, "reduce"};
     return call_reduction(&job, &result, args[1], args[2] == Py_True);
@@ -316,15 +327,17 @@ PyObject *install_dispatch(PyObject *Py_UNUSED(module), PyObject *args)
 {
     static PyMethodDef method = {"__array_ufunc__", (PyCFunction)(void (*)(void))array_ufunc,
                                  METH_FASTCALL | METH_KEYWORDS, NULL};
-    PyObject *array, *readable, *general, *variable, *rows;
-    if (!PyArg_ParseTuple(args, "O!O!OO!O!", &PyType_Type, &array, &PyType_Type, &readable,
-                          &general, &PyContextVar_Type, &variable, &PyList_Type, &rows))
+    PyObject *array, *readable, *general, *variable, *watching, *rows;
+    if (!PyArg_ParseTuple(args, "O!O!OO!O!O!", &PyType_Type, &array, &PyType_Type, &readable,
+                          &general, &PyContextVar_Type, &variable, &PyContextVar_Type, &watching,
+                          &PyList_Type, &rows))
         return NULL;
     /* These live as long as the process. */
     array_type = (PyTypeObject *)Py_NewRef(array);
     readable_type = (PyTypeObject *)Py_NewRef(readable);
     general_path = Py_NewRef(general);
     scope = Py_NewRef(variable);
+    observer = Py_NewRef(watching);
     float32_dtype = PyArray_DescrFromType(NPY_FLOAT);
     bool_dtype = PyArray_DescrFromType(NPY_BOOL);
     if (!(read_method = PyUnicode_InternFromString("_operand")) ||

@@ -130,6 +130,23 @@ PyObject *call_convert(PyArrayObject *source, PyArray_Descr *dtype, bool saturat
     return Py_BuildValue("NO", array, status ? Py_True : Py_False);
 }
 
+PyObject *call_stochastic(PyArrayObject *source, PyArray_Descr *dtype, bool saturate, uint64_t key)
+{
+    Stochastic job = {.key = key, .saturate = saturate};
+    const Format *target = format_of(dtype);
+    if (!view_of(source, &job.input) || job.input.format->kind >= KIND_FLOAT64 || !target ||
+        !is_narrow(target))
+        Py_RETURN_NOTIMPLEMENTED;
+    Result result = {dtype, &PyArray_Type, "cast"};
+    PyArrayObject *array = new_array(&result, job.input.ndim, job.input.shape, NULL);
+    if (!array)
+        return NULL;
+    view_of(array, &job.output);
+    int status;
+    RUN_KERNEL(status, view_size(&job.output), stochastic_run(&job));
+    return Py_BuildValue("NO", array, status ? Py_True : Py_False);
+}
+
 PyObject *call_elementwise(Elementwise *job, const Result *result, PyArrayObject *out)
 {
     const View *inputs_end = job->inputs + job->input_count;

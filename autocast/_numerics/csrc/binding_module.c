@@ -46,6 +46,18 @@ static PyObject *convert(PyObject *Py_UNUSED(module), PyObject *const *args, Py_
     return call_convert((PyArrayObject *)args[0], (PyArray_Descr *)args[1], args[2] == Py_True);
 }
 
+static PyObject *stochastic(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    PyArrayObject *array;
+    PyArray_Descr *dtype;
+    int saturate;
+    unsigned long long key;
+    if (!PyArg_ParseTuple(args, "O!O!pK", &PyArray_Type, &array, &PyArrayDescr_Type, &dtype,
+                          &saturate, &key))
+        return NULL;
+    return call_stochastic(array, dtype, saturate, key);
+}
+
 static PyObject *thin_product(PyObject *Py_UNUSED(module), PyObject *args)
 {
     PyArrayObject *a, *b;
@@ -68,6 +80,7 @@ static PyMethodDef methods[] = {
     {"set_threads", set_threads, METH_VARARGS, NULL},
     {"install_dispatch", install_dispatch, METH_VARARGS, NULL},
     {"convert", FASTCALL(convert), NULL},
+    {"stochastic", stochastic, METH_VARARGS, NULL},
     {"thin_product", thin_product, METH_VARARGS, NULL},
     {"binary", FASTCALL(dispatch_binary), NULL},
     {"mean", FASTCALL(dispatch_mean), NULL},

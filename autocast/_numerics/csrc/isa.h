@@ -23,6 +23,9 @@ typedef struct {
     /* Returns whether a value overflowed. */
     bool (*narrow)(const Format *format, const float *values, ptrdiff_t count, void *codes,
                    bool saturate);
+    /* `choose_neighbours` of stochastic.h */
+    void (*chance)(const Format *format, const float *values, ptrdiff_t count, float *chosen,
+                   uint64_t key, uint64_t position);
     /* By the kind of `b`, whose rows or columns are contiguous. Only float32 is required. */
     TileKernel by_rows[KIND_COUNT], by_columns[KIND_COUNT];
 } InstructionSet;

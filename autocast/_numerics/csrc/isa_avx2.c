@@ -4,6 +4,7 @@
    and loads on any x86-64. `kind`, `rows` and the like are constants wherever an INLINE function
    is called: each call compiles to a loop of its own, with its sums in registers. */
 #include "isa.h"
+#include "stochastic.h"
 
 #if defined(__x86_64__)
 #include <cpuid.h>
@@ -128,6 +129,12 @@ TARGET static bool narrow(const Format *format, const float *values, ptrdiff_t c
         done = 0;
     return done < count && encode_run(format, values + done, count - done,
                                       (char *)codes + done * format->size, saturate);
+}
+
+TARGET static void chance(const Format *format, const float *values, ptrdiff_t count, float *chosen,
+                          uint64_t key, uint64_t position)
+{
+    choose_neighbours(format, values, count, chosen, key, position);
 }
 
 /* Products whose `b` has contiguous rows */
@@ -301,6 +308,7 @@ const InstructionSet isa_avx2 = {
     .supported = supported,
     .widen = widen,
     .narrow = narrow,
+    .chance = chance,
     FOR_EACH_KIND(LIST_KERNELS)
 };
 

@@ -1,5 +1,6 @@
 /* Inner loops in plain C, written so that a compiler can vectorise them. */
 #include "isa.h"
+#include "stochastic.h"
 
 enum { LANES = 16 };
 
@@ -14,6 +15,12 @@ static bool narrow(const Format *format, const float *values, ptrdiff_t count, v
                    bool saturate)
 {
     return encode_run(format, values, count, codes, saturate);
+}
+
+static void chance(const Format *format, const float *values, ptrdiff_t count, float *chosen,
+                   uint64_t key, uint64_t position)
+{
+    choose_neighbours(format, values, count, chosen, key, position);
 }
 
 static void by_rows(const Tile *t)
@@ -56,6 +63,7 @@ const InstructionSet isa_portable = {
     .supported = supported,
     .widen = widen,
     .narrow = narrow,
+    .chance = chance,
     .by_rows = {[KIND_FLOAT32] = by_rows},
     .by_columns = {[KIND_FLOAT32] = by_columns},
 };

@@ -32,6 +32,15 @@ int convert_run(Elementwise *job);
 /* output = loop(inputs) */
 int elementwise_run(Elementwise *job);
 
+/* output = input, rounded up or down by chance. The output is narrow, and in C order. */
+typedef struct {
+    View input, output;
+    uint64_t key;
+    bool saturate;
+} Stochastic;
+
+int stochastic_run(Stochastic *job);
+
 /* Folds the middle axis of `input`, seen as [outer, length, inner], into [outer, inner]. */
 typedef struct {
     Loop loop;

@@ -1,0 +1,130 @@
+"""`audit`."""
+
+from __future__ import annotations  # so that np.random is not imported
+
+import contextlib
+import functools
+import inspect
+import random
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from autocast import _nest
+from autocast._audit import measures
+from autocast._audit.findings import Key
+from autocast._audit.report import Report
+from autocast._audit.sites import Site, users_line
+from autocast._audit.watching import Reference, Watcher
+from autocast._numerics.casting import cast
+from autocast._numerics.formats import NARROW, DType, as_float_dtype
+from autocast._numerics.operands import is_float, is_narrow
+from autocast._numerics.state import OBSERVER
+from autocast._variables.hooks import setting
+from autocast._variables.scope import enable_auto_cast_variables
+from autocast._variables.variable import writes_undone
+
+
+def _generators(fn: Any, args: Any) -> list[Any]:
+    """Return the random generators that `fn` is given, or names, or has as attributes."""
+    fn = inspect.unwrap(fn)
+    reachable = [args, getattr(getattr(fn, "__self__", fn), "__dict__", {})]
+    if isinstance(fn, functools.partial):
+        return _generators(fn.func, [args, fn.args, fn.keywords])
+    if inspect.isfunction(fn) or inspect.ismethod(fn):
+        with contextlib.suppress(ValueError):  # a name that is not bound yet
+            reachable += [list(names.values()) for names in inspect.getclosurevars(fn)[:2]]
+    kinds = np.random.Generator, np.random.RandomState
+    direct = (x for part in reachable for x in (part.values() if isinstance(part, dict) else part))
+    return [x for x in (*direct, *_nest.leaves(args)) if isinstance(x, kinds)]
+
+
+@contextlib.contextmanager
+def _random_state_kept(generators: list[Any]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        for source in (np.random, *generators):
+            if isinstance(source, np.random.Generator):
+                stack.callback(setattr, source.bit_generator, "state", source.bit_generator.state)
+            else:
+                stack.callback(source.set_state, source.get_state(legacy=False))
+        yield
+
+
+def _run(fn: Callable[..., Any], args: tuple[Any, ...], observer: Reference) -> list[list[Any]]:
+    """Return the floats of each part of the result. What the call changes is put back."""
+    casts_inputs = not hasattr(getattr(fn, "__self__", fn), "dtype_policy")  # a layer does its own
+
+    def argument(x: Any) -> Any:
+        if not isinstance(x, np.ndarray):
+            return x
+        return cast(x, observer.dtype) if casts_inputs and is_float(x) else x.copy()
+
+    with (
+        _random_state_kept(_generators(fn, args)),
+        writes_undone(),
+        np.errstate(all="log", under="ignore", call=observer),
+        enable_auto_cast_variables(observer.dtype),
+    ):
+        with setting(OBSERVER, observer):
+            result = fn(*_nest.substitute(argument, args))
+        if inspect.isgenerator(result) or inspect.iscoroutine(result):
+            result.close()
+            raise TypeError(f"{fn!r:.60} did not run: audit a function that does the work")
+        parts = result if isinstance(result, tuple) else [result]
+        if isinstance(observer, Watcher):
+            _check_result(fn, result, observer)
+        with np.errstate(all="ignore"):
+            return [measures.floats_in(part) for part in parts]
+
+
+def _check_result(fn: Any, result: Any, watcher: Watcher) -> None:
+    """Work can leave by a way that nothing sees, such as `np.asarray`. The result then shows it."""
+    wide = [x for x in _nest.leaves(result) if is_float(x) and not is_narrow(x)]
+    if wide and not watcher.has_widened:
+        site, detail = watcher.last_site, f"The result is {wide[0].dtype}"
+        if site is None:
+            code = getattr(inspect.unwrap(fn), "__code__", None)
+            site = Site(code.co_filename, code.co_firstlineno) if code else watcher.site()
+            detail += ", and nothing was narrow: wrap the weights with as_variables."
+        else:
+            detail += ": the work left on this line or after it, perhaps through np.asarray."
+        watcher.ledger.enter(Key("promotion", site, False), "result", wide[0].size, detail)
+
+
+def audit(fn: Callable[..., Any], *args: Any, dtype: Any = "float16") -> Report:
+    """Call ``fn(*args)`` in float32 and in `dtype`, and report where precision is lost.
+
+    `fn` is plain NumPy, a layer or model, or a function from `value_and_grad`. Each call runs in a
+    scope, which overrides layers' policies, and gets copies of the arrays in `args`, with their
+    floats cast. Variables, random state and `np.errstate` are left as they were.
+
+    >>> report = audit(lambda x: np.mean(x**2), np.full(4, 300.0))
+    >>> report.findings[0].kind, report.findings[0].count, report.relative_error
+    ('overflow', 4, inf)
+    """
+    narrow: DType = as_float_dtype(dtype)
+    if narrow.type not in NARROW:
+        raise ValueError(f"can only audit a narrow dtype, such as 'float16', got {narrow}")
+    if not callable(fn):
+        raise TypeError(f"expected a function to audit, got {fn!r:.60}: pass it uncalled")
+    if OBSERVER.get() is not None:
+        raise RuntimeError("cannot audit inside an audit: call the function itself there")
+    caller = users_line() or Site("<unknown>", 0)
+    exact = _run(fn, args, reference := Reference(caller))
+    found = _run(fn, args, watcher := Watcher(caller, narrow, reference))
+    with np.errstate(all="ignore"):
+        errors = [measures.distance(a, b) for a, b in zip(found, exact, strict=False) if a or b]
+    if np.inf in errors:
+        watcher.ledger.blame()
+    findings = watcher.ledger.findings(narrow, scale := watcher.loss_scale())
+    needs_scale = any(x.backward and x.kind in ("underflow", "overflow") for x in findings)
+    return Report(
+        narrow,
+        findings,
+        list(watcher.variables.values()),
+        max(errors, default=None),
+        scale if needs_scale else None,
+        watcher.histograms,
+    )
