@@ -12,7 +12,8 @@ Array([[4096, 4096]], dtype=bfloat16)
 
 from autocast import distribute, layers, train
 from autocast._audit.running import audit
-from autocast._autodiff.gradients import custom_gradient, stop_gradient, value_and_grad
+from autocast._autodiff.custom import custom_gradient
+from autocast._autodiff.gradients import stop_gradient, value_and_grad
 from autocast._checkpoint.reading import load, load_metadata, restore
 from autocast._checkpoint.writing import save
 from autocast._numerics.array import Array

@@ -1,21 +1,18 @@
-"""`value_and_grad`, `stop_gradient` and `custom_gradient`."""
+"""`value_and_grad` and `stop_gradient`."""
 
 import contextlib
 import copy
-import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NoReturn, ParamSpec
 
 import numpy as np
 
 from autocast import _nest
-from autocast._autodiff.recording import keep, record_jointly, shape_of
 from autocast._autodiff.tape import NOWHERE, Edge, Tape
 from autocast._autodiff.traced import Traced, is_live, live_in, value_of, values_of, would_drop
-from autocast._numerics.array import wrap
 from autocast._numerics.formats import FLOAT32, FORMATS
 from autocast._numerics.operands import NUMPY_VALUES, is_float
-from autocast._numerics.state import SCOPE, read
+from autocast._numerics.state import read
 from autocast._variables.distributed import DistributedVariable
 from autocast._variables.hooks import TRACER, setting
 from autocast._variables.scope import enable_auto_cast_variables
@@ -215,102 +212,3 @@ def stop_gradient(x: Any) -> Any:
         return value.copy() if value is not leaf and value.flags.writeable else value
 
     return _nest.substitute(stopped, x)
-
-
-def _read_only(leaf: Any) -> Any:
-    """Return an argument as an array that will be the same in the backward pass."""
-    if not isinstance(value_of(leaf), np.ndarray):
-        return value_of(leaf)
-    value = keep(leaf).view()
-    value.flags.writeable = False
-    return value
-
-
-def _by_operand(name: str, args: Sequence[Any], shapes: list[Any], returned: Any) -> list[Any]:
-    """Return what a custom rule `returned` as a gradient for each leaf of `args`, checked."""
-    # A single argument's gradient may come bare, or, if that is an array, in a tuple or list.
-    is_listed = isinstance(returned, tuple | list) and not isinstance(args[0], _nest.CONTAINERS)
-    gradients = [returned] if len(args) == 1 and not is_listed else returned
-    if not isinstance(gradients, tuple | list) or len(gradients) != len(args):
-        raise ValueError(
-            f"the gradient function of {name} must return a gradient, or None, for each of the "
-            f"{len(args)} positional arguments, got {returned!r:.80}"
-        )
-    found: list[Any] = []
-    for arg, gradient in zip(args, gradients, strict=True):
-        count = len(_nest.leaves(arg))
-        if gradient is None or all(x is None for x in shapes[len(found) :][:count]):
-            found += [None] * count
-        elif _nest.flat_dict(gradient).keys() == _nest.flat_dict(arg).keys():
-            found += map(_nest.flat_dict(gradient).get, _nest.flat_dict(arg))
-        else:
-            raise ValueError(
-                f"the gradient function of {name} returned {gradient!r:.80}: expected a gradient "
-                "in the form of its argument"
-            )
-    for i, (gradient, shape) in enumerate(zip(found, shapes, strict=True)):
-        if gradient is not None and shape is not None:
-            found[i] = np.array(gradient, None if is_float(gradient) else np.float64)[...]
-            if found[i].shape != shape:
-                raise ValueError(
-                    f"the gradient function of {name} returned shape {found[i].shape} for an "
-                    f"argument of shape {shape}: sum over the axes that were broadcast"
-                )
-    return found
-
-
-def custom_gradient(fn: Callable[P, tuple[Any, Callable[..., Any]]]) -> Callable[P, Any]:
-    """Decorate a function that returns its result and the function that gives its gradients.
-
-    `fn` gets plain arrays, with variables read, and so may call anything. The gradient function
-    takes the gradient of each result, and returns one for each positional argument, or None. It
-    runs in the scope that `fn` ran in.
-
-    >>> @custom_gradient
-    ... def rounded(x):
-    ...     return np.rint(x), lambda upstream: upstream  # a straight-through estimator
-    >>> w = autocast.Variable(1.4)
-    >>> print(*value_and_grad(lambda: rounded(w) ** 2, w)())
-    1.0 2.0
-    """
-    name = getattr(fn, "__qualname__", repr(fn))
-
-    @functools.wraps(fn)
-    def decorated(*args: Any, **kwargs: Any) -> Any:
-        args, kwargs = _nest.substitute(read, (args, kwargs))
-        operands = _nest.leaves(args)
-        pair = fn(*_nest.substitute(_read_only if live_in(args) else value_of, args), **kwargs)
-        if not (isinstance(pair, tuple) and len(pair) == 2 and callable(pair[1])):
-            raise TypeError(f"{name} must return (result, gradient function), got {pair!r:.80}")
-        result, gradient_function = _nest.substitute(read, pair[0]), pair[1]
-        if live_in(result, kwargs):
-            raise TypeError(
-                f"{name} uses a traced value or variable that its gradient function cannot answer "
-                "for: pass that as a positional argument"
-            )
-        if not any(map(is_live, operands)):
-            return result
-        shapes, frame = [shape_of(x) if is_live(x) else None for x in operands], SCOPE.get()
-        forms = _nest.map_leaves(lambda _: None, (args, result))
-
-        def pullback(upstream: list[Any]) -> list[Any]:
-            remaining = (x if x is None else wrap(x.copy()) for x in upstream)
-            given = _nest.map_leaves(lambda _: next(remaining), forms[1])
-            with setting(SCOPE, frame):
-                returned = gradient_function(*given if isinstance(given, tuple | list) else [given])
-            return _by_operand(name, forms[0], shapes, returned)
-
-        # Copies, because the results may be views of the arguments, or buffers that are reused.
-        values = [
-            np.float64(x) if type(x) is float else x.copy() if is_float(x) else x
-            for x in _nest.leaves(values_of(result))
-        ]
-        if not any(map(is_float, values)):
-            raise TypeError(
-                f"{name} must return float arrays, or a nest of them, got {result!r:.80}: the "
-                "gradient would be dropped"
-            )
-        traced = iter(record_jointly(values, operands, pullback))
-        return _nest.map_leaves(lambda _: next(traced), result)
-
-    return decorated

@@ -75,9 +75,9 @@ class Tape:
         if array.nbytes > _ALWAYS_COPIED:
             self._borrowed[id(array), _checksum(array)] = array
             return array
-        copy = self._copies.get(id(array))
+        copy = self._copies.get(address := array.__array_interface__["data"][0])
         if copy is None or _contents(copy) != _contents(array):
-            copy = self._copies[id(array)] = array.copy("K")
+            copy = self._copies[address] = array.copy("K")
         return copy
 
     def require(self, node: int) -> None:

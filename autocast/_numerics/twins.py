@@ -32,9 +32,16 @@ def convert(array: NDArray, dtype: DType, saturate: bool) -> tuple[NDArray, bool
 def product(a: NDArray, b: NDArray, widen: Callable[[NDArray], NDArray]) -> NDArray:
     """Return ``widen(a) @ widen(b)``, widening an operand much larger than the other in panels."""
     large, small, axis = (b, a, -1) if b.size >= a.size else (a, b, -2)
-    if large.ndim < 2 or large.size <= max(_PANEL_VALUES, 4 * small.size):
+    is_small = large.ndim < 2 or large.size <= max(_PANEL_VALUES, 4 * small.size)
+    if is_small or widen(large[:0]).dtype == large.dtype:
         return np.asarray(np.matmul(widen(a), widen(b)))
     small = widen(small)
+    if small.ndim == large.ndim > 2 and len(small) == len(large) and large[0].size <= _PANEL_VALUES:
+        step = _PANEL_VALUES // large[0].size  # a panel is some whole matrices of the batch
+        parts = [slice(i, i + step) for i in range(0, len(large), step)]
+        if large is b:
+            return np.concatenate([small[part] @ widen(b[part]) for part in parts])
+        return np.concatenate([widen(a[part]) @ small[part] for part in parts])
     step = max(_PANEL_VALUES * large.shape[axis] // large.size, 1)
     if small.ndim > 1 and small.size > 8 * small.shape[axis]:
         step = max(step, _PANEL_LINES)

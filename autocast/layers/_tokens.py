@@ -4,6 +4,7 @@ import codecs
 import itertools
 import os
 import re
+import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -100,4 +101,11 @@ def lines_of(path: str | os.PathLike[str], encoding: str) -> list[str]:
     if "\0" in text:
         raise ValueError(f"the vocabulary '{path}' has NUL characters: save it as UTF-8 text")
     text = text.rstrip("\r\n")
-    return re.split(r"\r\n?|\n", text) if text else []
+    lines = re.split(r"\r\n?|\n", text) if text else []
+    if padded := [i for i, line in enumerate(lines, 1) if len(line) > 1 and line[-1] in " \t"]:
+        warnings.warn(
+            f"line {padded[0]} of '{path}' ends in blanks, which count as part of its token: "
+            "remove them, or if they are meant, pass the vocabulary as a list",
+            stacklevel=2,
+        )
+    return lines

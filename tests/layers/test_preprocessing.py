@@ -196,3 +196,9 @@ def test_a_missing_extra_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "farmhash", None)
     with pytest.raises(ImportError, match="pip install pyfarmhash"):
         Hashing(2)
+
+
+def test_blanks_at_the_end_of_a_line_are_kept_with_a_warning(tmp_path):
+    (tmp_path / "file").write_text(" \nword \n")
+    with pytest.warns(UserWarning, match="line 2"):
+        assert StringLookup(vocabulary=tmp_path / "file").get_vocabulary(False) == [" ", "word "]

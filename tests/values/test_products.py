@@ -144,3 +144,11 @@ def test_a_float64_product_streams_the_weights_too():
     x, w = np.full((1, 2048), 1 + 2**-40), as_array(np.ones((2048, 2048)), F16)
     assert_same(x @ w, np.full((1, 2048), 2048 * (1 + 2**-40)))
     assert peak_bytes(lambda: x @ w) < w.size
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_large_batch_of_products(transposed):
+    rng = np.random.default_rng(0)
+    a, b = (as_array(rng.integers(-2, 3, x), BF16) for x in ((9, 1, 400, 330), (9, 2, 330, 65)))
+    a, b = (b.mT[:, :1], a.mT) if transposed else (a, b[:, :1])
+    assert (np.matmul(a, b, dtype=np.float32) == a.astype(float) @ b.astype(float)).all()

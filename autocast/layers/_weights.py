@@ -1,0 +1,250 @@
+"""The part of a layer that has a name and a policy, and holds weights and losses."""
+
+import collections
+import dataclasses
+import functools
+import itertools
+import threading
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
+from typing import Any, ClassVar
+
+import numpy as np
+
+from autocast import _arguments
+from autocast._autodiff.gradients import key_of
+from autocast._numerics.formats import FORMATS, DType, NDArray, as_dtype
+from autocast._numerics.rounding import widen
+from autocast._numerics.state import OBSERVER, read
+from autocast._variables.factory import create_autocast_variable
+from autocast._variables.hooks import STRATEGY, TRACER, setting
+from autocast._variables.policy import Policy, global_policy
+from autocast._variables.scope import full_precision
+from autocast._variables.values import replacement
+from autocast._variables.variable import Variable, assign_together
+from autocast.layers import _shapes, constraints, initializers, regularizers
+from autocast.layers._precision import CASTING_OFF
+from autocast.layers._tracking import Holder
+
+_COUNTERS: dict[str, "itertools.count[int]"] = collections.defaultdict(itertools.count)
+IN_CALL = ContextVar("autocast_in_call", default=False)
+_WEIGHT_OPTIONS: dict[str, Any] = {
+    "initializer": initializers,
+    "regularizer": regularizers,
+    "constraint": constraints,
+}
+BUILDING = threading.RLock()
+
+
+class _LatestCall(threading.local):
+    def __init__(self) -> None:
+        self.losses: weakref.WeakKeyDictionary[Weighted, list[Any]] = weakref.WeakKeyDictionary()
+
+
+_latest = _LatestCall()
+
+
+@dataclasses.dataclass
+class _Added:
+    """What `add_weight` and `add_loss` were given. No container, so it is not searched."""
+
+    weights: dict[str, Variable] = dataclasses.field(default_factory=dict)
+    losses: list[Callable[[], Any]] = dataclasses.field(default_factory=list)
+
+    def copy(self) -> "_Added":
+        return _Added(self.weights.copy(), self.losses.copy())
+
+
+def penalty(regularizer: Callable[[Any], Any], value: Any) -> Any:
+    return full_precision(regularizer, cast_back=False)(value)
+
+
+class Weighted(Holder):
+    _roles: ClassVar[dict[str, str]] = {}  # each kind of weight, with its default initializer
+
+    def __init__(self, trainable: bool, name: str | None, dtype: Any, options: dict[str, Any]):
+        """The initializer, regularizer and constraint of each role are taken out of `options`."""
+        for role, default in self._roles.items():
+            for kind, module in _WEIGHT_OPTIONS.items():
+                given = options.pop(f"{role}_{kind}", default if module is initializers else None)
+                setattr(self, f"{role}_{kind}", module._get(given))
+        if dtype is not None and not isinstance(dtype, Policy):
+            dtype = Policy(dtype if isinstance(dtype, str) else as_dtype(dtype).name)
+        if name is None:
+            stem = _arguments.snake_case(type(self).__name__)
+            name = f"{stem}_{count}" if (count := next(_COUNTERS[stem])) else stem
+        self._name, self._policy = _arguments.label("name", name), dtype or global_policy()
+        self._trainable, self.built = bool(trainable), False
+        self._strategy, self._added = STRATEGY.get(), _Added()
+
+    def _require_initialised(self) -> None:
+        if "_policy" not in vars(self):
+            raise RuntimeError(f"{type(self).__name__}.__init__ must call super().__init__() first")
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.name!r} policy={self._policy.name}>"
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    @property
+    def dtype_policy(self) -> Policy:
+        return self._policy
+
+    @property
+    def compute_dtype(self) -> DType:
+        dtype, observer = self._policy.compute_dtype, OBSERVER.get()
+        return observer.dtype if observer and dtype.type in FORMATS else dtype
+
+    @property
+    def variable_dtype(self) -> DType:
+        return self._policy.variable_dtype
+
+    dtype = variable_dtype
+
+    # Weights
+
+    def add_weight(
+        self,
+        name: str | None = None,
+        shape: Sequence[int] = (),
+        dtype: Any = None,
+        initializer: Any = None,
+        regularizer: Any = None,
+        trainable: bool | None = None,
+        constraint: Any = None,
+        *,
+        autocast: bool = True,
+        experimental_autocast: bool = True,
+        synchronization: str = "auto",
+        aggregation: str = "none",
+    ) -> Variable:
+        """Make a variable, by default in the variable dtype with Glorot's uniform values.
+
+        Under a mixed policy a float weight is an `AutoCastVariable`, unless `autocast` is false.
+        """
+        self._require_initialised()
+        name = "weight" if name is None else _arguments.label("a weight's name", name)
+        if None in (lengths := _shapes.as_shape(shape)):
+            raise ValueError(
+                f"layer {self.name!r} cannot make {name!r} of shape {lengths}: build it with those "
+                "lengths of its input known"
+            )
+        dtype = self.variable_dtype if dtype is None else as_dtype(dtype)
+        floating, regularizer = dtype.type in FORMATS, regularizers._get(regularizer)
+        if initializer is None:
+            initializer = "glorot_uniform" if floating else "zeros"
+        value = initializers._get(initializer)(lengths, dtype)
+        if np.shape(value) != lengths:
+            raise ValueError(
+                f"the initializer of {name!r} in layer {self.name!r} gave shape {np.shape(value)}: "
+                f"expected {lengths}"
+            )
+        with setting(STRATEGY, STRATEGY.get() or self._strategy):
+            variable = Variable(
+                value,
+                dtype=dtype,
+                name=f"{self.name}.{name}",
+                trainable=trainable,
+                constraint=constraints._get(constraint),
+                synchronization=synchronization,
+                aggregation=aggregation,
+            )
+        if floating and autocast and experimental_autocast:
+            variable._follows_audits = self._policy.compute_dtype == self.dtype
+            variable = variable if variable._follows_audits else create_autocast_variable(variable)
+        with BUILDING:
+            weights = self._added.weights
+            if key_of(variable) not in map(key_of, weights.values()):  # by another replica
+                weights[f"{name}.{len(weights)}" if name in weights else name] = variable
+                if regularizer is not None:
+                    self._added.losses.append(functools.partial(penalty, regularizer, variable))
+        return variable
+
+    def _add_role(self, role: str, shape: Sequence[Any], name: str = "", **options: Any) -> Any:
+        """Make a weight with the initializer, regularizer and constraint given for its role."""
+        chosen = {kind: getattr(self, f"{role}_{kind}") for kind in _WEIGHT_OPTIONS}
+        return self.add_weight(name or role, shape, **chosen | options)
+
+    def _own_variables(self) -> list[tuple[str, Variable]]:
+        self._require_initialised()
+        added = self._added.weights
+        keys = {*map(key_of, added.values())}
+        others = [(path, v) for path, v in self._members(Variable) if key_of(v) not in keys]
+        return sorted([*added.items(), *others], key=lambda pair: not pair[1].trainable)
+
+    def count_params(self) -> int:
+        self._require_built("count its parameters")
+        return sum(variable.size for variable in self.weights)
+
+    def _is_complete(self) -> bool:
+        return self.built
+
+    def _require_built(self, purpose: str) -> None:
+        if not self._is_complete():
+            raise ValueError(
+                f"{self.name!r} is not built, so cannot {purpose}: call it on a batch, or call "
+                "its build(input_shape)"
+            )
+
+    def get_weights(self) -> list[NDArray]:
+        """Return a copy of each weight's master."""
+        with setting(TRACER, None):
+            return [variable.numpy() for variable in self.weights]
+
+    def set_weights(self, weights: Sequence[Any]) -> None:
+        """Assign a list like that of `get_weights`: all of it, or none."""
+        variables, weights = self.weights, list(weights)
+        if len(weights) != len(variables):
+            self._require_built(f"take {len(weights)} weights")
+            raise ValueError(
+                f"{self.name!r} has {len(variables)} weights, got {len(weights)}: pass arrays of "
+                f"shapes {[variable.shape for variable in variables]}"
+            )
+        with CASTING_OFF:
+            arrays = [widen(read(weight)) for weight in weights]
+        pairs = [
+            (v, replacement(x, v.dtype, v.name)) for v, x in zip(variables, arrays, strict=True)
+        ]
+        for variable, array in pairs:
+            if array.shape != variable.shape:
+                raise ValueError(
+                    f"weight {variable.name!r} has shape {variable.shape}, got {array.shape}: pass "
+                    "the arrays in the order of get_weights()"
+                )
+        assign_together(pairs)
+
+    def _tables(self) -> dict[str, NDArray]:
+        """Return what is saved with the weights but has no fixed shape, such as a vocabulary."""
+        return {}
+
+    def _set_tables(self, tables: Mapping[str, Any]) -> None:
+        if tables:
+            raise ValueError("this layer has no tables")
+
+    # Losses
+
+    def add_loss(self, loss: Any) -> None:
+        """Add a single value to `losses` until the next call, or for good a function of none."""
+        self._require_initialised()
+        if callable(loss) and not IN_CALL.get():
+            self._added.losses.append(loss)
+        else:
+            _latest.losses.setdefault(self, []).append(loss)
+
+    @property
+    def losses(self) -> list[Any]:
+        """What regularizers and `add_loss` give, here and within, after this thread's last call."""
+        found = [
+            loss
+            for _, layer in self._walk()
+            for loss in (*_latest.losses.get(layer, ()), *layer._added.losses)
+        ]
+        with CASTING_OFF:
+            return [loss() if callable(loss) else loss for loss in found]
+
+    def _forget_losses(self) -> None:
+        for _, layer in self._walk() if _latest.losses else ():
+            _latest.losses.pop(layer, None)
