@@ -52,7 +52,7 @@ def a_plain_array(x):
 
 def an_escaped_array(x):
     plain = np.asarray(x)
-    return plain.dot(plain.T)  # overflow
+    return plain @ plain.T  # overflow
 
 
 def a_small_variance(x):
@@ -74,6 +74,21 @@ def the_log_of_a_tail(x):
 def all_masked(x):
     scores = x + np.array([[0], [-1e9]])  # overflow
     return scores - scores.max(1, keepdims=True)  # nan
+
+
+def a_naive_softmax(x):
+    odds = np.exp(x / 10)  # overflow
+    return odds / odds.sum()  # nan
+
+
+def after_a_sigmoid(x):
+    gate = 1 / (1 + np.exp(x / 10 - 10))
+    return (gate * 400) ** 2  # overflow
+
+
+def out_of_sight(x):
+    plain = np.asarray(x + 1)  # nan
+    return np.einsum("ij,ij", plain, plain)
 
 
 def a_negative_root(x):
@@ -105,6 +120,7 @@ def marks(function):
     "function",
     [
         *(squares, a_product, in_place, a_huge_weight, a_small_weight, on_the_way_back),
+        *(a_naive_softmax, after_a_sigmoid, out_of_sight),
         *(a_plain_array, an_escaped_array, a_small_variance, a_vanished_epsilon),
         *(the_log_of_a_tail, all_masked, a_negative_root, two_formats, to_float64, by_asarray),
     ],
@@ -131,7 +147,7 @@ def test_findings_are_merged_by_line_and_counted_exactly():
     x[[5, 77_777]] = 300
     (finding,) = audit(lambda x: [np.square(x) for _ in range(3)], x).findings
     assert (finding.operation, finding.count) == ("square", 6)
-    assert "bfloat16" in finding.advice and "9e+04" in finding.advice
+    assert "bfloat16" in finding.advice and "90000" in finding.advice
 
 
 def test_infinity_in_a_format_that_has_none():
@@ -154,6 +170,10 @@ def softmax(x):
         full_precision(softmax),
         lambda x: softmax(np.where(np.tri(40, dtype=bool), x, -np.inf)) @ x,
         lambda x: softmax(np.where(np.tri(40, dtype=bool), x, -1e9)) @ x,
+        lambda x: softmax(np.where(np.tri(40, dtype=bool), x, -1e5)),
+        lambda x: softmax(x + (1 - np.tri(40)) * np.finfo(np.float16).min),
+        lambda x: np.where(np.tri(40, dtype=bool), x, -1e9).argmax(1),
+        lambda x: 1 / (1 + np.exp(-x)),
         lambda x: softmax(x + (1 - np.tri(40)) * -1e10),
         lambda x: softmax(x + np.errstate(divide="ignore")(np.log)(np.tri(40, like=x))),
         lambda x: (softmax(x)[..., None] * x).sum(1),
@@ -202,7 +222,7 @@ def test_a_fault_in_the_backward_pass_names_the_forward_line_and_a_scale(factor,
     report = audit(value_and_grad(loss, w), X)
     first, line = report.findings[0], marks(loss)[0][1] + (kind == "overflow")
     assert (first.kind, first.lineno, first.backward) == (kind, line, True)
-    assert f"{report.loss_scale:g}" in first.advice and "loss scaling" in first.advice
+    assert f"2**{np.log2(report.loss_scale):.0f}" in first.advice and "loss scaling" in first.advice
     mended = audit(value_and_grad(loss, w), X, report.loss_scale)
     assert (mended.findings, mended.relative_error < 2e-3) == ([], True)
 
@@ -321,3 +341,44 @@ def test_bad_calls():
     ]:
         with pytest.raises(error):
             call()
+
+
+def test_the_suggested_scale_suits_a_narrow_loss():
+    w = wrapper(np.full(4, 0.01, F32))
+
+    def loss(x, scale=1):
+        return np.mean(np.square(x * w)) * 1e-6 * scale
+
+    report = audit(value_and_grad(loss, w), np.tile(X / 100, (50, 1)))
+    assert report.loss_scale == 2**13
+    assert "gradient of mean" in [finding.operation for finding in report.findings]
+    assert np.isfinite(audit(value_and_grad(loss, w), X, report.loss_scale).relative_error)
+
+
+def test_an_error_in_the_narrow_run_carries_the_findings():
+    def fussy(x):
+        assert np.isfinite(x * x).all()
+
+    with pytest.raises(AssertionError) as caught:
+        audit(fussy, X)
+    assert "overflow" in caught.value.__notes__[0]
+
+
+NOISE = np.random.default_rng(0)
+
+
+def noisy(x):
+    return sum(x * NOISE.random() for _ in range(2))
+
+
+def test_a_generator_that_a_helper_names_is_put_back():
+    w, before = wrapper(1.0), NOISE.bit_generator.state
+    assert audit(value_and_grad(lambda: noisy(w), w)).relative_error < 1e-3
+    assert NOISE.bit_generator.state == before
+
+
+def test_a_layer_built_in_an_audit_has_weights_of_its_own():
+    first, second = layers.Dense(4), layers.Dense(4)
+    audit(first, X)
+    second(X)
+    assert (first.kernel.numpy() != second.kernel.numpy()).all()

@@ -1,24 +1,19 @@
 """`audit`."""
 
-from __future__ import annotations  # so that np.random is not imported
-
-import contextlib
-import functools
 import inspect
-import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from autocast import _nest
-from autocast._audit import measures
+from autocast._audit import measures, randomness
 from autocast._audit.findings import Key
 from autocast._audit.report import Report
 from autocast._audit.sites import Site, users_line
 from autocast._audit.watching import Reference, Watcher
 from autocast._numerics.casting import cast
-from autocast._numerics.formats import NARROW, DType, as_float_dtype
+from autocast._numerics.formats import FORMATS, NARROW, DType, as_float_dtype
 from autocast._numerics.operands import is_float, is_narrow
 from autocast._numerics.state import OBSERVER
 from autocast._variables.hooks import setting
@@ -26,43 +21,17 @@ from autocast._variables.scope import enable_auto_cast_variables
 from autocast._variables.variable import writes_undone
 
 
-def _generators(fn: Any, args: Any) -> list[Any]:
-    """Return the random generators that `fn` is given, or names, or has as attributes."""
-    fn = inspect.unwrap(fn)
-    reachable = [args, getattr(getattr(fn, "__self__", fn), "__dict__", {})]
-    if isinstance(fn, functools.partial):
-        return _generators(fn.func, [args, fn.args, fn.keywords])
-    if inspect.isfunction(fn) or inspect.ismethod(fn):
-        with contextlib.suppress(ValueError):  # a name that is not bound yet
-            reachable += [list(names.values()) for names in inspect.getclosurevars(fn)[:2]]
-    kinds = np.random.Generator, np.random.RandomState
-    direct = (x for part in reachable for x in (part.values() if isinstance(part, dict) else part))
-    return [x for x in (*direct, *_nest.leaves(args)) if isinstance(x, kinds)]
-
-
-@contextlib.contextmanager
-def _random_state_kept(generators: list[Any]) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        stack.callback(random.setstate, random.getstate())
-        for source in (np.random, *generators):
-            if isinstance(source, np.random.Generator):
-                stack.callback(setattr, source.bit_generator, "state", source.bit_generator.state)
-            else:
-                stack.callback(source.set_state, source.get_state(legacy=False))
-        yield
-
-
 def _run(fn: Callable[..., Any], args: tuple[Any, ...], observer: Reference) -> list[list[Any]]:
     """Return the floats of each part of the result. What the call changes is put back."""
     casts_inputs = not hasattr(getattr(fn, "__self__", fn), "dtype_policy")  # a layer does its own
 
     def argument(x: Any) -> Any:
-        if not isinstance(x, np.ndarray):
-            return x
-        return cast(x, observer.dtype) if casts_inputs and is_float(x) else x.copy()
+        if casts_inputs and is_float(x) and not isinstance(x, float):
+            return cast(x, observer.dtype)
+        return x.copy() if isinstance(x, np.ndarray) else x
 
     with (
-        _random_state_kept(_generators(fn, args)),
+        randomness.keeper(fn, args),
         writes_undone(),
         np.errstate(all="log", under="ignore", call=observer),
         enable_auto_cast_variables(observer.dtype),
@@ -98,7 +67,8 @@ def audit(fn: Callable[..., Any], *args: Any, dtype: Any = "float16") -> Report:
 
     `fn` is plain NumPy, a layer or model, or a function from `value_and_grad`. Each call runs in a
     scope, which overrides layers' policies, and gets copies of the arrays in `args`, with their
-    floats cast. Variables, random state and `np.errstate` are left as they were.
+    floats cast. Variables, random state and `np.errstate` are left as they were. If only the second
+    call raises, its error has the findings so far as a note.
 
     >>> report = audit(lambda x: np.mean(x**2), np.full(4, 300.0))
     >>> report.findings[0].kind, report.findings[0].count, report.relative_error
@@ -113,18 +83,27 @@ def audit(fn: Callable[..., Any], *args: Any, dtype: Any = "float16") -> Report:
         raise RuntimeError("cannot audit inside an audit: call the function itself there")
     caller = users_line() or Site("<unknown>", 0)
     exact = _run(fn, args, reference := Reference(caller))
-    found = _run(fn, args, watcher := Watcher(caller, narrow, reference))
+    watcher = Watcher(caller, narrow, reference)
+    try:
+        found = _run(fn, args, watcher)
+    except Exception as error:
+        note = f"This did not happen in float32. {_report(watcher, None)}"
+        error.__notes__ = [*getattr(error, "__notes__", ()), note]
+        raise
     with np.errstate(all="ignore"):
         errors = [measures.distance(a, b) for a, b in zip(found, exact, strict=False) if a or b]
-    if np.inf in errors:
-        watcher.ledger.blame()
-    findings = watcher.ledger.findings(narrow, scale := watcher.loss_scale())
-    needs_scale = any(x.backward and x.kind in ("underflow", "overflow") for x in findings)
-    return Report(
-        narrow,
-        findings,
-        list(watcher.variables.values()),
-        max(errors, default=None),
-        scale if needs_scale else None,
-        watcher.histograms,
-    )
+    return _report(watcher, max(errors, default=None))
+
+
+def _report(watcher: Watcher, error: float | None) -> Report:
+    ledger = watcher.ledger
+    if error is None:  # nothing shows whether it was a sigmoid's
+        ledger.blame("overflow", "exp")
+    elif error > 16 * 2.0 ** -FORMATS[watcher.dtype.type].mantissa_bits:
+        ledger.blame("overflow")
+    if error == np.inf and not ledger.has_cause():
+        detail = "The result is not finite, or differs in form, and the cause was out of sight."
+        ledger.enter(Key("nan", watcher.last_site or watcher.site(), False), "result", 1, detail)
+    scale = ledger.helpful(watcher.loss_scale())
+    findings, variables = ledger.findings(watcher.dtype, scale), list(watcher.variables.values())
+    return Report(watcher.dtype, findings, variables, error, scale, watcher.histograms)

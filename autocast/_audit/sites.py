@@ -24,8 +24,12 @@ class Site(NamedTuple):
     layer: str | None = None  # the innermost one that was being called
 
 
+def is_users(filename: str) -> bool:
+    return not filename.startswith(_NOT_THE_USERS)
+
+
 def users_line() -> Site | None:
     frame: FrameType | None = sys._getframe()
-    while frame and frame.f_code.co_filename.startswith(_NOT_THE_USERS):
+    while frame and not is_users(frame.f_code.co_filename):
         frame = frame.f_back
     return frame and Site(frame.f_code.co_filename, frame.f_lineno)

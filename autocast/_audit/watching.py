@@ -12,7 +12,7 @@ import numpy as np
 
 from autocast import _nest
 from autocast._audit import measures
-from autocast._audit.findings import Key, Ledger
+from autocast._audit.findings import DIVISION, Key, Ledger
 from autocast._audit.sites import Site, users_line
 from autocast._numerics.formats import FLOAT32, FORMATS, DType, NDArray
 from autocast._numerics.operands import is_float, is_narrow
@@ -23,7 +23,8 @@ from autocast._variables.wrapper import AutoCastVariable, unwrap
 _HARMFUL_ERROR = 0.03  # of an array's norm, lost below the normal range
 _HARMFUL_SHARE = 0.5  # of a product's values, turned to zero
 _PRODUCTS = ("multiply", "square", "power")
-_MASK_CONSTANT = -1e6  # and below
+_MASK_CONSTANT = -0.99e5  # and below
+_OPERATORS = {"mul": "multiply", "pow": "power", "sub": "subtract", "truediv": "divide"}
 _EXEMPT_FROM_PROMOTION = ("astype", "float_power", "histogram")  # which exist to give wide results
 
 
@@ -62,7 +63,7 @@ class Reference:
     def __init__(self, caller: Site, dtype: DType = FLOAT32) -> None:
         self.dtype, self._caller, self._place = dtype, caller, _Place()
         self.errors: set[tuple[str, Site]] = set()
-        self.largest_gradients: dict[tuple[Site, str], float] = {}
+        self.largest_gradients: dict[tuple[Site, str] | None, float] = {}  # None: any narrow one
         self.has_widened = False
 
     def site(self) -> Site:
@@ -94,18 +95,25 @@ class Reference:
     def pullback(
         self, pullback: Callable[[Any], Any], name: str, size: int
     ) -> Callable[[Any], Any]:
-        step = self._place.backward or (self.site(), name)
+        step = self._place.backward or (self.site(), _OPERATORS.get(name, name))
 
         def watched(gradient: Any) -> Any:
             self._place.backward = step  # and stays, while the result is rounded
             part = pullback(gradient)
-            if is_float(values := getattr(part, "values", part)) and values.size:
-                summed = max(values.size / max(size, 1), 1)
-                largest = float(np.max(np.abs(widen(np.asarray(values))))) * summed
-                self.largest_gradients[step] = max(self.largest_gradients.get(step, 0), largest)
+            self._note_gradient(step, getattr(part, "values", part), size)
+            if is_narrow(gradient):
+                self._note_gradient(None, gradient, gradient.size)
             return part
 
         return watched
+
+    def _note_gradient(self, step: tuple[Site, str] | None, values: Any, size: int) -> None:
+        """Keep a bound on a step's gradients, once they are summed to `size` values."""
+        if is_float(values) and values.size:
+            largest = float(np.max(np.abs(widen(np.asarray(values)))))
+            largest *= max(values.size / max(size, 1), 1)
+            if self.largest_gradients.get(step, 0) < largest < math.inf:
+                self.largest_gradients[step] = largest
 
 
 class Watcher(Reference):
@@ -142,8 +150,9 @@ class Watcher(Reference):
         if error == "divide" and (is_in_both or np.geterr()["divide"] == "ignore"):
             return  # the logarithm of a mask, or the like
         if error != "overflow" and not is_in_both:
-            self.ledger.blame()
-        detail = "It divides by zero, or takes its logarithm." if error == "divide" else ""
+            for kind in ("overflow", "underflow")[error == "divide" :]:
+                self.ledger.blame(kind)
+        detail = DIVISION if error == "divide" else ""
         if is_in_both:
             detail = "It also happens with float32 inputs, so look at the code's own dtypes first."
         self.enter("nan" if error == "invalid" else "overflow", name, count, detail)
@@ -216,11 +225,15 @@ class Watcher(Reference):
             lost = wide[np.isfinite(wide) & ~np.isfinite(rounded)]
             self.histograms[kind] += measures.binades(lost)  # all, however few
             low, high = float(lost.min()), float(lost.max())
-            is_mask = format.has_infinity and 0.99 * _MASK_CONSTANT >= high >= low >= 1.01 * high
-            detail = (
-                f"Values reach {max(low, high, key=abs):.3g}, and {dtype} ends at {format.max:g}."
+            is_constant = high >= low >= 1.01 * high and (lost.size < wide.size or not wide.ndim)
+            is_mask = is_constant and (
+                high <= _MASK_CONSTANT or name in ("add", "subtract", "where")
             )
-            self.enter("overflow", name, lost.size, detail, is_mask and kind == "activations")
+            is_usual = (is_mask or name == "exp") and format.has_infinity  # as in a sigmoid
+            detail = (
+                f"Values reach {max(low, high, key=abs):.5g}, and {dtype} ends at {format.max:g}."
+            )
+            self.enter("overflow", name, lost.size, detail, is_usual and kind == "activations")
         if not counts[: format.min_exponent - measures.EXPONENTS.start].any():
             return
         loss = measures.Underflow.of(values, convert(values, dtype)[0])
@@ -262,8 +275,8 @@ class Watcher(Reference):
 
     def loss_scale(self) -> float | None:
         """Return the power of two that takes the largest narrow gradient near the format's top."""
-        sizes = (self._reference.largest_gradients.get(x, 0) for x in self._narrow_gradients)
-        largest = max(sizes, default=0)
-        if not 0 < largest < math.inf:
+        steps, runs = (None, *self._narrow_gradients), (self, self._reference)
+        largest = max(run.largest_gradients.get(step, 0) for run in runs for step in steps)
+        if not largest:
             return None
         return 2.0 ** min(math.floor(math.log2(FORMATS[self.dtype.type].max / largest)) - 2, 100)

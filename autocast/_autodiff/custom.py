@@ -70,7 +70,7 @@ def custom_gradient(fn: Callable[P, tuple[Any, Callable[..., Any]]]) -> Callable
     ... def rounded(x):
     ...     return np.rint(x), lambda upstream: upstream  # a straight-through estimator
     >>> w = autocast.Variable(1.4)
-    >>> print(*value_and_grad(lambda: rounded(w) ** 2, w)())
+    >>> print(*autocast.value_and_grad(lambda: rounded(w) ** 2, w)())
     1.0 2.0
     """
     name = getattr(fn, "__qualname__", repr(fn))

@@ -153,7 +153,8 @@ class Traced(Tracked):
         if any(isinstance(target, Readable) for target in targets):
             refuse_change("out=")
         asks = role_of(ufunc) in (Role.PREDICATE, Role.COMPARISON)
-        return dispatch(_key_of(ufunc, method), getattr(ufunc, method), inputs, kwargs, asks)
+        function = ufunc if method == "__call__" else getattr(ufunc, method)
+        return dispatch(_key_of(ufunc, method), function, inputs, kwargs, asks)
 
     def __array_function__(self, function: Function, types: Any, args: Any, kwargs: Any) -> Any:
         args, kwargs = respell(function, args, kwargs)

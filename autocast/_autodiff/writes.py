@@ -101,10 +101,7 @@ def _with_out(handler: Function, function: Function, args: Any, kwargs: dict[str
     out = kwargs.pop("out")
     out = out[0] if isinstance(out, tuple) else out
     _require_target(out)
-    is_elementwise = isinstance(getattr(function, "__self__", None), np.ufunc)
-    where = (
-        kwargs.get("where", True) if is_elementwise and function.__name__ == "__call__" else True
-    )
+    where = kwargs.get("where", True) if isinstance(function, np.ufunc) else True
     fresh = np.zeros_like(out._value)
 
     @functools.wraps(function)

@@ -17,6 +17,7 @@ from autocast.layers import _calling, _shapes, regularizers
 from autocast.layers._checks import InputChecks
 from autocast.layers._notes import with_masks
 from autocast.layers._precision import in_dtype
+from autocast.layers._random import salted
 from autocast.layers._tokens import as_numbers
 from autocast.layers._weights import BUILDING, IN_CALL, Weighted, penalty
 
@@ -151,6 +152,7 @@ class Layer(Weighted, InputChecks):
             setting(STRATEGY, strategy),
             setting(TRACER, None),
             setting(BEFORE_WRITE, None),
+            salted(OBSERVER.get() is not None),
             setting(OBSERVER, None),
             setting(IN_CALL, False),
         ):

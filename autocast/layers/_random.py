@@ -2,13 +2,19 @@
 
 from __future__ import annotations  # so that np.random is not imported
 
+import itertools
+from contextlib import AbstractContextManager
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 
 from autocast import _arguments
+from autocast._variables.hooks import setting
 from autocast._variables.variable import Variable
 from autocast.distribute._replica import REPLICA
+
+_SALT, _SALTS = ContextVar("autocast_salt", default=0), itertools.count(1)
 
 
 def checked_seed(seed: Any) -> int | None:
@@ -17,7 +23,14 @@ def checked_seed(seed: Any) -> int | None:
 
 def seed_or_draw(seed: int | None) -> int:
     """With no seed, draw one from NumPy's global state, so that `np.random.seed` repeats a run."""
-    return int(np.random.randint(2**63, dtype=np.int64)) if seed is None else seed  # noqa: NPY002
+    if seed is not None:
+        return seed
+    return int(np.random.randint(2**63, dtype=np.int64)) ^ _SALT.get()  # noqa: NPY002
+
+
+def salted(is_wanted: bool) -> AbstractContextManager[None]:
+    """Return a context for draws that will be rewound, so that later layers do not repeat them."""
+    return setting(_SALT, next(_SALTS) if is_wanted else _SALT.get())
 
 
 class RandomStream:
