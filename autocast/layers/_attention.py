@@ -1,4 +1,4 @@
-"""Attention layers. Scores and their softmax are one operation in float32, so cannot overflow."""
+"""Attention layers. Scores and their softmax are in float32, so cannot overflow."""
 
 import math
 from collections.abc import Sequence
@@ -8,11 +8,15 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from autocast import _arguments
+from autocast._autodiff.recording import record, wide
+from autocast._autodiff.sums import accumulator_of
+from autocast._autodiff.traced import value_of
+from autocast._numerics.formats import DType
 from autocast.layers import _shapes, activations
 from autocast.layers._core import project
 from autocast.layers._dropout import checked_rate, dropped, survivors
 from autocast.layers._layer import Layer
-from autocast.layers._precision import in_float32
+from autocast.layers._precision import in_dtype, in_float32
 from autocast.layers._random import RandomStream, checked_seed
 
 
@@ -20,8 +24,24 @@ def _both(a: Any, b: Any) -> Any:
     return b if a is None else a if b is None else a & b
 
 
+def _shares(scores: Any, mask: Any, dtype: DType) -> Any:
+    """Return the softmax of wide scores in `dtype`. Its gradient needs only that result."""
+    mask = None if mask is None else mask[(None,) * (scores.ndim - mask.ndim)]
+    shares = in_dtype(activations._softmax(value_of(scores), -1, mask), dtype)
+
+    def pullback(g: Any) -> Any:
+        g, weights = wide(g, shares)
+        return activations._softmax_gradient(g, weights, -1, mask)
+
+    return record(shares, [(scores, pullback)])
+
+
+def _products(query: Any, key: Any) -> Any:
+    return np.matmul(query, key.mT, dtype=accumulator_of(query.dtype))
+
+
 class _Attending(Layer):
-    """Subclasses give `_scores`. A query with every key masked attends to all keys equally."""
+    """Subclasses give wide `_scores`. A query with every key masked attends to all keys equally."""
 
     _needs_floats = True
 
@@ -35,14 +55,11 @@ class _Attending(Layer):
     def _scores(self, query: Any, key: Any, *weights: Any) -> Any:
         raise NotImplementedError
 
-    def _softmax(self, query: Any, key: Any, weights: Sequence[Any], mask: Any) -> Any:
-        return activations._masked_softmax(self._scores(query, key, *weights), -1, mask)
-
     def _attend(
         self, query: Any, key: Any, value: Any, mask: Any, training: bool, *weights: Any
     ) -> tuple[Any, Any, Any]:
         """Return the result, and the attention that gave it, before and after dropout."""
-        before = after = in_float32(self._softmax)(query, key, weights, mask)
+        before = after = _shares(self._scores(query, key, *weights), mask, value.dtype)
         if training and self.dropout:
             kept = survivors(self._random.next(), before.shape, self.dropout)
             after = dropped(before, kept, self.dropout)
@@ -133,7 +150,11 @@ class Attention(_SingleHead):
         return [1.0 if self.scale is None else self.scale, self.concat_score_weight]
 
     def _scores(self, query: Any, key: Any, *weights: Any) -> Any:
-        scale, outer = weights
+        if not self.use_scale and self.score_mode == "dot":
+            return _products(query, key)
+        return in_float32(self._formula, rounds=False)(query, key, *weights)
+
+    def _formula(self, query: Any, key: Any, scale: Any, outer: Any) -> Any:
         if outer is None:
             return (scale * query) @ key.mT
         return outer * np.tanh(scale * _pairs(query, key)).sum(-1)
@@ -159,8 +180,11 @@ class AdditiveAttention(_SingleHead):
         return [self.scale]
 
     def _scores(self, query: Any, key: Any, *weights: Any) -> Any:
+        return in_float32(self._formula, rounds=False)(query, key, *weights)
+
+    def _formula(self, query: Any, key: Any, scale: Any) -> Any:
         hidden = np.tanh(_pairs(query, key))
-        return hidden.sum(-1) if weights[0] is None else hidden @ weights[0]
+        return hidden.sum(-1) if scale is None else hidden @ scale
 
 
 class MultiHeadAttention(_Attending):
@@ -243,7 +267,7 @@ class MultiHeadAttention(_Attending):
         self._output = self._add_projection("output", (heads, self.value_dim), outputs)
 
     def _scores(self, query: Any, key: Any, *weights: Any) -> Any:
-        return (query * self.key_dim**-0.5) @ key.mT
+        return _products(query * self.key_dim**-0.5, key)
 
     def _seen(self, shape: Any, given: Any, is_causal: bool, inputs: Any, masks: Any) -> Any:
         """Return where attention may go, for scores of `shape` with a single head, or None."""

@@ -86,9 +86,9 @@ class Cell(Layer):
     ) -> Any:
         """Return the outputs and then the last states, stacked along axis 1."""
         outputs = [np.zeros(states[0].shape, xs.dtype)]
-        for t in range(xs.shape[1]):
+        for t, x in enumerate(np.moveaxis(xs, 1, 0)):
             h = states[0] if kept is None else dropped(states[0], kept, self.recurrent_dropout)
-            new = self._step(xs[:, t], h, states, *weights)
+            new = self._step(x, h, states, *weights)
             output = new[0]
             if mask is not None and not mask[:, t].all():  # a masked step repeats the last one
                 counts = mask[:, t].reshape(-1, *[1] * (output.ndim - 1))

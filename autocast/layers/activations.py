@@ -87,8 +87,11 @@ def leaky_relu(x: Any, alpha: float = 0.2) -> Any:
 
 
 def _sigmoid(x: NDArray) -> Any:
+    odds = np.asarray(-x)
     with np.errstate(over="ignore"):
-        return 1 / (1 + np.exp(-x))
+        np.exp(odds, out=odds)
+    odds += 1
+    return np.reciprocal(odds, out=odds)[()]
 
 
 def _sigmoid_gradient(g: NDArray, x: NDArray) -> Any:
