@@ -11,6 +11,8 @@ import functools
 import inspect
 import weakref
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 import numpy as np
@@ -28,17 +30,21 @@ from autocast._autodiff.traced import (
     values_of,
     would_drop,
 )
-from autocast._numerics.formats import FLOAT32, NDArray
+from autocast._numerics.formats import FLOAT32, NARROW, DType, NDArray
 from autocast._numerics.operands import NUMPY_VALUES, is_float, is_special
 from autocast._numerics.promotion import as_array
-from autocast._numerics.rounding import round_to, widen
+from autocast._numerics.rounding import convert, round_to, widen
 from autocast._numerics.state import OBSERVER
-from autocast._variables.hooks import TRACER
+from autocast._variables.hooks import TRACER, setting
 from autocast._variables.updates import Shape
 
 Pairs = Iterable[tuple[Any, Pullback]]
 Rule = Callable[..., Pairs]
 F = TypeVar("F", bound=Function)
+
+_ROUNDED: ContextVar[tuple[DType, dict[int, NDArray]] | None] = ContextVar(
+    "autocast_kept", default=None
+)
 
 
 def shape_of(operand: Any) -> Shape:
@@ -46,8 +52,18 @@ def shape_of(operand: Any) -> Shape:
     return value.shape if isinstance(value, NUMPY_VALUES) else np.shape(value)
 
 
+def kept_in(dtype: DType) -> AbstractContextManager[None]:
+    """Return a context in which traced operands are kept rounded to a narrow `dtype`."""
+    return setting(_ROUNDED, (dtype, {}) if dtype.type in NARROW else None)
+
+
 def keep(operand: Any) -> Any:
     """Return an operand's values as they are now, in their own dtype."""
+    if is_live(operand) and (rounding := _ROUNDED.get()):
+        dtype, by_node = rounding
+        if operand._node not in by_node:
+            by_node[operand._node] = convert(np.asarray(operand._value), dtype, saturate=True)[0]
+        return by_node[operand._node]
     if is_live(operand):
         # No write changes this array. But each makes a new one, which a view would hold whole.
         return operand._value.copy() if operand._written and operand._source else operand._value

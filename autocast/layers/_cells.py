@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from autocast import _arguments
+from autocast._autodiff.recording import kept_in
 from autocast._autodiff.sums import accumulator_of
 from autocast._numerics.formats import NDArray
 from autocast.layers import activations
@@ -14,7 +15,7 @@ from autocast.layers._core import merged, project
 from autocast.layers._correlation import convolve
 from autocast.layers._dropout import checked_rate, dropped, survivors
 from autocast.layers._layer import Layer
-from autocast.layers._precision import in_dtype, in_float32
+from autocast.layers._precision import CASTING_OFF, in_dtype, widened
 from autocast.layers._random import RandomStream, checked_seed
 from autocast.layers._windows import Windowed, Windows
 
@@ -102,8 +103,8 @@ class Cell(Layer):
     ) -> tuple[Any, list[Any]]:
         """Return the outputs for the steps along axis 1, or the last one's, and the last states.
 
-        The recurrence is one operation in float32, so rounding errors do not pile up over time.
-        Each dropout mask serves all steps.
+        The recurrence runs in float32, so rounding errors do not pile up over time, but what the
+        backward pass needs is kept narrow. Each dropout mask serves all steps.
         """
         rng = self._random.next() if training and (self.dropout or self.recurrent_dropout) else None
         if rng and self.dropout:
@@ -118,9 +119,10 @@ class Cell(Layer):
             if rng and self.recurrent_dropout
             else None
         )
-        stacked = in_float32(self._scan)(
-            xs, states, self._recurrent_weights(), mask, kept, sequences
-        )
+        weights = [w if w is None else widened(w) for w in self._recurrent_weights()]
+        with CASTING_OFF, kept_in(xs.dtype):
+            stacked = self._scan(widened(xs), states, weights, mask, kept, sequences)
+        stacked = in_dtype(stacked, xs.dtype)
         count = self._state_count
         outputs = stacked[:, :-count] if sequences else stacked[:, 0]
         return outputs, [stacked[:, i] for i in range(-count, 0)]

@@ -164,7 +164,7 @@ def test_padding_changes_nothing_whatever_it_holds():
 def test_sequences_save_only_narrow_values():
     def held(policy, name):
         case = next(x for x in catalogue.BASIC if x.name == name)
-        layer, x = case.make(dtype=policy), autocast.Variable(np.ones((256, 32, 4), F32))
+        layer, x = case.make(dtype=policy), autocast.Variable(np.ones((2048, 32, 4), F32))
         case.call(layer, [x] * len(case.shapes))
         found = []
 
