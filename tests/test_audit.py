@@ -34,7 +34,8 @@ def in_place(x):
 
 
 def a_huge_weight(x):
-    return x / 1000 + HUGE  # overflow
+    small = full_precision(lambda: HUGE / 1000)()
+    return small + HUGE  # overflow
 
 
 def a_small_weight(x):

@@ -123,6 +123,7 @@ class Watcher(Reference):
         super().__init__(caller, dtype)
         self._reference, self.ledger = reference, Ledger()
         self.variables: dict[Any, VariableReport] = {}
+        self._reads: set[tuple[Any, bool]] = set()
         kinds = ("variables", "activations", "gradients")
         self.histograms = {kind: np.zeros(len(measures.EXPONENTS)) for kind in kinds}
         self.last_site: Site | None = None  # of narrow work
@@ -251,10 +252,11 @@ class Watcher(Reference):
         return loss.error > _HARMFUL_ERROR or (is_product and loss.share >= _HARMFUL_SHARE)
 
     def read(self, variable: Any) -> None:
-        key = unwrap(variable).ref()
+        key, is_cast = unwrap(variable).ref(), variable.cast_dtype == self.dtype
         is_weight = variable.trainable or isinstance(variable, AutoCastVariable)
-        if key in self.variables or not is_weight or variable.dtype.type not in FORMATS:
+        if (key, is_cast) in self._reads or not is_weight or variable.dtype.type not in FORMATS:
             return
+        self._reads.add((key, is_cast))
         master = widen(np.asarray(variable._master().read(None)))
         with np.errstate(all="ignore"):
             ends = np.array([master.min(), master.max()] if master.size else [0.0, 0.0])
@@ -267,7 +269,7 @@ class Watcher(Reference):
                 float(ends[1]),
                 math.inf if overflows else error,
             )
-            if variable.cast_dtype == self.dtype:
+            if is_cast:
                 self.last_site = self.site()
                 self._check_range(
                     master, self.dtype, overflows, f"read of {variable.name!r}", "variables"

@@ -72,8 +72,8 @@ class Loop:
                     return step(x, *rest)
             except ValueError as error:
                 raise ValueError(
-                    f"{error}. This replica's share of the batch has no rows, which the model must "
-                    "allow: in a reshape, write lengths in place of -1"
+                    f"{error}. This replica's share of the batch has no rows. If that is the "
+                    "cause: in a reshape, write lengths in place of -1"
                 ) from error
 
         return self._strategy.run(on_share, batch)

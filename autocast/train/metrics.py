@@ -85,7 +85,8 @@ class Metric:
         for part in self._parts():
             part.reset_state()
 
-    def __init_subclass__(cls) -> None:
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
         if "reset_states" in vars(cls):
             raise TypeError(f"{cls.__name__}.reset_states would not be called: name it reset_state")
 
