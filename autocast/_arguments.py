@@ -16,6 +16,12 @@ def integer(name: str, value: Any, least: float = 1) -> int:
     return int(value)
 
 
+def integers(name: str, value: Any, least: float = 1) -> tuple[int, ...]:
+    """Return one integer, or a tuple or list of them, as a tuple."""
+    values = value if isinstance(value, tuple | list) else (value,)
+    return tuple(integer(name, x, least) for x in values)
+
+
 def number(name: str, value: Any, within: str = "(-inf, inf)") -> float:
     """Return a real number that lies `within` an interval written like ``"[0, 1)"``."""
     if isinstance(value, bool | str | bytes) or not hasattr(value, "__float__"):

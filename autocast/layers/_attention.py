@@ -320,8 +320,7 @@ class MultiHeadAttention(_Attending):
 
 
 def _integers(name: str, value: Any, least: float) -> tuple[int, ...]:
-    values = () if value is None else value if isinstance(value, tuple | list) else (value,)
-    return tuple(_arguments.integer(name, x, least) for x in values)
+    return () if value is None else _arguments.integers(name, value, least)
 
 
 def _projected(x: Any, weights: tuple[Any, Any], count: int) -> Any:

@@ -11,6 +11,7 @@ import numpy as np
 from autocast import _arguments
 from autocast._numerics.formats import is_floating
 from autocast.layers._layer import Layer
+from autocast.layers._normalization import unit_length
 from autocast.layers._precision import in_dtype, in_float32
 
 
@@ -132,9 +133,7 @@ class Concatenate(_Merge):
         return np.concatenate(masks, axis) if axis < rank else np.all(masks, 0)
 
 
-@in_float32
-def _unit(x: Any, axis: int) -> Any:
-    return x / np.sqrt(np.clip(np.sum(x * x, axis, keepdims=True), 1e-12, None))
+_unit = in_float32(unit_length)
 
 
 class Dot(_Merge):

@@ -20,6 +20,11 @@ from autocast.layers._precision import CASTING_OFF, in_dtype, widened
 _LONG = 1 << 10  # NumPy adds along leading axes one by one, so longer sums are done in float64
 
 
+def unit_length(x: Any, axis: int) -> Any:
+    """Return `x` over its Euclidean length along `axis`. A vector of zeros stays as it is."""
+    return x / np.sqrt(np.clip(np.sum(x * x, axis, keepdims=True), 1e-12, None))
+
+
 class _Population(NamedTuple):
     """The values that share a mean: along `axes`, where `mask` is true, and perhaps everywhere."""
 
@@ -60,8 +65,7 @@ class _Normalization(Layer):
 
     def __init__(self, axis: Any, epsilon: float, center: bool, scale: bool, **options: Any):
         super().__init__(**options)
-        axes = axis if isinstance(axis, list | tuple) else [axis]
-        self.axis = tuple(_arguments.integer("axis", x, -math.inf) for x in axes)
+        self.axis = _arguments.integers("axis", axis, -math.inf)
         self.epsilon = _arguments.number("epsilon", epsilon, "[0, inf)")
         self.center, self.scale = bool(center), bool(scale)
 

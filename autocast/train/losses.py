@@ -12,6 +12,7 @@ from autocast import _arguments
 from autocast._autodiff.traced import value_of
 from autocast._variables.hooks import STRATEGY
 from autocast.layers import activations
+from autocast.layers._normalization import unit_length
 from autocast.layers._notes import mask_of
 from autocast.layers._precision import CASTING_OFF, as_value, widened
 from autocast.train._targets import (
@@ -80,10 +81,7 @@ def kl_divergence(y_true: Any, y_pred: Any) -> Any:
 
 def cosine_similarity(y_true: Any, y_pred: Any, axis: int = -1) -> Any:
     """Minus the cosine, so that it is least where the two agree."""
-    y_true, y_pred = (
-        y / np.sqrt(np.clip(np.sum(y * y, axis, keepdims=True), 1e-12, None))
-        for y in paired(y_true, y_pred)
-    )
+    y_true, y_pred = (unit_length(y, axis) for y in paired(y_true, y_pred))
     return -np.sum(y_true * y_pred, axis)
 
 
