@@ -15,8 +15,9 @@ setup(
             depends=sorted(glob(f"{SOURCES}/*.h")),
             include_dirs=[numpy.get_include()],
             libraries=["m"],
-            # No -march: the instruction set is chosen at run time.
-            extra_compile_args=["-std=gnu11", "-O3", "-pthread", "-fvisibility=hidden"],
+            # No -march: the instruction set is chosen at run time. No contraction: the source says
+            # which products are fused with a sum.
+            extra_compile_args=["-std=gnu11", "-O3", "-ffp-contract=off", "-fvisibility=hidden"],
             extra_link_args=["-pthread"],
             optional=True,  # without a compiler, the NumPy twins serve
         )

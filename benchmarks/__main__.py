@@ -2,76 +2,82 @@
 
 import argparse
 import functools
-import platform
-import re
 import sys
-from pathlib import Path
 
 import numpy as np
 
 import autocast
-from benchmarks import auditing, decoding, layers, memory, operations, peers, timing, training
+from benchmarks import (
+    auditing,
+    decoding,
+    layers,
+    machine,
+    memory,
+    operations,
+    report,
+    timing,
+    training,
+)
 
 DTYPES = ("float16", "bfloat16")
 FLOAT8 = ("float8_e4m3fn", "float8_e5m2")
-SIDES = ("autocast", "float32", "plain", "torch", "jax", "keras")
+SLOW = 0.2  # seconds: a side that takes longer is left out at ten times the size
 
 
-def duration(seconds):
-    if seconds is None:
-        return "-"
-    unit, scale = next((u for u in (("s", 1), ("ms", 1e-3)) if seconds >= u[1]), ("us", 1e-6))
-    return f"{seconds / scale:.3g} {unit}"
-
-
-def print_row(*cells):
-    widths = (24, 13, *[8] * len(SIDES), 15, 0)
-    print("| " + " | ".join(map(str.ljust, cells, widths)) + " |", flush=True)
-
-
-def print_speed(name, dtype, row, rounds):
+def measure(row, dtype, rounds, left_out=()):
+    sides = {name: work for name, work in row.sides.items() if name not in left_out}
     # The scope does nothing to plain arrays, so all sides can run in it.
     with autocast.enable_auto_cast_variables(dtype), np.errstate(all="ignore"):
-        seconds = timing.medians(row.sides, rounds)
-    speed = verdict = "-"
-    if row.baseline in seconds:
-        ratio = seconds[row.baseline] / seconds["autocast"]
-        speed = f"{ratio:.2f}x {row.baseline}"
-        if row.target and dtype in DTYPES:
-            verdict = f"{row.target:.2f} {'met' if ratio >= row.target else 'MISSED'}"
-    print_row(name, dtype, *(duration(seconds.get(side)) for side in SIDES), speed, verdict)
+        seconds = timing.medians(sides, rounds, ("autocast", row.baseline, "torch"))
+        peaks = {name: memory.peak_of(sides[name]) for name in ("autocast", "float32")}
+    return report.Result(row._replace(sides=None), seconds, peaks)
 
 
-def print_machine():
-    info = Path("/proc/cpuinfo")
-    model = info.exists() and re.search(r"model name\s*: (.*)", info.read_text())
-    print(f"cpu:       {model[1] if model else platform.processor()}")
-    autocast.show_config()
-    for peer in filter(None, (peers.torch, peers.jax, peers.keras)):
-        print(f"{peer.__name__ + ':':<11}{peer.__version__}")
+def lines(rows):
+    """Yield the name of each line of a table, what makes its rows, and their dtypes."""
+    for name, make_row in rows.items():
+        yield name, make_row, DTYPES + ("float32",) * name.startswith("layer")
+        if name.startswith("cast"):
+            yield f"{name}, e4m3fn / e5m2", make_row, FLOAT8
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("only", nargs="?", default="", help="run the rows whose names contain this")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("only", nargs="*", help="run the rows whose names contain one of these")
+    parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--model", default="openai-community/gpt2", help="a Hub name or a folder")
+    parser.add_argument("--usual", action="store_true", help="skip the rows of ten times the size")
+    parser.add_argument("--chart", metavar="PNG", help="draw the ratios in this file")
     options = parser.parse_args()
 
-    print_machine()
-    print()
-    print_row("work", "dtype", *SIDES, "speed", "target")
-    print_row(*["---"] * (len(SIDES) + 4))
-    rows = {"GPT-2, one token": functools.partial(decoding.row, model=options.model)}
-    for name, make_row in (
-        rows | operations.ROWS | training.ROWS | layers.ROWS | auditing.ROWS
-    ).items():
-        others = {"cast": FLOAT8, "layer": ("float32",)}.get(name.split()[0], ())
-        for dtype in DTYPES + others if options.only in name else ():
-            print_speed(name, dtype, make_row(dtype), options.rounds)
+    def chosen(rows):
+        return [x for x in lines(rows) if any(word in x[0] for word in options.only or [""])]
 
-    if options.only in "memory" and sys.platform == "linux":
-        print("\n| peak memory | dtype | of the float32 size | bound |\n| --- | --- | --- | --- |")
+    bandwidth = machine.describe()
+    gpt2 = {"GPT-2, one token": functools.partial(decoding.row, model=options.model)}
+    scalable = chosen(gpt2 | operations.ROWS | training.ROWS)
+    usual, large = {}, {}
+
+    report.print_header("Work")
+    for name, make_row, dtypes in scalable + chosen(layers.ROWS | auditing.ROWS):
+        usual[name] = [measure(make_row(dtype), dtype, options.rounds) for dtype in dtypes]
+        report.print_line(name, usual[name], bandwidth)
+
+    if not options.usual:
+        report.print_header("Ten times the size")
+        for name, make_row, dtypes in scalable:
+            large[name] = []
+            for dtype, result in zip(dtypes, usual[name], strict=True):
+                slow = {side for side, seconds in result.seconds.items() if seconds > SLOW}
+                slow -= {"autocast", "float32", result.row.baseline}
+                large[name].append(measure(make_row(dtype, scale=10), dtype, options.rounds, slow))
+            report.print_line(name, large[name], bandwidth)
+
+    if options.chart:
+        report.draw({name: usual[name] for name, *_ in scalable}, large, options.chart)
+
+    if (not options.only or "memory" in options.only) and sys.platform == "linux":
+        print("\n| Peak memory | dtype | Of the float32 size | Bound |\n| --- | --- | --- | --- |")
         for dtype in DTYPES:
             for name, ratio, bound in memory.measure(dtype):
                 print(f"| {name} | {dtype} | {ratio:.3f} | {bound} |", flush=True)

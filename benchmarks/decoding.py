@@ -3,19 +3,27 @@
 import functools
 import itertools
 
+import numpy as np
+
 import autocast
 from benchmarks.operations import Row
-from benchmarks.peers import jax, jnp, to_torch, torch
+from benchmarks.peers import jax, jnp, keras, tf, to_torch, torch
 from examples import gpt2
 
-FIRST_TOKEN = 464  # "The"
-CONTEXT = 64  # a sequence starts again, from its first token, when it gets this long
+TOKEN = 464  # "The"
+CONTEXT = 64  # a sequence starts again, from its prompt, after this many tokens
 
 
-def _stepper(generate):
+def _stepper(generate, prompt):
     """Return a function that decodes one token for each call."""
-    sequences = (itertools.islice(generate([FIRST_TOKEN]), CONTEXT) for _ in itertools.count())
+    count = CONTEXT if len(prompt) == 1 else 1024 - len(prompt)  # a long prompt is read once
+    sequences = (itertools.islice(generate(prompt), count) for _ in itertools.count())
     return functools.partial(next, itertools.chain.from_iterable(sequences))
+
+
+def _keys_of(ids, config):
+    """Stand-ins for the keys, or values, of a prompt. Their values do not affect the time."""
+    return np.zeros((config["n_head"], len(ids) - 1, config["n_embd"] // config["n_head"]))
 
 
 def _block(h, x, linear, norm, gelu, attend):
@@ -39,13 +47,14 @@ def _torch_generate(weights, config, dtype):
 
     def attend(cache, projected):
         query, *new = projected.view(3, 1, config["n_head"], 1, -1)
-        cache[:] = [torch.cat(pair, 2) for pair in zip(cache, new, strict=True)] if cache else new
+        cache[:] = [torch.cat(pair, 2) for pair in zip(cache, new, strict=True)]
         return functional.scaled_dot_product_attention(query, *cache).reshape(1, -1)
 
     def generate(ids):
-        token, caches = ids[0], [[] for _ in range(config["n_layer"])]
+        token, seen = ids[-1], to_torch(_keys_of(ids, config)[None], dtype)
+        caches = [[seen, seen] for _ in range(config["n_layer"])]
         gelu = functools.partial(functional.gelu, approximate="tanh")
-        for position in itertools.count():
+        for position in itertools.count(len(ids) - 1):
             x = (w["wte.weight"][token] + w["wpe.weight"][position])[None]
             for layer, cache in enumerate(caches):
                 x = _block(f"h.{layer}.", x, linear, norm, gelu, functools.partial(attend, cache))
@@ -74,7 +83,7 @@ def _jax_generate(weights, config, dtype):
             caches[layer] = caches[layer].at[:, position].set(projected[1:, 0])
             query, (keys, values) = projected[0, 0], caches[layer]
             scores = jnp.einsum("hd,thd->ht", query, keys) / query.shape[-1] ** 0.5
-            odds = jax.nn.softmax(jnp.where(jnp.arange(CONTEXT) <= position, scores, -jnp.inf))
+            odds = jax.nn.softmax(jnp.where(jnp.arange(len(keys)) <= position, scores, -jnp.inf))
             return jnp.einsum("ht,thd->hd", odds, values).reshape(1, -1)
 
         x = (w["wte.weight"][token] + w["wpe.weight"][position])[None]
@@ -85,16 +94,56 @@ def _jax_generate(weights, config, dtype):
         return (norm("ln_f", x) @ w["wte.weight"].T).argmax(), caches
 
     def generate(ids):
-        token = ids[0]
-        caches = [jnp.zeros((2, CONTEXT, heads, config["n_embd"] // heads), dtype)] * layers
-        for position in itertools.count():
+        token, room = ids[-1], len(ids) + CONTEXT
+        caches = [jnp.zeros((2, room, heads, config["n_embd"] // heads), dtype)] * layers
+        for position in itertools.count(len(ids) - 1):
             token, caches = step(weights, token, position, caches)
             yield (token := int(token))
 
     return generate
 
 
-def row(dtype, model):
+def _keras_generate(weights, config, dtype):
+    """The TensorFlow operations behind Keras's layers, in one `tf.function` for a token."""
+    w = {name: tf.constant(array.astype(dtype)) for name, array in weights.items()}
+    w = {name: tf.Variable(value) for name, value in w.items()}  # which stay out of the graph
+
+    def linear(name, x):
+        return x @ w[name + ".weight"] + w[name + ".bias"]
+
+    def norm(name, x):
+        mean, variance = tf.nn.moments(wide := tf.cast(x, "float32"), -1)
+        normal = tf.cast((wide - mean) * tf.math.rsqrt(variance + 1e-5), dtype)
+        return normal * w[name + ".weight"] + w[name + ".bias"]
+
+    def attend(cache, projected):
+        query, *new = tf.unstack(tf.reshape(projected, (3, config["n_head"], 1, -1)))
+        cache[:] = [tf.concat(pair, 1) for pair in zip(cache, new, strict=True)]
+        scores = tf.matmul(query, cache[0], transpose_b=True) / query.shape[-1] ** 0.5
+        return tf.reshape(tf.nn.softmax(scores) @ cache[1], (1, -1))
+
+    keys = tf.TensorSpec((config["n_head"], None, config["n_embd"] // config["n_head"]), dtype)
+    number, gelu = tf.TensorSpec((), "int64"), functools.partial(tf.nn.gelu, approximate=True)
+
+    @tf.function(input_signature=[number, number, [[keys, keys]] * config["n_layer"]])
+    def step(token, position, caches):
+        x = (tf.gather(w["wte.weight"], token) + tf.gather(w["wpe.weight"], position))[None]
+        caches = [list(cache) for cache in caches]
+        for layer, cache in enumerate(caches):
+            x = _block(f"h.{layer}.", x, linear, norm, gelu, functools.partial(attend, cache))
+        return tf.argmax(tf.matmul(norm("ln_f", x), w["wte.weight"], transpose_b=True)[0]), caches
+
+    def generate(ids):
+        token, seen = ids[-1], tf.constant(_keys_of(ids, config).astype(dtype))
+        caches = [[seen, seen]] * config["n_layer"]
+        for position in itertools.count(len(ids) - 1):
+            token, caches = step(token, position, caches)
+            yield int(token)
+
+    return generate
+
+
+def row(dtype, model, scale=1):
     weights, config, _ = gpt2.load_model(gpt2.find_model(model))
     weights = {
         name.removeprefix("transformer."): array
@@ -107,8 +156,14 @@ def row(dtype, model):
         "plain": {name: array.astype(dtype) for name, array in weights.items()},
     }
     generators = {name: gpt2.GPT2(w, config).generate for name, w in versions.items()}
-    if torch:
-        generators["torch"] = _torch_generate(weights, config, dtype)
-    if jax:
-        generators["jax"] = _jax_generate(weights, config, dtype)
-    return Row({name: _stepper(generate) for name, generate in generators.items()}, "float32", 1.0)
+    for name, peer, make in (
+        ("torch", torch, _torch_generate),
+        ("jax", jax, _jax_generate),
+        ("keras", keras, _keras_generate),
+    ):
+        if peer:
+            generators[name] = make(weights, config, dtype)
+    prompt = [TOKEN] * (1 if scale == 1 else CONTEXT * scale)
+    sides = {name: _stepper(generate, prompt) for name, generate in generators.items()}
+    reads = sum(2 * array.size for name, array in weights.items() if name != "wpe.weight")
+    return Row(sides, "float32", 1.6, True, reads)

@@ -1,8 +1,9 @@
-"""Peak memory as the operating system sees it, each case in a process of its own. Linux only."""
+"""Peak memory: of one call, and as Linux sees it, for cases in processes of their own."""
 
 import multiprocessing
 import re
 import tempfile
+import tracemalloc
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -12,6 +13,15 @@ import autocast
 
 SHAPE, TENSORS = (4096, 4096), 8
 TENSOR_BYTES = 4 * 4096 * 4096
+
+
+def peak_of(work):
+    """Return the most bytes that NumPy and Python allocate during a call, its result included."""
+    tracemalloc.start()
+    work()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak
 
 
 def _peak():

@@ -16,6 +16,8 @@ class Row(NamedTuple):
     sides: dict
     baseline: str = "float32"
     target: float | None = None
+    beats_torch: bool = False  # whether it is also to be ahead of torch's better dtype
+    reads: int | None = None  # bytes of narrow weights
 
 
 def normal(*shape):
@@ -31,42 +33,56 @@ def numpy_sides(dtype, arrays, work):
     return {name: functools.partial(work, *values) for name, values in versions.items()}
 
 
-def product(dtype, rows, size, transposed, target):
-    arrays = [normal(rows, size), normal(size, size)]
-    work = (lambda x, w: x @ w.T) if transposed else operator.matmul
-    return Row(
-        numpy_sides(dtype, arrays, work) | peers.sides(dtype, arrays, work, work), "float32", target
-    )
+@functools.lru_cache(1)
+def weights(size, scale, transposed):
+    return normal(size * scale, size) if transposed else normal(size, size * scale)
 
 
-def float8_product(dtype, weights, transposed):
-    x, w = autocast.cast(normal(1, 4096), dtype), normal(4096, 4096)
-    versions = {"autocast": autocast.cast(w, weights), "16-bit": autocast.cast(w, dtype)}
+def product(dtype, rows, size, transposed, target, scale=1):
+    def work(x, w):
+        return x @ (w.T if transposed else w)
+
+    def in_keras(x, w):
+        return peers.tf.matmul(x, w, transpose_b=transposed)
+
+    arrays = [normal(rows, size), weights(size, scale, transposed)]
+    sides = numpy_sides(dtype, arrays, work) | peers.sides(dtype, arrays, work, work, in_keras)
+    return Row(sides, "float32", target, rows == 1, arrays[1].nbytes // 2)
+
+
+def float8_product(dtype, format, transposed, scale=1):
+    x, w = normal(1, 4096), weights(4096, scale, transposed)
+    operands = {
+        "autocast": (autocast.cast(x, dtype), autocast.cast(w, format)),
+        "16-bit": autocast.cast((x, w), dtype),
+        "float32": (x, w),
+    }
     sides = {
         name: functools.partial(operator.matmul, x, w.T if transposed else w)
-        for name, w in versions.items()
+        for name, (x, w) in operands.items()
     }
-    wide = functools.partial(operator.matmul, normal(1, 4096), w.T if transposed else w)
-    return Row(sides | {"float32": wide}, "16-bit")
+    return Row(sides, "16-bit", 1.2, reads=w.size)
 
 
-def cast(dtype, down):
+def cast(dtype, down, scale=1):
     source, target = ("float32", dtype) if down else (dtype, "float32")
-    wide = normal(1_000_000)
+    wide = normal(1_000_000 * scale)
     x = wide.astype(source)
     sides = {
         "autocast": lambda: autocast.cast(x, target),
         "float32": wide.copy,
         "plain": lambda: x.astype(target),
     }
-    in_torch = peers.torch and operator.methodcaller("to", getattr(peers.torch, target))
-    return Row(
-        sides | peers.sides(source, [wide], in_torch, lambda x: x.astype(target)), "torch", 0.7
+    ways = (
+        peers.torch and operator.methodcaller("to", getattr(peers.torch, target)),
+        lambda x: x.astype(target),
+        lambda x: peers.tf.cast(x, target),
     )
+    return Row(sides | peers.sides(source, [wide], *ways), "torch", 1.0)
 
 
-def stochastic(dtype):
-    x, rng = normal(1_000_000), np.random.default_rng(0)
+def stochastic(dtype, scale=1):
+    x, rng = normal(1_000_000 * scale), np.random.default_rng(0)
     sides = {
         "autocast": lambda: autocast.cast(x, dtype, rounding="stochastic", rng=rng),
         "nearest": lambda: autocast.cast(x, dtype),
@@ -74,55 +90,50 @@ def stochastic(dtype):
     return Row(sides | {"float32": x.copy}, "nearest")
 
 
-def elementwise(dtype, name):
-    arrays = [normal(1_000_000), normal(1_000_000)[::-1].copy()][: 1 + (name in ("add", "maximum"))]
-    others = [library and getattr(library, name) for library in (peers.torch, peers.jnp)]
-    sides = numpy_sides(dtype, arrays, getattr(np, name)) | peers.sides(dtype, arrays, *others)
-    return Row(sides, "float32", 0.5)
+def elementwise(dtype, name, target, scale=1):
+    x = normal(1_000_000 * scale)
+    arrays = [x, x[::-1].copy()] if name in ("add", "maximum") else [x]
+    ways = [library and getattr(library, name) for library in (peers.torch, peers.jnp)]
+    ways.append(peers.keras and getattr(peers.tf, name.replace("sum", "reduce_sum")))
+    sides = numpy_sides(dtype, arrays, getattr(np, name)) | peers.sides(dtype, arrays, *ways)
+    return Row(sides, "float32", target)
 
 
-def small_add(dtype):
-    arrays = [normal(8), normal(8)]
-    sides = numpy_sides(dtype, arrays, operator.add)
-    v, x = autocast.as_variables(arrays[0]), autocast.cast(arrays[1], dtype)
-    sides["autocast"] = functools.partial(operator.add, v, x)
-    return Row(sides | peers.sides(dtype, arrays, operator.add, operator.add), "float32", 1 / 6)
+def of_variable(dtype, work, array, *others):
+    """Return the sides of `work` whose first operand is a float32 variable, where they have one."""
+    arrays = [array, *others]
+    sides = numpy_sides(dtype, arrays, work) | peers.sides(dtype, arrays, work, work, work)
+    operands = autocast.as_variables(array), *autocast.cast(others, dtype)
+    sides["autocast"] = functools.partial(work, *operands)
+    return sides | peers.keras_variable(array, dtype, work, *others)
 
 
-def table_row(dtype, rows):
-    def work(table):
-        return table[17]
+def small_add(dtype, scale=1):
+    x = normal(8 * scale)
+    return Row(of_variable(dtype, operator.add, x, x + 1), "float32", 0.5)
 
-    table = normal(rows, 768)
-    sides = numpy_sides(dtype, [table], work)
-    sides["autocast"] = functools.partial(work, autocast.as_variables(table))
-    return Row(sides | peers.sides(dtype, [table], work, work))
+
+def table_row(dtype, scale=1):
+    return Row(of_variable(dtype, lambda table: table[17], normal(50257 * scale, 768)), target=0.2)
 
 
 def _rows():
-    bind = functools.partial
-    for rows in (1, 2, 8, 32):
-        for name, transposed in (("w", False), ("w.T", True)):
-            target = 1.4 if rows == 1 else 0.7
-            yield (
-                f"{rows}x4096 @ {name}",
-                bind(product, rows=rows, size=4096, transposed=transposed, target=target),
-            )
-    for weights in ("float8_e4m3fn", "float8_e5m2"):
-        for name, transposed in (("w", False), ("w.T", True)):
-            yield (
-                f"1x4096 @ {name}, {weights[7:]}",
-                bind(float8_product, weights=weights, transposed=transposed),
-            )
-    yield "1024^3 product", bind(product, rows=1024, size=1024, transposed=False, target=0.75)
-    for name, down in (("down", True), ("up", False)):
-        yield f"cast 1M {name}", bind(cast, down=down)
-    yield "cast 1M stochastic", stochastic
-    for name in ("add", "maximum", "tanh", "exp", "sum"):
-        yield f"{name} 1M", bind(elementwise, name=name)
+    bind, layouts = functools.partial, {"w": False, "w.T": True}
+    for name, transposed in layouts.items():
+        for rows, target in ((1, 2.0), (2, 1.2), (8, 1.2), (32, 1.2)):
+            options = {"rows": rows, "size": 4096, "transposed": transposed, "target": target}
+            yield f"{rows}x4096 @ {name}", bind(product, **options)
+        for format in ("e4m3fn", "e5m2"):
+            options = {"format": format, "transposed": transposed}
+            yield f"1x4096 @ {name} in {format}", bind(float8_product, **options)
+    yield "1024^3 product", bind(product, rows=1024, size=1024, transposed=False, target=0.9)
+    yield "cast 1M down", bind(cast, down=True)
+    yield "cast 1M up", bind(cast, down=False)
+    yield "stochastic cast 1M", stochastic
+    for name, target in {"add": 1, "maximum": 1, "tanh": 0.85, "exp": 0.85, "sum": 1}.items():
+        yield f"{name} 1M", bind(elementwise, name=name, target=target)
     yield "v + x, 8 values", small_add
-    for rows in (503, 50257):  # a row costs the same in a table of any height
-        yield f"row of {rows}x768", bind(table_row, rows=rows)
+    yield "row of 50257x768", table_row
 
 
 ROWS = dict(_rows())

@@ -15,18 +15,23 @@ def _seconds(work, calls):
     return (time.perf_counter() - start) / calls
 
 
-def medians(sides, rounds):
-    """Return the median seconds per call of each function in the dict `sides`."""
+def medians(sides, rounds, compared=None):
+    """Return the median seconds per call of each function in the dict `sides`.
+
+    Sides that are not `compared`, and so enter no ratio, take part in every third round.
+    """
     calls, samples = {}, {}
     for name, work in sides.items():
         first = _seconds(work, 1)  # fills caches, and compiles
         warm = first if name == "plain" and first > TOO_SLOW_TO_REPEAT else _seconds(work, 1)
-        if warm > TOO_SLOW_TO_REPEAT:
+        if warm > TOO_SLOW_TO_REPEAT and name not in ("autocast", "float32"):
             samples[name] = [warm]
         else:
-            samples[name], calls[name] = [], max(3, int(TURN / max(warm, 1e-6)))
-    for _ in range(rounds):
+            samples[name], calls[name] = [], max(1, int(TURN / max(warm, 1e-6)))
+    for number in range(rounds):
         for name in calls:
+            if number % 3 and compared and name not in compared:
+                continue
             time.sleep(PAUSE)
             sides[name]()  # wakes the side's threads
             samples[name].append(_seconds(sides[name], calls[name]))

@@ -71,13 +71,33 @@ def in_jax(layers, x, labels, dtype):
     return lambda: jax.block_until_ready(gradients(*arguments))
 
 
-def gradients_row(dtype, recast):
-    layers, x, labels = problem()
+def in_keras(layers, x, labels, dtype):
+    keras, tf = peers.keras, peers.tf
+    model = keras.Sequential(
+        [
+            keras.layers.Dense(n, "relu" if n != SIZES[-1] else None, dtype=f"mixed_{dtype}")
+            for n in SIZES[1:]
+        ]
+    )
+    model.build(x.shape)
+    model.set_weights([*itertools.chain(*layers)])
+
+    @tf.function
+    def gradients(x):
+        with tf.GradientTape() as tape:
+            errors = tf.nn.sparse_softmax_cross_entropy_with_logits(labels, model(x))
+        return tape.gradient(errors, model.weights)
+
+    return functools.partial(gradients, tf.constant(x))
+
+
+def gradients_row(dtype, scale=1):
+    layers, x, labels = problem(BATCH * scale)
     variables = autocast.as_variables(layers)
     gradients = autocast.value_and_grad(loss, variables)
 
     def ours():
-        for variable in itertools.chain(*variables) if recast else ():
+        for variable in itertools.chain(*variables):
             variable.clear_cache()  # as an update would
         return gradients(variables, x, labels)[1]
 
@@ -85,10 +105,10 @@ def gradients_row(dtype, recast):
     with autocast.enable_auto_cast_variables(dtype):
         found, expected = (side()[0][0] for side in sides.values())
     assert np.linalg.norm(found - expected) < 0.2 * np.linalg.norm(expected)
-    for name, make in (("torch", in_torch), ("jax", in_jax)):
-        if getattr(peers, name) and recast:
+    for name, make in (("torch", in_torch), ("jax", in_jax), ("keras", in_keras)):
+        if getattr(peers, name):
             sides[name] = make(layers, x, labels, dtype)
-    return Row(sides, "float32", 0.55)
+    return Row(sides, "float32", 0.8)
 
 
 def held_bytes(dtype):
@@ -107,7 +127,4 @@ def held_bytes(dtype):
     return held
 
 
-ROWS = {
-    "MLP gradients": functools.partial(gradients_row, recast=True),
-    "MLP gradients, cached casts": functools.partial(gradients_row, recast=False),
-}
+ROWS = {"MLP gradients": gradients_row}

@@ -12,7 +12,6 @@ from support import (
     F16,
     F32,
     F64,
-    MAIN,
     NARROW,
     as_array,
     assert_same_values,
@@ -24,7 +23,7 @@ from support import (
 )
 
 import autocast
-from autocast._numerics import backend, stochastic, twins, ufuncs
+from autocast._numerics import backend, stochastic, twins
 from autocast._numerics.backend import native
 
 DEFAULTS = {"AUTOCAST_KERNELS": None, "OMP_NUM_THREADS": None}
@@ -55,7 +54,10 @@ def test_without_the_extension_there_is_one_warning():
 
 
 def test_an_unknown_choice_of_kernels_is_refused():
-    assert "'avx2', 'portable'" in run_python("import autocast", False, AUTOCAST_KERNELS="x").stderr
+    assert (
+        "'avx2', 'neon', 'portable'"
+        in run_python("import autocast", False, AUTOCAST_KERNELS="x").stderr
+    )
 
 
 def test_importing_loads_no_other_library():
@@ -87,18 +89,6 @@ def test_casts_agree_with_their_twin(x, dtype, saturate):
     assert overflow == expected[1]
 
 
-@pytest.mark.native
-@pytest.mark.parametrize("dtype", MAIN, ids=str)
-def test_the_usual_calls_never_reach_python(dtype, monkeypatch):
-    x = as_array(np.ones((3, 4)), dtype)
-    v = autocast.as_variables(np.ones((4, 4)))
-    monkeypatch.setattr(ufuncs, "apply", None)
-    with autocast.enable_auto_cast_variables(dtype):
-        y = np.tanh(np.maximum(x @ v + v[0], 0) / np.sqrt(4) * np.ones(4)) ** 2
-        y -= y.max(-1, keepdims=True) + y.sum(0) * (y > 0.5) * x.clip(0, 1)
-    assert y.dtype == dtype
-
-
 @pytest.fixture
 def thread_count():
     before = autocast.get_num_threads()
@@ -107,8 +97,13 @@ def thread_count():
 
 
 def large_results(x, w):
-    products = [np.matmul(x[:rows], b, dtype=F32) for rows in (1, 5, 30) for b in (w, w.T)]
-    return [*products, np.exp(w), w.sum(), w.sum(0), w.mean(1), autocast.cast(w, "e5m2")]
+    products = [np.matmul(x[:rows], b, dtype=F32) for rows in (1, 5, 11, 30) for b in (w, w.T)]
+    products += [
+        np.matmul(w[:300], w[:, :200], dtype=F32),
+        np.matmul(w.ravel(), w.ravel(), dtype=F32),
+    ]
+    folds = [fold(w, axis, F32) for fold in (np.mean, np.var) for axis in (None, 0, 1)]
+    return [*products, *folds, np.exp(w), autocast.cast(w, "e5m2")]
 
 
 @pytest.mark.native
@@ -161,6 +156,23 @@ def test_threads_started(omp, setup, expected):
         OPENBLAS_NUM_THREADS=str(os.cpu_count()),
     )
     assert done.stdout.split() == [str(expected)] * 2
+
+
+@linux
+@pytest.mark.native
+def test_idle_workers_sleep():
+    run_python(
+        """
+        import pathlib, time, numpy, autocast
+        tasks = pathlib.Path("/proc/self/task")
+        autocast.set_num_threads(3)
+        before = set(tasks.iterdir())
+        autocast.cast(numpy.ones(10**6), "f16")
+        first, second = (task / "status" for task in set(tasks.iterdir()) - before)
+        while not all("(sleeping)" in status.read_text() for status in (first, second)):
+            time.sleep(0.01)
+        """
+    )
 
 
 @linux

@@ -15,14 +15,18 @@ from autocast._autodiff.recording import (
     keep,
     no_gradient,
     only,
+    rounded_dtype,
     rule_for,
     shape_of,
     wide,
 )
+from autocast._autodiff.sums import accumulator_of
 from autocast._autodiff.traced import Function, is_live, value_of
-from autocast._numerics.formats import NDArray
+from autocast._numerics.formats import FLOAT32, DType, NDArray
+from autocast._numerics.fusing import fused
 from autocast._numerics.promotion import comparable, promote
 from autocast._numerics.rounding import widen
+from autocast._variables.updates import Shape
 
 _LN2, _LN10 = math.log(2), math.log(10)
 
@@ -139,9 +143,18 @@ def _as_compared(operands: Sequence[Any]) -> list[Any]:
     ]
 
 
-def _pullback(derivative: Function, kept: list[Any], where: Any, g: NDArray) -> Any:
-    part = g if derivative is _same else derivative(*wide(g, *kept))
-    return part if where is True else only(where, part)
+def _evaluate(derivative: Function, kept: list[Any], dtype: DType, shape: Shape, g: NDArray) -> Any:
+    if derivative is _same:
+        return g
+    if accumulator_of(g.dtype) == FLOAT32 and derivative is not no_gradient:
+        result = rounded_dtype(dtype, shape == g.shape)
+        if parts := fused("the gradient", lambda *x: [derivative(*x)], [g, *kept], [result]):
+            return parts[0]
+    return derivative(*wide(g, *kept))
+
+
+def _masked(pullback: Function, where: Any, g: NDArray) -> Any:
+    return only(where, pullback(g))
 
 
 def _ufunc_rule(
@@ -158,7 +171,11 @@ def _ufunc_rule(
     for operand, derivative in zip(operands, derivatives, strict=True):
         if is_live(operand):
             kept = [keep(values[i]) for i in _needs(derivative)]
-            yield operand, functools.partial(_pullback, derivative, kept, where)
+            evaluate = functools.partial(_evaluate, derivative, kept, operand.dtype, operand.shape)
+            yield (
+                operand,
+                evaluate if where is True else functools.partial(_masked, evaluate, where),
+            )
 
 
 def _outer(function: Any, a: Any, b: Any, **options: Any) -> Any:

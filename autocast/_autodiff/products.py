@@ -8,11 +8,20 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from autocast._autodiff.recording import Pairs, handles, keep, record, rule_for, shape_of, wide
+from autocast._autodiff.recording import (
+    Pairs,
+    handles,
+    keep,
+    record,
+    rounded_dtype,
+    rule_for,
+    shape_of,
+    wide,
+)
 from autocast._autodiff.sums import accumulator_of
 from autocast._autodiff.traced import Function, is_live, value_of
-from autocast._numerics.formats import NDArray
-from autocast._numerics.products import Labels, contract, labels_of, multiply
+from autocast._numerics.formats import FLOAT32, DType, NDArray
+from autocast._numerics.products import Labels, contract, in_kernel, labels_of, multiply
 from autocast._variables.updates import Shape
 
 
@@ -20,10 +29,13 @@ def _rows(array: NDArray) -> NDArray:
     return array.reshape(math.prod(array.shape[:-1]), array.shape[-1])
 
 
-def _times(a: NDArray, b: NDArray, g: NDArray) -> NDArray:
+def _times(a: NDArray, b: NDArray, g: NDArray, dtype: DType) -> NDArray:
+    """Return ``a @ b`` in the accumulator of `g`, or already rounded to `dtype`."""
     if b.ndim == 2 and a.ndim > 2:  # one large product, in place of one for each batch
-        return _times(_rows(a), b, g).reshape(*a.shape[:-1], b.shape[-1])
-    return multiply("matmul", a, b, accumulator_of(g.dtype))
+        return _times(_rows(a), b, g, dtype).reshape(*a.shape[:-1], b.shape[-1])
+    accumulator = accumulator_of(g.dtype)
+    rounded = in_kernel("the gradient", a, b, dtype) if accumulator == FLOAT32 else None
+    return multiply("matmul", a, b, accumulator) if rounded is None else rounded
 
 
 def _as_matrices(g: NDArray, left: Shape, right: Shape) -> NDArray:
@@ -32,25 +44,27 @@ def _as_matrices(g: NDArray, left: Shape, right: Shape) -> NDArray:
     return g[..., None, :] if len(left) == 1 else g
 
 
-def _by_left(b: NDArray, shape: Shape, g: NDArray) -> NDArray:
+def _by_left(b: NDArray, shape: Shape, dtype: DType, g: NDArray) -> NDArray:
     g, b = _as_matrices(g, shape, b.shape), b[:, None] if b.ndim == 1 else b
     is_shared = len(shape) <= 2 < g.ndim  # by all batches, which are then summed inside the product
-    part = _times(_rows(g.mT).T, _rows(b.mT), g) if is_shared else _times(g, b.mT, g)
+    factors = (_rows(g.mT).T, _rows(b.mT)) if is_shared else (g, b.mT)
+    part = _times(*factors, g, rounded_dtype(dtype, shape[:-2] in ((), g.shape[:-2])))
     return part[0] if len(shape) == 1 else part
 
 
-def _by_right(a: NDArray, shape: Shape, g: NDArray) -> NDArray:
+def _by_right(a: NDArray, shape: Shape, dtype: DType, g: NDArray) -> NDArray:
     g, a = _as_matrices(g, a.shape, shape), a[None] if a.ndim == 1 else a
-    part = _times(_rows(a).T, _rows(g), g) if len(shape) <= 2 else _times(a.mT, g, g)
+    factors = (_rows(a).T, _rows(g)) if len(shape) <= 2 else (a.mT, g)
+    part = _times(*factors, g, rounded_dtype(dtype, shape[:-2] in ((), g.shape[:-2])))
     return part[:, 0] if len(shape) == 1 else part
 
 
 @rule_for("matmul", np.linalg.matmul)
 def _matmul(a: Any, b: Any, dtype: Any = None, casting: Any = None) -> Pairs:
     if is_live(a):
-        yield a, functools.partial(_by_left, np.asarray(keep(b)), a.shape)
+        yield a, functools.partial(_by_left, np.asarray(keep(b)), a.shape, a.dtype)
     if is_live(b):
-        yield b, functools.partial(_by_right, np.asarray(keep(a)), b.shape)
+        yield b, functools.partial(_by_right, np.asarray(keep(a)), b.shape, b.dtype)
 
 
 def _contracted(operands: Sequence[NDArray], terms: Sequence[Labels], result: Labels) -> Any:

@@ -4,7 +4,8 @@ A *rule* takes the arguments of a call that has succeeded, and returns a pair fo
 operand, and its pullback. A pullback gives an array that broadcasts with the operand, a `Patch`, or
 None for no contribution. It may hold only what went through `keep`, so that nothing else stays in
 memory. It computes in float32 or wider, from the operands and never from the rounded result; the
-tape then sums over broadcast axes and rounds once.
+tape then sums over broadcast axes and rounds once. Where there is nothing to sum, a pullback may
+save a pass by rounding to `rounded_dtype` itself.
 """
 
 import functools
@@ -31,6 +32,7 @@ from autocast._autodiff.traced import (
     would_drop,
 )
 from autocast._numerics.formats import FLOAT32, NARROW, DType, NDArray
+from autocast._numerics.fusing import Symbol
 from autocast._numerics.operands import NUMPY_VALUES, is_float, is_special
 from autocast._numerics.promotion import as_array
 from autocast._numerics.rounding import convert, round_to, widen
@@ -89,11 +91,17 @@ def wide(gradient: NDArray, *operands: Any) -> list[Any]:
     return [enter(value) for value in (gradient, *operands)]
 
 
+def rounded_dtype(operand_dtype: DType, is_whole: bool) -> DType:
+    """Return what a float32 gradient may be rounded to. It `is_whole` if no sum is to come."""
+    is_unwatched = OBSERVER.get() is None  # an audit has to see the value before it is rounded
+    return operand_dtype if is_whole and is_unwatched and operand_dtype.type in NARROW else FLOAT32
+
+
 def only(mask: Any, gradient: NDArray) -> NDArray:
     """Return ``np.where(mask, gradient, 0)``, without its unpredictable branches."""
-    gradient = np.asarray(gradient)
-    if gradient.itemsize > 8:
+    if Symbol in (type(mask), type(gradient)) or np.asarray(gradient).itemsize > 8:
         return np.where(mask, gradient, 0)
+    gradient = np.asarray(gradient)
     return np.asarray(gradient.view(f"u{gradient.itemsize}") * mask).view(gradient.dtype)
 
 

@@ -15,16 +15,24 @@ def use_instruction_set(name: str | None, /) -> str | None:
     """Switch to `name`, or to the best there is. Return the name, or None if the CPU lacks it."""
 
 def set_threads(threads: int, within_affinity: bool, /) -> None: ...
-def install_dispatch(
+def register_rules(
     array_type: type,
-    readable_type: type,
-    general_path: Callable[..., Any],
     scope: ContextVar[Any],
     observer: ContextVar[Any],
-    shortcuts: list[tuple[np.ufunc, str, float | None]],
+    join: Callable[[type, type], DType],
+    ufuncs: list[tuple[np.ufunc, str, float | None]],
     /,
-) -> Any:
-    """Return an `__array_ufunc__` for `array_type`. A shortcut is (ufunc, role, initial)."""
+) -> None:
+    """Hand down what shortcuts need. Each ufunc has its role, and what its folds start from."""
+
+def register_variables(wrapper: type, plain: type, view: type, tracer: ContextVar[Any], /) -> None:
+    """Name the classes whose cached casts shortcuts may read."""
+
+class Shortcut:
+    """Makes an attempt of shortcut.h, and if that declines calls `general`, unless it is None."""
+
+    def __new__(cls, attempt: str, detail: Any, general: Any, /) -> Shortcut: ...
+    def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
 
 def convert(array: NDArray, dtype: DType, saturate: bool, /) -> tuple[NDArray, bool]:
     """As `twins.convert`."""
@@ -32,11 +40,14 @@ def convert(array: NDArray, dtype: DType, saturate: bool, /) -> tuple[NDArray, b
 def stochastic(array: NDArray, dtype: DType, saturate: bool, key: int, /) -> tuple[NDArray, bool]:
     """As `stochastic.twin`, for float32 and narrow arrays."""
 
-def thin_product(a: NDArray, b: NDArray, /) -> Any:
-    """``a @ b`` in float32, if the larger operand is narrow and the other has few rows."""
+def product(name: str, a: NDArray, b: NDArray, dtype: DType, /) -> Any:
+    """``a @ b`` in float32, rounded to `dtype`. Declines what BLAS does faster."""
 
-def binary(ufunc: np.ufunc, a: Any, b: Any, /) -> Any:
-    """``ufunc(a, b)``, if it is one of the usual calls on an Array."""
-
-def mean(array: Any, axis: Any, keepdims: Any, /) -> Any:
-    """``np.mean`` of a narrow array, rounded."""
+def formula(
+    name: str,
+    inputs: tuple[NDArray, ...],
+    steps: tuple[tuple[Any, ...], ...],
+    outputs: tuple[tuple[int, DType], ...],
+    /,
+) -> list[NDArray]:
+    """Run the steps that fusing.py has traced; binding_formulas.c says how they are written."""

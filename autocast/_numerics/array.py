@@ -7,14 +7,13 @@ from typing import Any, SupportsIndex
 import numpy as np
 
 from autocast import _nest
-from autocast._numerics import functions, ufunc_table, ufuncs
-from autocast._numerics.backend import NATIVE, native
+from autocast._numerics import functions, shortcuts, ufuncs
 from autocast._numerics.formats import FORMATS, NARROW, NDArray
 from autocast._numerics.function_table import METHODS, respell
 from autocast._numerics.operands import NUMPY_VALUES, is_special
 from autocast._numerics.promotion import require_castable, storable
 from autocast._numerics.rounding import report_widening, widen
-from autocast._numerics.state import OBSERVER, SCOPE, Readable, read
+from autocast._numerics.state import OBSERVER, read
 
 _view: Callable[..., Any] = np.ndarray.view
 _getitem: Callable[[Any, Any], Any] = np.ndarray.__getitem__
@@ -220,7 +219,15 @@ for _name in "add sub mul truediv floordiv mod pow".split():
 for _name in METHODS["function"].split():
     setattr(Array, _name, _as_method(getattr(np, _name)))
 
-if NATIVE:
-    Array.__array_ufunc__ = native.install_dispatch(  # type: ignore[method-assign]
-        Array, Readable, Array.__array_ufunc__, SCOPE, OBSERVER, ufunc_table.shortcuts()
-    )
+shortcuts.register(Array)
+shortcuts.install(
+    Array,
+    shortcuts.OPERATORS
+    | shortcuts.METHODS
+    | {
+        "__array_function__": ("function", shortcuts.functions()),
+        "__getitem__": ("getitem", wrap),
+        "__setitem__": ("setitem", None),
+        "astype": ("astype", None),
+    },
+)

@@ -8,7 +8,7 @@ import numpy as np
 
 from autocast._numerics.formats import FORMATS, NARROW, Format
 
-_CHOICES = ("avx2", "portable", "numpy")
+_CHOICES = ("avx2", "neon", "portable", "numpy")
 
 
 def _register(format: Format) -> None:

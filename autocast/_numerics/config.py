@@ -15,6 +15,7 @@ from autocast._numerics.backend import KERNELS, NATIVE, native
 _MAX_THREADS = 256
 _DESCRIPTIONS = {
     "avx2": "native, avx2 (AVX2, F16C and FMA)",
+    "neon": "native, neon",
     "portable": "native, portable (plain C)",
     "numpy": "numpy (the slow twins of the C kernels)",
 }

@@ -74,6 +74,7 @@ _ALIASES["float8_e4m3fn"] += ("e4m3", "f8_e4m3", "fp8_e4m3")
 _NAMES = {alias: name for name, aliases in _ALIASES.items() for alias in aliases}
 
 
+@functools.lru_cache(64)
 def _dtype_named(name: str) -> DType:
     lower = name.lower()
     if lower in ("f8", "fp8", "float8"):

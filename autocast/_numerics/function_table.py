@@ -125,7 +125,7 @@ METHODS = {
         real repeat reshape resize setfield setflags shape size squeeze strides swapaxes to_device
         tobytes tofile tolist tostring transpose
     """,
-    # NumPy's own, which is a single call of a ufunc.
+    # NumPy's own, which is a single call of a ufunc. A shortcut may stand before it.
     "ufunc": "all any clip max min prod sum",
     # The function of the same name, because NumPy's method goes round the hooks or rounds in steps.
     "function": """

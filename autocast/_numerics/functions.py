@@ -8,7 +8,6 @@ import numpy as np
 
 from autocast import _nest
 from autocast._numerics import products
-from autocast._numerics.backend import NATIVE, native
 from autocast._numerics.blocks import in_blocks, is_large
 from autocast._numerics.formats import FLOAT32, FORMATS, NARROW
 from autocast._numerics.function_table import (
@@ -82,15 +81,6 @@ def _compute(function: Function, args: Args, kwargs: Kwargs) -> Any:
     return plan.deliver(stand_in, out)
 
 
-def _mean(function: Function, args: Args, kwargs: Kwargs) -> Any:
-    if NATIVE and args and kwargs.keys() <= {"axis", "keepdims"}:
-        axis = args[1] if len(args) > 1 else kwargs.get("axis")
-        mean = native.mean(args[0], axis, kwargs.get("keepdims", False))
-        if mean is not NotImplemented:
-            return mean
-    return _compute(function, args, kwargs)
-
-
 def _product(function: Function, args: Args, kwargs: Kwargs) -> Any:
     if function is np.dot and len(args) == 2 and any(isinstance(arg, _SCALARS) for arg in args):
         return np.multiply(args[0], args[1], **kwargs)
@@ -141,18 +131,6 @@ def _move(function: Function, args: Args, kwargs: Kwargs) -> Any:
     require_writeable(out)
     np.copyto(np.asarray(out), storable(result, out.dtype))
     return out
-
-
-def _concatenate(function: Function, args: Args, kwargs: Kwargs) -> Any:
-    """A short way for what decoding does in every layer: append to an array of the same dtype."""
-    parts = args[0] if args else None
-    if isinstance(parts, list | tuple) and "out" not in kwargs and "dtype" not in kwargs:
-        first = parts[0]
-        if is_narrow(first) and all(
-            type(x) is type(first) and x.dtype is first.dtype for x in parts
-        ):
-            return function([*map(plain, parts)], *args[1:], **kwargs)
-    return _join(function, args, kwargs)
 
 
 def _join(function: Function, args: Args, kwargs: Kwargs) -> Any:
@@ -280,11 +258,9 @@ _BY_KIND = {
 }
 _BY_FUNCTION: dict[Function, Handler] = {
     np.common_type: _common_type,
-    np.concatenate: _concatenate,
     np.einsum: _einsum,
     np.full_like: _full_like,
     np.lib.stride_tricks.sliding_window_view: _windows,
-    np.mean: _mean,
     np.nan_to_num: _nan_to_num,
     np.result_type: _result_type,
     np.where: _where,

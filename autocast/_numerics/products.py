@@ -10,7 +10,7 @@ import numpy as np
 from autocast._numerics import twins
 from autocast._numerics.backend import NATIVE, native
 from autocast._numerics.formats import FLOAT32, FORMATS, DType, NDArray
-from autocast._numerics.operands import is_special
+from autocast._numerics.operands import is_narrow, is_special
 from autocast._numerics.rounding import round_to
 
 Labels = Sequence[Hashable]
@@ -31,6 +31,14 @@ def takes(operands: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     return kwargs.keys() <= {"casting", "dtype"} and all(map(is_factor, operands))
 
 
+def in_kernel(name: str, a: NDArray, b: NDArray, dtype: DType) -> NDArray | None:
+    """Return ``a @ b``, summed in float32 and rounded to `dtype`, if the kernel takes it."""
+    if not (NATIVE and (is_narrow(a) or is_narrow(b))):
+        return None
+    product = native.product(name, a, b, dtype)
+    return None if product is NotImplemented else np.asarray(product)
+
+
 def multiply(name: str, a: NDArray, b: NDArray, dtype: DType) -> NDArray:
     """Return the result of `matmul`, `matvec`, `vecmat` or `vecdot`, computed in a wide `dtype`."""
 
@@ -46,9 +54,8 @@ def multiply(name: str, a: NDArray, b: NDArray, dtype: DType) -> NDArray:
         return multiply("matmul", a[..., None, :], b, dtype)[..., 0, :]
     if name != "matmul":
         return np.asarray(getattr(np, name)(enter(a), enter(b)))
-    if NATIVE and dtype == FLOAT32 and (thin := native.thin_product(a, b)) is not NotImplemented:
-        return np.asarray(thin)
-    return twins.product(a, b, enter)
+    product = in_kernel(name, a, b, dtype) if dtype == FLOAT32 else None
+    return twins.product(a, b, enter) if product is None else product
 
 
 def contract(a: NDArray, left: Labels, b: NDArray, right: Labels, result: Labels, **kw: Any) -> Any:

@@ -11,8 +11,8 @@ from autocast._numerics.formats import DType, NDArray
 class Frame(NamedTuple):
     """One open scope. Frames are immutable, so contexts that are copied can share them."""
 
-    dtype: DType | None
-    narrow: bool  # the C extension reads this field by its position
+    dtype: DType | None  # the C extension reads this field and the next by their positions
+    narrow: bool
     owner: object
     outer: "Frame | None"
 
@@ -52,10 +52,6 @@ class Readable:
 
     def read_value(self) -> NDArray:
         raise NotImplementedError
-
-    def _operand(self) -> NDArray:
-        """As `read_value`, for an operator, which may be lent an array object that others share."""
-        return self.read_value()
 
 
 class Tracked:

@@ -10,7 +10,6 @@ import numpy as np
 from autocast import _nest
 from autocast._numerics import functions
 from autocast._numerics.array import wrap
-from autocast._numerics.backend import NATIVE, native
 from autocast._numerics.formats import DType, NDArray
 from autocast._numerics.function_table import (
     Kind,
@@ -39,26 +38,15 @@ def _unary(function: Callable[[Any], T]) -> Callable[["ArrayLike"], T]:
 
 
 def _binary(function: Callable[[Any, Any], T]) -> Callable[["ArrayLike", Any], T]:
-    return lambda self, other: function(self._operand(), other)
+    return lambda self, other: function(self.read_value(), other)
 
 
-def _operator(
-    function: Callable[[Any, Any], Any], ufunc: np.ufunc | None = None
-) -> Callable[["ArrayLike", Any], NDArray]:
-    """With the operator's `ufunc`, the usual calls skip NumPy's search for who is to do them."""
-    if ufunc is None or not NATIVE:
-        return _binary(function)
-
-    def method(self: "ArrayLike", other: Any) -> Any:
-        value = self._operand()
-        result = native.binary(ufunc, value, other)
-        return function(value, other) if result is NotImplemented else result
-
-    return method
+def _operator(function: Callable[[Any, Any], Any]) -> Callable[["ArrayLike", Any], NDArray]:
+    return _binary(function)
 
 
 def _reflected(function: Callable[[Any, Any], Any]) -> Callable[["ArrayLike", Any], NDArray]:
-    return lambda self, other: function(other, self._operand())
+    return lambda self, other: function(other, self.read_value())
 
 
 def _attribute(name: str) -> Any:
@@ -216,15 +204,15 @@ class ArrayLike(Readable):
     __abs__, __invert__ = _unary(abs), _unary(operator.invert)
     __contains__ = _binary(operator.contains)
 
-    __add__, __radd__ = _operator(operator.add, np.add), _reflected(operator.add)
-    __sub__, __rsub__ = _operator(operator.sub, np.subtract), _reflected(operator.sub)
-    __mul__, __rmul__ = _operator(operator.mul, np.multiply), _reflected(operator.mul)
-    __truediv__, __rtruediv__ = _operator(operator.truediv, np.divide), _reflected(operator.truediv)
+    __add__, __radd__ = _operator(operator.add), _reflected(operator.add)
+    __sub__, __rsub__ = _operator(operator.sub), _reflected(operator.sub)
+    __mul__, __rmul__ = _operator(operator.mul), _reflected(operator.mul)
+    __truediv__, __rtruediv__ = _operator(operator.truediv), _reflected(operator.truediv)
     __floordiv__, __rfloordiv__ = _operator(operator.floordiv), _reflected(operator.floordiv)
     __mod__, __rmod__ = _operator(operator.mod), _reflected(operator.mod)
     __divmod__, __rdivmod__ = _binary(divmod), _binary(lambda a, b: divmod(b, a))
     __pow__, __rpow__ = _operator(operator.pow), _reflected(operator.pow)
-    __matmul__, __rmatmul__ = _operator(operator.matmul, np.matmul), _reflected(operator.matmul)
+    __matmul__, __rmatmul__ = _operator(operator.matmul), _reflected(operator.matmul)
     __and__, __rand__ = _operator(operator.and_), _reflected(operator.and_)
     __or__, __ror__ = _operator(operator.or_), _reflected(operator.or_)
     __xor__, __rxor__ = _operator(operator.xor), _reflected(operator.xor)

@@ -20,6 +20,8 @@ _view = np.ndarray.view
 
 
 class _Cast(NamedTuple):
+    """The C extension reads these fields by their positions."""
+
     dtype: DType
     array: NDArray
     overflowed: bool
@@ -43,16 +45,18 @@ class Storage:
     A whole read shares the master's memory. So that it never changes, a write replaces the master,
     or, if it is partial, goes in place only when no such read is still alive.
 
-    Cached reads take no lock: each fetches one attribute, and a write clears those first.
+    Cached reads take no lock: each fetches one attribute, and a write clears those first. Nor do
+    the C extension's partial reads, which hold if `settled` is the same object before and after.
     """
 
-    __slots__ = ("__weakref__", "_lent", "_lock", "_master", "_snapshot", "casts")
+    __slots__ = ("__weakref__", "_lent", "_lock", "_master", "_snapshot", "casts", "settled")
 
     def __init__(self, master: NDArray) -> None:
         self._master = np.asarray(master, order="C")
         self._snapshot: NDArray | None = None
         self._lent: weakref.ref[NDArray] | None = None
         self.casts: tuple[_Cast, ...] = ()  # the latest first
+        self.settled: NDArray | None = self._master  # None during a write
         self._lock = threading.RLock()  # a warning's handler may read the variable
         _ALL.add(self)
 
@@ -115,13 +119,16 @@ class Storage:
         return wrap(array if isinstance(picked, np.ndarray) else array[()])
 
     def _write(self, key: Any, values: NDArray) -> None:
-        self.casts, self._snapshot = (), None
-        if key is WHOLE:
-            self._master, self._lent = np.asarray(values, order="C"), None
-            return
-        if self._lent is not None and self._lent() is not None:
-            self._master, self._lent = self._master.copy(), None
-        self._master[key] = values  # NumPy checks the key and the shapes before it writes
+        self.casts, self._snapshot, self.settled = (), None, None
+        try:
+            if key is WHOLE:
+                self._master, self._lent = np.asarray(values, order="C"), None
+                return
+            if self._lent is not None and self._lent() is not None:
+                self._master, self._lent = self._master.copy(), None
+            self._master[key] = values  # NumPy checks the key and the shapes before it writes
+        finally:
+            self.settled = self._master.view()
 
     def clear_cache(self) -> None:
         with self._lock:

@@ -15,7 +15,7 @@ from autocast._variables import updates, values
 from autocast._variables.array_like import read_key
 from autocast._variables.hooks import BEFORE_WRITE, STRATEGY, TRACER, Distributor, setting, traced
 from autocast._variables.sparse import IndexedSlices
-from autocast._variables.storage import Storage, commit
+from autocast._variables.storage import WHOLE, Storage, commit
 from autocast._variables.updates import split_coordinates
 from autocast._variables.views import Viewable
 
@@ -152,6 +152,12 @@ class Variable(Viewable):
 
     def _apply(self, update: updates.Update) -> None:
         commit(dict.fromkeys(self._storages(), update.change))
+
+    def _replace(self, compute: Callable[[NDArray], NDArray]) -> None:
+        """Make ``compute(master)``, a new array of the same kind, a plain variable's master."""
+        if (before_write := BEFORE_WRITE.get()) is not None:
+            before_write(self)
+        commit({self._storage: lambda master: (WHOLE, compute(master))})
 
     def _undoer(self) -> Callable[[], None]:
         """Return a function that puts back the present masters."""

@@ -5,11 +5,14 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from autocast._numerics import shortcuts
+from autocast._numerics.backend import NATIVE, native
 from autocast._numerics.formats import FORMATS, DType, NDArray
-from autocast._numerics.state import OBSERVER, SCOPE
+from autocast._numerics.state import SCOPE
 from autocast._variables.hooks import TRACER, traced
 from autocast._variables.storage import Storage
 from autocast._variables.variable import Variable
+from autocast._variables.views import VariableView
 
 
 class AutoCastVariable(Variable):
@@ -53,19 +56,6 @@ class AutoCastVariable(Variable):
         """Return the master cast to the scope's dtype, as a read-only array that never changes."""
         return traced(self, self._variable._master().read(SCOPE.get().dtype))
 
-    def _operand(self) -> NDArray:
-        # On a few values, the calls on the way to the cache would cost more than the arithmetic.
-        variable = self._variable
-        if type(variable) is Variable and (casts := variable._storage.casts):
-            dtype, array, overflowed = casts[0]
-            if (
-                dtype is SCOPE.get().dtype
-                and not overflowed
-                and not (TRACER.get() or OBSERVER.get())
-            ):
-                return array
-        return self.read_value()
-
     def __getattr__(self, name: str) -> Any:
         # `_variable` is missing while a copy is being built. Protocols are not to be borrowed.
         if name == "_variable" or (name.startswith("__") and name.endswith("__")):
@@ -98,6 +88,11 @@ def unwrap(variable: Variable) -> Variable:
     return variable._variable if isinstance(variable, AutoCastVariable) else variable
 
 
+def is_plain(variable: Variable) -> bool:
+    """Return whether neither `variable` nor what it wraps is of a subclass with its own ways."""
+    return type(variable) in (Variable, AutoCastVariable) and type(unwrap(variable)) is Variable
+
+
 class Delegated:
     """An attribute of a wrapper that is the wrapped variable's attribute of the same name."""
 
@@ -121,7 +116,7 @@ def delegated_method(name: str, wrapped_class: type[Variable]) -> Callable[..., 
 
 # These go to the wrapped variable's own members, so that a subclass's overrides apply.
 _DESCRIPTIONS = "name trainable constraint synchronization aggregation shape dtype device"
-_UNCAST_METHODS = "numpy clear_cache _pick _source _storages _apply _strategy"
+_UNCAST_METHODS = "numpy clear_cache _pick _source _storages _apply _replace _strategy"
 _WRITES = """
     assign assign_add assign_sub __setitem__ batch_scatter_update
     scatter_update scatter_add scatter_sub scatter_mul scatter_div scatter_max scatter_min
@@ -133,3 +128,8 @@ for _name in f"{_DESCRIPTIONS} {_UNCAST_METHODS}".split():
     setattr(AutoCastVariable, _name, Delegated(_name, Variable))
 for _name in _WRITES.split():
     setattr(AutoCastVariable, _name, delegated_method(_name, Variable))
+
+if NATIVE:
+    native.register_variables(AutoCastVariable, Variable, VariableView, TRACER)
+shortcuts.install(AutoCastVariable, shortcuts.OPERATORS | {"__getitem__": ("select", None)})
+shortcuts.install(VariableView, shortcuts.OPERATORS)

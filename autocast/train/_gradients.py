@@ -9,7 +9,9 @@ import numpy as np
 
 from autocast._autodiff.gradients import key_of
 from autocast._autodiff.sums import accumulator_of
-from autocast._numerics.formats import FORMATS, NDArray
+from autocast._numerics.formats import FLOAT32, FORMATS, NDArray
+from autocast._numerics.fusing import fused
+from autocast._numerics.rounding import widen
 from autocast._variables.scope import enable_auto_cast_variables
 from autocast._variables.sparse import IndexedSlices, distinct_rows
 from autocast._variables.values import operand
@@ -29,6 +31,13 @@ def changed(gradient: Any, change: Callable[[NDArray], NDArray]) -> Any:
     if isinstance(gradient, IndexedSlices):
         return dataclasses.replace(gradient, values=change(gradient.values))
     return None if gradient is None else change(gradient)
+
+
+def in_one_pass(formula: Callable[..., Any], operands: list[Any], results: int) -> list[Any]:
+    """Return the `results` of a formula of ufuncs, in float32 unless the first operand is wider."""
+    is_single = accumulator_of(operands[0].dtype) == FLOAT32
+    found = fused("the step", formula, operands, [FLOAT32] * results) if is_single else None
+    return found or formula(*map(widen, operands))
 
 
 def _checked(gradient: Any, variable: Variable) -> Gradient | None:

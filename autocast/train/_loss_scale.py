@@ -7,6 +7,9 @@ import numpy as np
 
 from autocast import _arguments, _nest
 from autocast._autodiff.gradients import checked_loss, without_warnings
+from autocast._numerics.formats import FLOAT32
+from autocast._numerics.fusing import fused
+from autocast._numerics.operands import is_float
 from autocast._variables.scope import enable_auto_cast_variables
 from autocast._variables.variable import Variable
 from autocast.layers._precision import widened
@@ -138,9 +141,15 @@ class LossScaleOptimizer(Stepper):
         return self._times_scale(checked_loss(loss))
 
     def _unscaled(self, gradients: Any) -> Any:
+        scale = self.loss_scale
+
+        def divided(x: Any) -> Any:
+            is_single = is_float(x) and x.itemsize <= 4
+            parts = is_single and fused("the step", lambda x: [x / scale], [x], [FLOAT32])
+            return parts[0] if parts else widened(x) / scale
+
         with enable_auto_cast_variables(None), np.errstate(all="ignore"):
-            scale = self.loss_scale
-            return _nest.map_leaves(lambda g: changed(g, lambda x: widened(x) / scale), gradients)
+            return _nest.map_leaves(lambda gradient: changed(gradient, divided), gradients)
 
     def get_scaled_loss(self, loss: Any) -> Any:
         """Return `loss` times the scale, in float32; or for a function, a function of that."""

@@ -15,8 +15,9 @@ from autocast._numerics.rounding import widen
 from autocast._variables.hooks import setting
 from autocast._variables.sparse import IndexedSlices
 from autocast._variables.variable import Reference, Variable
+from autocast._variables.wrapper import is_plain
 from autocast.distribute._kinds import AGREED
-from autocast.train._gradients import Gradient, Pairs, changed, within_norm
+from autocast.train._gradients import Gradient, Pairs, changed, in_one_pass, within_norm
 from autocast.train._stepping import Stepper, state_variable
 
 LearningRate = float | Callable[[int], float]
@@ -161,13 +162,28 @@ class Optimizer(Stepper):
         if isinstance(gradient, IndexedSlices) and not slots and not decays:
             self._subtract(variable, changed(gradient, lambda x: self._descent(x, {}, rate)), place)
             return
-        values = {name: slot.read_value() for name, slot in slots.items()}
-        descent = self._descent(np.asarray(gradient), values, rate)
-        if decays:
-            descent = descent + widen(variable.read_value()) * (rate * self.weight_decay)
-        self._subtract(variable, descent, place)
-        for name, slot in slots.items():
-            slot.assign(values[name])
+        state = [slot.read_value() for slot in slots.values()]
+        # Other kinds of variable, and stochastic rounding, have their own ways to subtract.
+        is_direct = is_plain(variable) and variable.dtype.type not in NARROW
+
+        def formula(g: NDArray, w: NDArray, *state: NDArray) -> list[NDArray]:
+            values = dict(zip(slots, state, strict=True))
+            descent = self._descent(g, values, rate)
+            if decays:
+                descent = descent + w * (rate * self.weight_decay)
+            return [w - descent if is_direct else descent, *values.values()]
+
+        def advance(w: Any) -> NDArray:
+            operands = [np.asarray(gradient), w, *state]
+            result, *state[:] = in_one_pass(formula, operands, len(state) + 1)
+            return result  # type: ignore[no-any-return]
+
+        if is_direct:
+            variable._replace(advance)
+        else:
+            self._subtract(variable, advance(variable.read_value() if decays else 0), place)
+        for slot, value in zip(slots.values(), state, strict=True):
+            slot._replace(lambda _, value=value: value)  # type: ignore[misc]
 
     def _step(self, pairs: Pairs) -> bool:
         rate = self.learning_rate

@@ -1,6 +1,7 @@
 """Every array function and method is classified, and gives float32's answer, rounded once."""
 
 import importlib
+import inspect
 
 import numpy as np
 import pytest
@@ -51,7 +52,10 @@ def test_every_function_is_classified():
 def test_every_method_is_classified():
     classes = {kind: set(names.split()) for kind, names in function_table.METHODS.items()}
     assert MEMBERS - set().union(*classes.values()) == set()
-    assert MEMBERS & set(vars(autocast.Array)) == classes["function"] | classes["own"]
+    inherited = {
+        x for x in MEMBERS if inspect.unwrap(getattr(autocast.Array, x)) is getattr(np.ndarray, x)
+    }
+    assert MEMBERS - inherited == classes["function"] | classes["own"]
 
 
 # The arguments to try each function with. v, w: vectors. m: a square matrix, positive definite.

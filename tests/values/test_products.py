@@ -8,6 +8,7 @@ from hypothesis.extra import numpy as hnp
 from support import (
     BF16,
     E4M3,
+    E5M2,
     F16,
     F32,
     F64,
@@ -152,3 +153,33 @@ def test_a_large_batch_of_products(transposed):
     a, b = (as_array(rng.integers(-2, 3, x), BF16) for x in ((9, 1, 400, 330), (9, 2, 330, 65)))
     a, b = (b.mT[:, :1], a.mT) if transposed else (a, b[:, :1])
     assert (np.matmul(a, b, dtype=np.float32) == a.astype(float) @ b.astype(float)).all()
+
+
+@pytest.mark.parametrize("orders", ["CC", "CF", "FC", "FF"])
+@pytest.mark.parametrize(("m", "k", "n"), [(259, 263, 517), (19, 9001, 21), (7, 5, 1100)])
+def test_products_of_several_blocks(orders, m, k, n):
+    rng = np.random.default_rng(0)
+    a, b = (
+        as_array(np.asarray(rng.normal(size=shape), order=order), BF16)
+        for shape, order in zip([(m, k), (k, n)], orders, strict=True)
+    )
+    assert_product(np.matmul, a, b, BF16)
+
+
+@pytest.mark.parametrize("dtype", [F16, BF16, E5M2], ids=str)
+@pytest.mark.parametrize("rows", [1, 5, 11, 30])
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.native
+def test_infinities_meet_no_padding(dtype, rows, order):
+    """An infinity times the zero that fills up a vector would be NaN, and a warning."""
+    x, w = np.ones((rows, 37)), np.ones((37, 21), order=order)
+    x[-1, -1] = w[-1, -1] = np.inf
+    expected = np.full((rows, 21), 37, F32)
+    expected[-1] = expected[:, -1] = np.inf
+    assert_same(np.matmul(as_array(x, dtype), as_array(w, dtype), dtype=F32), expected)
+
+
+@pytest.mark.parametrize("order", "CF")
+def test_huge_inputs_against_float8_weights(order):
+    x, w = as_array([[2.0**126, 1]], BF16), as_array(np.full((2, 40), 2.0**-8, order=order), E4M3)
+    assert_product(np.matmul, x, w, BF16)

@@ -47,19 +47,56 @@ bool broadcast_shape(const View *view, int ndim, ptrdiff_t *shape);
 void broadcast_view(View *view, int ndim, const ptrdiff_t *shape);
 PyArrayObject *new_array(const Result *result, int ndim, const ptrdiff_t *shape,
                          const ptrdiff_t *strides);
+/* Does what np.errstate asks for. Returns -1 if that is an exception. */
+int report(int status, const char *name);
+/* Takes over `array`. A new 0-d result becomes a scalar, or an Array that stands for one. */
+PyObject *conclude(PyArrayObject *array, int status, const Result *result, bool is_out);
 
-/* binding_kernels.c */
+/* binding_elementwise.c, binding_reductions.c, binding_products.c, binding_formulas.c */
 
-PyObject *call_convert(PyArrayObject *source, PyArray_Descr *dtype, bool saturate);
+PyObject *call_convert(PyArrayObject *source, const Result *result, bool saturate, bool *overflowed);
 PyObject *call_stochastic(PyArrayObject *source, PyArray_Descr *dtype, bool saturate, uint64_t key);
 PyObject *call_elementwise(Elementwise *job, const Result *result, PyArrayObject *out);
+PyObject *call_formula(Formula *job, const Result *results);
 PyObject *call_reduction(Reduction *job, const Result *result, PyObject *axis, bool keepdims);
 PyObject *call_product(View a, View b, const Result *result);
+PyObject *run_formula(PyObject *module, PyObject *args);
 
-/* binding_dispatch.c */
+/* binding_rules.c: what the Python code has handed down. All of it lives as long as the process. */
 
-PyObject *install_dispatch(PyObject *module, PyObject *args);
-PyObject *dispatch_binary(PyObject *module, PyObject *const *args, Py_ssize_t count);
-PyObject *dispatch_mean(PyObject *module, PyObject *const *args, Py_ssize_t count);
+typedef enum { ARITHMETIC, PREDICATE, COMPARISON, PRODUCT, ROLE_COUNT } Role;
+
+/* A row of ufunc_table.py. */
+typedef struct {
+    Role role;
+    Loop loop;
+    bool folds;
+    float initial;
+} Rule;
+
+#define FOR_EACH_NAME(X)                                                                       \
+    X(__call__) X(_arguments) X(_is_scalar) X(_method) X(_source) X(_storage) X(_variable) X(axis) \
+    X(casts) X(ddof) X(dtype) X(keepdims) X(out) X(reduce) X(settled) X(where)
+#define DECLARE_NAME(name) PyObject *name;
+
+extern struct Names {
+    FOR_EACH_NAME(DECLARE_NAME)
+} names;
+
+extern struct Known {
+    PyTypeObject *array, *wrapper, *variable, *view; /* the last three are NULL at first */
+    PyObject *scope, *observer, *tracer;             /* context variables */
+    PyObject *join;                                  /* the dtype that two narrow ones promote to */
+    PyObject *rules;                                 /* maps a ufunc to the bytes of its Rule */
+    PyArray_Descr *float32, *boolean;
+} known;
+
+int init_rules(void);
+PyObject *register_rules(PyObject *module, PyObject *args);
+PyObject *register_variables(PyObject *module, PyObject *args);
+bool find_rule(PyObject *ufunc, Rule *rule);
+bool is_name(PyObject *object, PyObject *name);
+bool is_set(PyObject *context_variable); /* to anything but None */
+PyArray_Descr *narrow_scope(void);       /* borrowed, or NULL outside a narrow scope */
 
 #endif

@@ -1,5 +1,6 @@
 /* From NumPy's dtypes and arrays to the kernels' formats and views, and back. */
 #include "binding.h"
+#include "status.h"
 
 const Format format_float32 = {.kind = KIND_FLOAT32, .size = 4};
 
@@ -115,4 +116,27 @@ PyArrayObject *new_array(const Result *result, int ndim, const ptrdiff_t *shape,
     Py_INCREF(result->dtype);
     return (PyArrayObject *)PyArray_NewFromDescr(type, result->dtype, ndim, (const npy_intp *)shape,
                                                  (const npy_intp *)strides, NULL, 0, NULL);
+}
+
+int report(int status, const char *name)
+{
+    if (status & STATUS_NO_MEMORY) {
+        PyErr_NoMemory();
+        return -1;
+    }
+    return status ? PyUFunc_GiveFloatingpointErrors(name, status) : 0;
+}
+
+PyObject *conclude(PyArrayObject *array, int status, const Result *result, bool is_out)
+{
+    if (report(status, result->name) == 0) {
+        if (is_out || PyArray_NDIM(array) > 0)
+            return (PyObject *)array;
+        if (PyArray_CheckExact(array))
+            return PyArray_Return(array);
+        if (PyObject_SetAttr((PyObject *)array, names._is_scalar, Py_True) == 0)
+            return (PyObject *)array;
+    }
+    Py_DECREF(array);
+    return NULL;
 }

@@ -3,11 +3,15 @@
 #include "binding.h"
 #include "isa.h"
 #include "pool.h"
+#include "scratch.h"
+#include "shortcut.h"
 
 /* Best first. */
 static const InstructionSet *const instruction_sets[] = {
 #if defined(__x86_64__)
     &isa_avx2,
+#elif defined(__aarch64__)
+    &isa_neon,
 #endif
     &isa_portable,
 };
@@ -43,7 +47,12 @@ static PyObject *convert(PyObject *Py_UNUSED(module), PyObject *const *args, Py_
     if (count != 3 || !PyArray_Check(args[0]) || !PyArray_DescrCheck(args[1]) ||
         !PyBool_Check(args[2]))
         return PyErr_Format(PyExc_TypeError, "convert takes an array, a dtype and a bool");
-    return call_convert((PyArrayObject *)args[0], (PyArray_Descr *)args[1], args[2] == Py_True);
+    Result result = {(PyArray_Descr *)args[1], &PyArray_Type, "cast"};
+    bool overflowed;
+    PyObject *array = call_convert((PyArrayObject *)args[0], &result, args[2] == Py_True, &overflowed);
+    if (!array || array == Py_NotImplemented)
+        return array;
+    return Py_BuildValue("NO", array, overflowed ? Py_True : Py_False);
 }
 
 static PyObject *stochastic(PyObject *Py_UNUSED(module), PyObject *args)
@@ -58,18 +67,18 @@ static PyObject *stochastic(PyObject *Py_UNUSED(module), PyObject *args)
     return call_stochastic(array, dtype, saturate, key);
 }
 
-static PyObject *thin_product(PyObject *Py_UNUSED(module), PyObject *args)
+static PyObject *product(PyObject *Py_UNUSED(module), PyObject *args)
 {
     PyArrayObject *a, *b;
-    if (!PyArg_ParseTuple(args, "O!O!", &PyArray_Type, &a, &PyArray_Type, &b))
+    Result result = {.type = &PyArray_Type};
+    if (!PyArg_ParseTuple(args, "sO!O!O!", &result.name, &PyArray_Type, &a, &PyArray_Type, &b,
+                          &PyArrayDescr_Type, &result.dtype))
         return NULL;
-    View a_view, b_view;
-    if (!view_of(a, &a_view) || !view_of(b, &b_view))
+    const Format *format = format_of(result.dtype);
+    View left, right;
+    if (!format || format->kind >= KIND_FLOAT64 || !view_of(a, &left) || !view_of(b, &right))
         Py_RETURN_NOTIMPLEMENTED;
-    Result result = {PyArray_DescrFromType(NPY_FLOAT), &PyArray_Type, "matmul"};
-    PyObject *product = call_product(a_view, b_view, &result);
-    Py_DECREF(result.dtype);
-    return product;
+    return call_product(left, right, &result);
 }
 
 #define FASTCALL(function) (PyCFunction)(void (*)(void))function, METH_FASTCALL
@@ -78,12 +87,12 @@ static PyMethodDef methods[] = {
     {"register_format", register_format, METH_VARARGS, NULL},
     {"use_instruction_set", use_instruction_set, METH_VARARGS, NULL},
     {"set_threads", set_threads, METH_VARARGS, NULL},
-    {"install_dispatch", install_dispatch, METH_VARARGS, NULL},
+    {"register_rules", register_rules, METH_VARARGS, NULL},
+    {"register_variables", register_variables, METH_VARARGS, NULL},
     {"convert", FASTCALL(convert), NULL},
     {"stochastic", stochastic, METH_VARARGS, NULL},
-    {"thin_product", thin_product, METH_VARARGS, NULL},
-    {"binary", FASTCALL(dispatch_binary), NULL},
-    {"mean", FASTCALL(dispatch_mean), NULL},
+    {"product", product, METH_VARARGS, NULL},
+    {"formula", run_formula, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 
@@ -96,9 +105,12 @@ static PyModuleDef definition = {
 
 PyMODINIT_FUNC PyInit__native(void)
 {
-    if (PyArray_ImportNumPyAPI() < 0 || PyUFunc_ImportUFuncAPI() < 0)
+    if (PyArray_ImportNumPyAPI() < 0 || PyUFunc_ImportUFuncAPI() < 0 || init_rules() < 0)
         return NULL;
-    if ((errno = pool_init()) != 0)
+    if ((errno = pool_init()) != 0 || (errno = scratch_init()) != 0)
         return PyErr_SetFromErrno(PyExc_OSError);
-    return PyModule_Create(&definition);
+    PyObject *module = PyModule_Create(&definition);
+    if (module && PyModule_AddType(module, &shortcut_type) < 0)
+        Py_CLEAR(module);
+    return module;
 }

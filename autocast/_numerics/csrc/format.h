@@ -45,6 +45,13 @@ typedef struct {
 ALWAYS_INLINE ptrdiff_t lesser(ptrdiff_t a, ptrdiff_t b) { return a < b ? a : b; }
 ALWAYS_INLINE ptrdiff_t greater(ptrdiff_t a, ptrdiff_t b) { return a > b ? a : b; }
 ALWAYS_INLINE ptrdiff_t divide_up(ptrdiff_t a, ptrdiff_t b) { return (a + b - 1) / b; }
+ALWAYS_INLINE ptrdiff_t round_up(ptrdiff_t a, ptrdiff_t b) { return divide_up(a, b) * b; }
+
+/* Of a kind of float up to float32. */
+ALWAYS_INLINE ptrdiff_t size_of(Kind kind)
+{
+    return kind == KIND_FLOAT32 ? 4 : kind == KIND_FLOAT16 || kind == KIND_BFLOAT16 ? 2 : 1;
+}
 
 ALWAYS_INLINE bool is_narrow(const Format *format)
 {
@@ -63,6 +70,12 @@ ALWAYS_INLINE float float_of(uint32_t bits)
     float value;
     memcpy(&value, &bits, sizeof value);
     return value;
+}
+
+/* The format's largest value, as the bits of a float32. */
+ALWAYS_INLINE uint32_t largest_bits(const Encoding *e)
+{
+    return (e->max_code << (23 - e->mantissa_bits)) + ((127 - e->bias) << 23);
 }
 
 /* A choice with no branch, so that compilers vectorise the loops around it. */

@@ -4,21 +4,46 @@
 
 #include "format.h"
 
-/* c[m, n] += a[m, k] @ b[k, n]. The rows of `a` and `c` are contiguous. */
+enum {
+    LANES = 8,         /* float32 values in a vector */
+    PANEL = 2 * LANES, /* columns that the product kernels take together */
+    MOST_ROWS = 6      /* and rows, whose sums then take 12 of 16 vector registers */
+};
+
+/* c[m, n] += a[m, k] @ b[k, n]. Rows of `a` and `c` are contiguous, and `c` has whole panels. */
 typedef struct {
     const float *a;
     const char *b;
     float *c;
     ptrdiff_t a_stride, c_stride; /* in values */
-    ptrdiff_t b_stride;           /* in bytes, from one contiguous row or column to the next */
+    ptrdiff_t b_stride;           /* in bytes, from one contiguous row, column or panel to the next */
     ptrdiff_t m, n, k;
 } Tile;
 
+/* Where a widened matrix goes: the value at (i, j) to
+   values[i * row_stride + j / PANEL * panel_stride + j % PANEL].
+   The last panel is filled up with quiet NaN, the one value on which no arithmetic raises a flag. */
+typedef struct {
+    float *values;
+    ptrdiff_t row_stride, panel_stride;
+} Panels;
+
 typedef void (*TileKernel)(const Tile *tile);
+typedef void (*PackKernel)(const char *source, ptrdiff_t stride, ptrdiff_t rows, ptrdiff_t columns,
+                           Panels target);
+
+/* The loops that read a matrix of one kind whose rows, or columns, are contiguous. */
+typedef struct {
+    TileKernel by_rows, by_columns; /* read b / gain; the first takes at most MOST_ROWS */
+    PackKernel pack_rows, pack_columns;
+    float gain;
+} Readers;
 
 typedef struct {
     const char *name;
     bool (*supported)(void);
+    /* The most rows, on its shorter side, of a product that is faster here than widened for BLAS. */
+    ptrdiff_t (*most_rows)(void);
     void (*widen)(const Format *format, const void *codes, ptrdiff_t count, float *values);
     /* Returns whether a value overflowed. */
     bool (*narrow)(const Format *format, const float *values, ptrdiff_t count, void *codes,
@@ -26,13 +51,16 @@ typedef struct {
     /* `choose_neighbours` of stochastic.h */
     void (*chance)(const Format *format, const float *values, ptrdiff_t count, float *chosen,
                    uint64_t key, uint64_t position);
-    /* By the kind of `b`, whose rows or columns are contiguous. Only float32 is required. */
-    TileKernel by_rows[KIND_COUNT], by_columns[KIND_COUNT];
+    /* `b` is in float32 panels of contiguous rows. Unless `adds`, `c` is overwritten. */
+    void (*by_panels)(const Tile *tile, bool adds);
+    Readers readers[KIND_COUNT]; /* only float32's are required */
 } InstructionSet;
 
 extern const InstructionSet isa_portable;
 #if defined(__x86_64__)
 extern const InstructionSet isa_avx2;
+#elif defined(__aarch64__)
+extern const InstructionSet isa_neon;
 #endif
 
 /* The one in use. */

@@ -1,15 +1,74 @@
-/* Inner loops in plain C, written so that a compiler can vectorise them. */
+/* Vectors and conversions for any CPU, in the compiler's own vector types. */
 #include "isa.h"
-#include "stochastic.h"
 
-enum { LANES = 16 };
+#define TARGET
+#define INLINE ALWAYS_INLINE
+#define FOR_EACH_KIND(X) X(KIND_FLOAT32) X(KIND_FLOAT16) X(KIND_BFLOAT16)
+#define GAIN(kind) 1
 
-static bool supported(void) { return true; }
+typedef float Four __attribute__((vector_size(16))); /* the width that every vector unit has */
+typedef struct {
+    Four low, high;
+} Vector;
 
-static void widen(const Format *format, const void *codes, ptrdiff_t count, float *values)
+INLINE Vector splat(float value)
 {
-    decode_run(format, codes, count, values);
+    Four four = {value, value, value, value};
+    return (Vector){four, four};
 }
+
+INLINE void store(float *values, Vector vector)
+{
+    memcpy(values, &vector.low, sizeof(Four));
+    memcpy(values + 4, &vector.high, sizeof(Four));
+}
+
+INLINE Vector add(Vector a, Vector b) { return (Vector){a.low + b.low, a.high + b.high}; }
+
+INLINE Vector multiply_add(Vector a, Vector b, Vector c)
+{
+    return (Vector){a.low * b.low + c.low, a.high * b.high + c.high};
+}
+
+INLINE float add_lanes(Vector lanes)
+{
+    Four four = lanes.low + lanes.high;
+    return (four[0] + four[2]) + (four[1] + four[3]);
+}
+
+INLINE void transpose(Vector square[LANES])
+{
+    float rows[LANES][LANES];
+    for (int i = 0; i < LANES; i++)
+        store(rows[i], square[i]);
+    for (int i = 0; i < LANES; i++)
+        square[i] = (Vector){{rows[0][i], rows[1][i], rows[2][i], rows[3][i]},
+                             {rows[4][i], rows[5][i], rows[6][i], rows[7][i]}};
+}
+
+INLINE Vector load(Kind kind, const char *codes)
+{
+    float values[LANES];
+    if (kind == KIND_FLOAT32) {
+        memcpy(values, codes, sizeof values);
+    } else {
+        uint16_t copy[LANES];
+        memcpy(copy, codes, sizeof copy);
+        decode_run(&(Format){.kind = kind}, copy, LANES, values);
+    }
+    Vector vector;
+    memcpy(&vector.low, values, sizeof(Four));
+    memcpy(&vector.high, values + 4, sizeof(Four));
+    return vector;
+}
+
+INLINE void load_panel(Kind kind, const char *codes, Vector halves[2])
+{
+    halves[0] = load(kind, codes);
+    halves[1] = load(kind, codes + LANES * size_of(kind));
+}
+
+#include "isa_loops.h"
 
 static bool narrow(const Format *format, const float *values, ptrdiff_t count, void *codes,
                    bool saturate)
@@ -17,55 +76,10 @@ static bool narrow(const Format *format, const float *values, ptrdiff_t count, v
     return encode_run(format, values, count, codes, saturate);
 }
 
-static void chance(const Format *format, const float *values, ptrdiff_t count, float *chosen,
-                   uint64_t key, uint64_t position)
-{
-    choose_neighbours(format, values, count, chosen, key, position);
-}
-
-static void by_rows(const Tile *t)
-{
-    for (ptrdiff_t i = 0; i < t->m; i++) {
-        float *restrict c = t->c + i * t->c_stride;
-        for (ptrdiff_t p = 0; p < t->k; p++) {
-            const float *restrict b = (const float *)(t->b + p * t->b_stride);
-            float a = t->a[i * t->a_stride + p];
-            for (ptrdiff_t j = 0; j < t->n; j++)
-                c[j] += a * b[j];
-        }
-    }
-}
-
-static float dot(const float *a, const float *b, ptrdiff_t count)
-{
-    float lanes[LANES] = {0}, sum = 0;
-    ptrdiff_t p = 0;
-    for (; p + LANES <= count; p += LANES)
-        for (int lane = 0; lane < LANES; lane++)
-            lanes[lane] += a[p + lane] * b[p + lane];
-    for (int lane = 0; lane < LANES; lane++)
-        sum += lanes[lane];
-    for (; p < count; p++)
-        sum += a[p] * b[p];
-    return sum;
-}
-
-static void by_columns(const Tile *t)
-{
-    for (ptrdiff_t j = 0; j < t->n; j++)
-        for (ptrdiff_t i = 0; i < t->m; i++)
-            t->c[i * t->c_stride + j] +=
-                dot(t->a + i * t->a_stride, (const float *)(t->b + j * t->b_stride), t->k);
-}
+static bool supported(void) { return true; }
+static ptrdiff_t most_rows(void) { return 8; }
 
 const InstructionSet isa_portable = {
-    .name = "portable",
-    .supported = supported,
-    .widen = widen,
-    .narrow = narrow,
-    .chance = chance,
-    .by_rows = {[KIND_FLOAT32] = by_rows},
-    .by_columns = {[KIND_FLOAT32] = by_columns},
-};
+    .name = "portable", .supported = supported, .most_rows = most_rows, .narrow = narrow, SHARED_LOOPS};
 
 const InstructionSet *isa = &isa_portable;

@@ -8,8 +8,7 @@
 enum {
     MAX_INPUTS = 3,
     TASK_VALUES = 16 * BLOCK,     /* the share of a pass over memory that a thread takes at once */
-    PARALLEL_VALUES = 64 * BLOCK, /* below this, one thread is done before another has started */
-    THIN_ROWS = 64                /* above this, widening for BLAS is the faster way */
+    PARALLEL_VALUES = 64 * BLOCK  /* below this, one thread is done before another has started */
 };
 
 /* One of NumPy's own float32 inner loops. */
@@ -18,19 +17,41 @@ typedef struct {
     void *data;
 } Loop;
 
+/* `np.where`, for a condition that is 0 or 1. */
+extern const Loop choice_loop;
+
 /* Views of one shape, which share no memory unless they are the same view. */
 typedef struct {
     Loop loop;
     int input_count;
-    View inputs[MAX_INPUTS], output;
-    bool saturate; /* for convert */
+    View views[MAX_INPUTS + 1]; /* the inputs, and then the output */
+    bool saturate;              /* for convert */
 } Elementwise;
 
-/* output = inputs[0], rounded once. The output is contiguous, and narrow or float32. */
+/* output = input, rounded once. The output is contiguous, and narrow or float32. */
 int convert_run(Elementwise *job);
 
 /* output = loop(inputs) */
 int elementwise_run(Elementwise *job);
+
+/* Several loops in a row on each block, so that only inputs and outputs travel to memory. Values
+   are float32, or booleans as 0 and 1, and are numbered: the inputs, and then each step's result. */
+enum { MAX_VALUES = 64, MAX_VIEWS = 32 };
+
+typedef struct {
+    Loop loop;
+    bool gives_booleans;
+    int input_count, inputs[MAX_INPUTS];
+} Step;
+
+typedef struct {
+    int input_count, output_count, step_count;
+    View views[MAX_VIEWS];  /* the inputs, and then the outputs: contiguous, narrow or float32 */
+    int outputs[MAX_VIEWS]; /* the number of the value that each gets */
+    Step steps[MAX_VALUES];
+} Formula;
+
+int formula_run(Formula *job);
 
 /* output = input, rounded up or down by chance. The output is narrow, and in C order. */
 typedef struct {
@@ -42,18 +63,24 @@ typedef struct {
 int stochastic_run(Stochastic *job);
 
 /* Folds the middle axis of `input`, seen as [outer, length, inner], into [outer, inner]. */
+typedef enum { TOTAL, MEAN, VARIANCE, DEVIATION } Statistic; /* all but the first fold by adding */
+
 typedef struct {
     Loop loop;
     float initial; /* the first operand of every fold */
-    bool mean;
+    Statistic statistic;
+    ptrdiff_t ddof; /* less than `length` */
     View input, output;
     ptrdiff_t outer, length, inner;
 } Reduction;
 
 int reduction_run(Reduction *job);
 
-/* c[..., m, n] = a[..., m, k] @ b[..., k, n], with m <= THIN_ROWS and the same leading axes in all
-   three. Each value of `b` is read once, and never widened as a whole. */
+/* c[..., m, n] = a[..., m, k] @ b[..., k, n], with the same leading axes in all three. No operand
+   is widened as a whole. If one has very few rows or columns, it should be `a`. */
 int product_run(const View *a, const View *b, const View *c);
+
+/* Whether that beats widening the operands for BLAS, and rounding its result. */
+bool product_is_faster(ptrdiff_t m, ptrdiff_t n, ptrdiff_t k);
 
 #endif

@@ -20,14 +20,15 @@ enum {
 /* Held by whoever runs a job or starts or stops workers. */
 static pthread_mutex_t owner = PTHREAD_MUTEX_INITIALIZER;
 static pthread_t workers[MAX_WORKERS];
-static int worker_count, wanted_threads = 1;
+static int worker_count;
+static atomic_int wanted_threads = 1;
 static bool limit_to_affinity;
 
 /* The current job. It is stable for any thread that has claimed a task and not finished it. */
 static Task job_task;
 static const void *job_data;
-static ptrdiff_t job_count;
 static _Alignas(64) atomic_ptrdiff_t unclaimed;
+static atomic_ptrdiff_t last_taken; /* by a worker */
 static _Alignas(64) atomic_ptrdiff_t unfinished;
 static atomic_int job_status;
 
@@ -53,13 +54,15 @@ static void relax(unsigned turn)
 #endif
 }
 
-static void run_unclaimed_tasks(void)
+/* The caller takes tasks from the start, and workers from the end. So from one job to the next,
+   each tends to meet the values that are in its own cache. */
+static void run_unclaimed_tasks(bool is_caller)
 {
-    ptrdiff_t left = unclaimed;
+    ptrdiff_t left = unclaimed, next = 0;
     while (left > 0) {
         if (!atomic_compare_exchange_weak(&unclaimed, &left, left - 1))
             continue;
-        int status = job_task(job_data, job_count - left);
+        int status = job_task(job_data, is_caller ? next++ : --last_taken);
         if (status)
             job_status |= status;
         unfinished--;
@@ -73,7 +76,7 @@ static void *work(void *unused)
 {
     (void)unused;
     while (!stopping) {
-        run_unclaimed_tasks();
+        run_unclaimed_tasks(false);
         int64_t deadline = nanoseconds() + AWAKE_NANOSECONDS;
         for (unsigned turn = 0; !needed(); turn++) {
             relax(turn);
@@ -163,6 +166,8 @@ void pool_configure(int threads, bool within_affinity)
     pthread_mutex_unlock(&owner);
 }
 
+int pool_threads(void) { return wanted_threads; }
+
 int pool_run(Task task, const void *job, ptrdiff_t count, bool parallel)
 {
     int status = 0;
@@ -170,12 +175,12 @@ int pool_run(Task task, const void *job, ptrdiff_t count, bool parallel)
         keep_workers(usable_threads() - 1);
         job_task = task;
         job_data = job;
-        job_count = count;
+        last_taken = count;
         job_status = 0;
         unfinished = count;
         unclaimed = count;
         wake_workers();
-        run_unclaimed_tasks();
+        run_unclaimed_tasks(true);
         for (unsigned turn = 0; unfinished > 0; turn++)
             relax(turn);
         status = job_status;

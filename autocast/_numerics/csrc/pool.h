@@ -14,6 +14,9 @@ int pool_init(void);
 /* `threads` counts the caller. With `within_affinity`, no job uses more than the caller's CPUs. */
 void pool_configure(int threads, bool within_affinity);
 
+/* As configured. A job may get fewer. */
+int pool_threads(void);
+
 /* Runs tasks 0 to count - 1 and returns the union of their statuses. The caller works too, and
    works alone unless `parallel`, or while the pool serves another thread. */
 int pool_run(Task task, const void *job, ptrdiff_t count, bool parallel);

@@ -1,92 +1,54 @@
-/* Thin products: a few rows against a large narrow matrix, whose bytes are the whole cost.
+/* Splits a batch of products into tasks, and rounds their sums.
 
-   A task multiplies one slab (a range of k) by one range of columns of one matrix of the batch.
-   The slabs' float32 sums are then added in order, and rounded. */
+   A task multiplies some rows by some columns, over one slab (a range of k), for one or a few
+   matrices of the batch. Where there are several slabs, their float32 sums are added in order. */
 #include <stdlib.h>
 
-#include "isa.h"
 #include "kernels.h"
+#include "matrix.h"
 #include "pool.h"
+#include "scratch.h"
 #include "status.h"
 
 enum {
-    IN_PLACE_ROWS = 12, /* with more rows, a value is used often enough to be widened ahead */
-    MAX_SLABS = 8,
-    SLAB_ROWS = 64,             /* at least so many rows of `b` for each row of sums */
-    TASK_BYTES = 128 * 1024,    /* of `b` */
-    A_VALUES = 32 * 1024,       /* how much of `a` is widened at once */
-    PANEL_VALUES = 16 * 1024,   /* how much of `b` is, where it is not read in place */
-    PADDING = 16,               /* keeps the rows of a buffer out of one cache set */
-    PARALLEL_PRODUCTS = 1 << 17 /* multiplications */
+    TASK_PRODUCTS = 1 << 15,     /* multiplications: fewer are not worth a task */
+    PARALLEL_PRODUCTS = 1 << 17, /* nor these a second thread */
+    TASK_BYTES = 128 * 1024,     /* of a `b` that is streamed */
+    STREAMED_COLUMNS = 4096,
+    PACKED_COLUMNS = 512,
+    C_VALUES = PACKED_ROWS * (PACKED_COLUMNS + PADDING)
 };
 
 typedef struct {
-    const View *a, *b;
-    View c;
+    const View *a, *b, *c;
     ptrdiff_t batch, m, n, k;
-    bool by_rows;            /* whether `b` is read along its rows or its columns */
-    TileKernel in_place;     /* NULL if `b` goes through panels */
-    ptrdiff_t width, depth;  /* of a task */
-    ptrdiff_t ranges, slabs; /* how many of them cover n and k */
-    float *sums;             /* [slabs, batch, m, n] */
+    int (*multiply)(const Matrix *a, const Matrix *b, Sums c);
+    ptrdiff_t matrices, height, width, depth; /* of a task */
+    ptrdiff_t bands, ranges, slabs;           /* how many of them cover m, n and k */
+    float *sums;                              /* [slabs, batch, m, n], if there are several slabs */
 } Product;
 
-static ptrdiff_t row_stride(const View *view) { return view->strides[view->ndim - 2]; }
-static ptrdiff_t column_stride(const View *view) { return view->strides[view->ndim - 1]; }
-static ptrdiff_t round_up(ptrdiff_t a, ptrdiff_t b) { return divide_up(a, b) * b; }
-
-static char *element(const View *view, ptrdiff_t matrix, ptrdiff_t row, ptrdiff_t column)
+static Matrix matrix_of(const View *view, ptrdiff_t index)
 {
-    char *address = view->data + row * row_stride(view) + column * column_stride(view);
-    for (int axis = view->ndim - 3; axis >= 0; axis--) {
-        address += matrix % view->shape[axis] * view->strides[axis];
-        matrix /= view->shape[axis];
+    const int rows = view->ndim - 2, columns = view->ndim - 1;
+    Matrix matrix = {view->data,           view->format,        view->shape[rows],
+                     view->shape[columns], view->strides[rows], view->strides[columns]};
+    for (int axis = rows - 1; axis >= 0 && index > 0; axis--) {
+        matrix.data += index % view->shape[axis] * view->strides[axis];
+        index /= view->shape[axis];
     }
-    return address;
+    return matrix;
 }
 
-/* Widens `lines` rows, or columns, of `length` values each to rows of `buffer`. */
-static void widen_lines(const View *view, char *corner, bool rows, ptrdiff_t lines,
-                        ptrdiff_t length, float *buffer)
+static int round_into(const Matrix *c, Sums sums)
 {
-    ptrdiff_t along = rows ? column_stride(view) : row_stride(view);
-    ptrdiff_t across = rows ? row_stride(view) : column_stride(view);
-    View line = {corner, view->format, 1, {length}, {along}};
-    for (ptrdiff_t i = 0; i < lines; i++) {
-        line.data = corner + i * across;
-        view_load_into(&line, 0, length, buffer + i * (length + PADDING));
-    }
-}
-
-static int multiply(TileKernel kernel, const Tile *tile)
-{
-    status_clear();
-    kernel(tile);
-    return status_read();
-}
-
-/* Multiplies a tile whose `b` the kernels cannot, or should not, read where it lies. */
-static int multiply_in_panels(const Product *job, const Tile *whole, float *panel)
-{
-    const View *b = job->b;
-    const bool rows = job->by_rows;
-    const ptrdiff_t length = rows ? whole->n : whole->k, lines = rows ? whole->k : whole->n;
-    const ptrdiff_t step = greater(4, PANEL_VALUES / (length + PADDING) / 4 * 4);
     int status = 0;
-    for (ptrdiff_t line = 0; line < lines; line += step) {
-        Tile tile = *whole;
-        ptrdiff_t count = lesser(step, lines - line);
-        widen_lines(b, (char *)whole->b + line * whole->b_stride, rows, count, length, panel);
-        tile.b = (const char *)panel;
-        tile.b_stride = (length + PADDING) * (ptrdiff_t)sizeof(float);
-        if (rows) {
-            tile.a += line;
-            tile.k = count;
-        } else {
-            tile.c += line;
-            tile.n = count;
-        }
-        status |= multiply((rows ? isa->by_rows : isa->by_columns)[KIND_FLOAT32], &tile);
+    View row = {c->data, c->format, 1, {c->columns}, {c->column_stride}};
+    for (ptrdiff_t i = 0; i < c->rows; i++) {
+        row.data = c->data + i * c->row_stride;
+        for (ptrdiff_t j = 0; j < c->columns; j += BLOCK)
+            status |= view_store(&row, j, lesser(BLOCK, c->columns - j),
+                                 sums.values + i * sums.stride + j, false);
     }
     return status;
 }
@@ -95,109 +57,130 @@ static int multiply_task(const void *data, ptrdiff_t index)
 {
     const Product *job = data;
     const ptrdiff_t column = index % job->ranges * job->width;
-    const ptrdiff_t slab = index / job->ranges % job->slabs;
-    const ptrdiff_t matrix = index / job->ranges / job->slabs;
-    const ptrdiff_t first = slab * job->depth, last = lesser(first + job->depth, job->k);
-    const ptrdiff_t m = job->m, n = lesser(job->width, job->n - column);
-    const ptrdiff_t step = lesser(job->in_place ? A_VALUES / m / 64 * 64 : BLOCK, job->depth);
-
-    const ptrdiff_t a_values = round_up(m * (step + PADDING), 16);
-    const ptrdiff_t c_stride = round_up(n, 16) + PADDING;
-    const ptrdiff_t values = a_values + m * c_stride + (job->in_place ? 0 : PANEL_VALUES);
-    char *scratch = malloc((size_t)values * sizeof(float) + 64);
-    if (!scratch)
+    const ptrdiff_t row = (index /= job->ranges) % job->bands * job->height;
+    const ptrdiff_t slab = (index /= job->bands) % job->slabs;
+    const ptrdiff_t first = index / job->slabs * job->matrices;
+    const Sums sums = {scratch(SCRATCH_C, C_VALUES), round_up(job->width, PANEL) + PADDING};
+    if (!sums.values)
         return STATUS_NO_MEMORY;
-    float *a = (float *)(scratch + (-(uintptr_t)scratch & 63));
-    float *c = a + a_values, *panel = c + m * c_stride;
-    memset(c, 0, (size_t)(m * c_stride) * sizeof(float));
 
     int status = 0;
-    for (ptrdiff_t p = first; p < last; p += step) {
-        ptrdiff_t k = lesser(step, last - p);
-        status_clear();
-        widen_lines(job->a, element(job->a, matrix, 0, p), true, m, k, a);
-        status |= status_read() & STATUS_OVERFLOW; /* float64 that does not fit float32 */
-        Tile tile = {
-            .a = a,
-            .b = element(job->b, matrix, p, column),
-            .c = c,
-            .a_stride = k + PADDING,
-            .b_stride = job->by_rows ? row_stride(job->b) : column_stride(job->b),
-            .c_stride = c_stride,
-            .m = m,
-            .n = n,
-            .k = k,
-        };
-        status |= job->in_place ? multiply(job->in_place, &tile)
-                                : multiply_in_panels(job, &tile, panel);
+    for (ptrdiff_t i = first; i < lesser(first + job->matrices, job->batch); i++) {
+        const ptrdiff_t p = slab * job->depth;
+        const Matrix a = part_of(matrix_of(job->a, i), row, job->height, p, job->depth);
+        const Matrix b = part_of(matrix_of(job->b, i), p, job->depth, column, job->width);
+        const Matrix c = part_of(matrix_of(job->c, i), row, job->height, column, job->width);
+        if ((status |= job->multiply(&a, &b, sums)) & STATUS_NO_MEMORY)
+            break;
+        if (job->slabs == 1) {
+            status |= round_into(&c, sums);
+            continue;
+        }
+        float *kept = job->sums + ((slab * job->batch + i) * job->m + row) * job->n + column;
+        for (ptrdiff_t r = 0; r < c.rows; r++)
+            memcpy(kept + r * job->n, sums.values + r * sums.stride,
+                   (size_t)c.columns * sizeof(float));
     }
-    float *sums = job->sums + (slab * job->batch + matrix) * m * job->n + column;
-    for (ptrdiff_t i = 0; i < m; i++)
-        memcpy(sums + i * job->n, c + i * c_stride, (size_t)n * sizeof(float));
-    free(scratch);
     return status;
 }
 
-static int round_task(const void *data, ptrdiff_t index)
+static int add_slabs_task(const void *data, ptrdiff_t index)
 {
     const Product *job = data;
-    const ptrdiff_t size = view_size(&job->c), last = lesser((index + 1) * TASK_VALUES, size);
-    int status = 0;
-    for (ptrdiff_t start = index * TASK_VALUES; start < last; start += BLOCK) {
-        ptrdiff_t count = lesser(BLOCK, last - start);
-        float *sums = job->sums + start;
-        status_clear();
-        for (ptrdiff_t slab = 1; slab < job->slabs; slab++)
-            for (ptrdiff_t i = 0; i < count; i++)
-                sums[i] += sums[slab * size + i];
-        status |= status_read();
-        status |= view_store(&job->c, start, count, sums, false);
+    View c = *job->c;
+    view_simplify(&c);
+    const ptrdiff_t size = view_size(&c), start = index * BLOCK, count = lesser(BLOCK, size - start);
+    float *restrict total = job->sums + start;
+    status_clear();
+    for (ptrdiff_t slab = 1; slab < job->slabs; slab++) {
+        const float *restrict part = job->sums + slab * size + start;
+        for (ptrdiff_t i = 0; i < count; i++)
+            total[i] += part[i];
     }
-    return status;
+    const int status = status_read();
+    return status | view_store(&c, start, count, total, false);
 }
 
-/* Chooses tasks that each read long runs of `b`. */
-static void plan(Product *job)
+static ptrdiff_t tiles_of(const Product *job)
 {
-    const View *b = job->b;
-    const ptrdiff_t size = b->format->size;
-    job->by_rows = job->n > 1 && (job->k == 1 || labs(column_stride(b)) <= labs(row_stride(b)));
-    if (job->m <= IN_PLACE_ROWS && (job->by_rows ? column_stride(b) : row_stride(b)) == size)
-        job->in_place = (job->by_rows ? isa->by_rows : isa->by_columns)[b->format->kind];
+    return job->batch * divide_up(job->m, job->height) * divide_up(job->n, job->width);
+}
 
-    job->depth = job->k;
-    if (job->by_rows) {
-        ptrdiff_t widest = job->in_place ? greater(512, 4096 / job->m) : 256;
-        job->width = round_up(divide_up(job->n, divide_up(job->n, widest)), 64);
-        ptrdiff_t slabs = divide_up(MAX_SLABS, job->batch * divide_up(job->n, job->width));
-        ptrdiff_t fewest_rows = greater(SLAB_ROWS * job->m, TASK_BYTES / size / job->width);
-        slabs = lesser(slabs, greater(1, job->k / fewest_rows));
-        job->depth = round_up(divide_up(job->k, slabs), 8);
-    } else {
-        job->width = round_up(greater(128, TASK_BYTES / size / job->k), 8);
+/* Splits k until there are `wanted` tasks, or a slab would have under `least` rows. */
+static void choose_slabs(Product *job, ptrdiff_t wanted, ptrdiff_t least)
+{
+    ptrdiff_t slabs = lesser(divide_up(wanted, tiles_of(job)), greater(1, job->k / least));
+    job->depth = round_up(divide_up(job->k, slabs), LANES);
+}
+
+/* Smaller tiles change no sum, so they may depend on the number of threads. */
+static void shrink_tiles(Product *job, ptrdiff_t least_side)
+{
+    const ptrdiff_t threads = pool_threads(), slabs = divide_up(job->k, job->depth);
+    while (threads > 1 && tiles_of(job) * slabs < 2 * threads &&
+           greater(job->height, job->width) >= 2 * least_side) {
+        if (job->width >= job->height)
+            job->width = round_up(job->width / 2, PANEL);
+        else
+            job->height = divide_up(job->height, 2);
     }
-    job->ranges = divide_up(job->n, job->width);
-    job->slabs = divide_up(job->k, job->depth);
+}
+
+/* The bytes of `b` are the whole cost, so each task reads long runs of them. */
+static void plan_streamed(Product *job, const Matrix *b)
+{
+    const ptrdiff_t task_values = TASK_BYTES / b->format->size;
+    job->multiply = multiply_streamed;
+    job->height = job->m;
+    if (lies_in_rows(b)) {
+        job->width = even_part(job->n, STREAMED_COLUMNS, 4 * PANEL);
+        choose_slabs(job, 4, greater(64 * job->m, task_values / job->width));
+        if (job->depth * job->width > task_values)
+            shrink_tiles(job, 512);
+    } else {
+        job->width = round_up(lesser(BLOCK, greater(128, task_values / job->k)), PANEL);
+        choose_slabs(job, 4, task_values);
+    }
+}
+
+/* Each task widens its own rows and columns, which costs least for few, square tiles. */
+static void plan_packed(Product *job)
+{
+    job->multiply = multiply_packed;
+    job->height = even_part(job->m, PACKED_ROWS, 1);
+    job->width = even_part(job->n, PACKED_COLUMNS, PANEL);
+    choose_slabs(job, 8, 1024);
+    shrink_tiles(job, 48);
 }
 
 int product_run(const View *a, const View *b, const View *c)
 {
+    const Matrix left = matrix_of(a, 0), right = matrix_of(b, 0);
     const ptrdiff_t size = view_size(c);
-    Product job = {.a = a, .b = b, .c = *c};
-    job.m = a->shape[a->ndim - 2];
-    job.k = a->shape[a->ndim - 1];
-    job.n = b->shape[b->ndim - 1];
+    Product job = {.a = a, .b = b, .c = c, .m = left.rows, .n = right.columns, .k = right.rows};
     job.batch = size / (job.m * job.n);
-    plan(&job);
-    view_simplify(&job.c);
+    if (can_stream(job.m, &right))
+        plan_streamed(&job, &right);
+    else
+        plan_packed(&job);
+    job.bands = divide_up(job.m, job.height);
+    job.ranges = divide_up(job.n, job.width);
+    job.slabs = divide_up(job.k, job.depth);
+    job.matrices = greater(1, TASK_PRODUCTS / job.m / job.n / job.k);
 
-    job.sums = malloc((size_t)(job.slabs * size) * sizeof(float));
-    if (!job.sums)
+    if (job.slabs > 1 && !(job.sums = malloc((size_t)(job.slabs * size) * sizeof(float))))
         return STATUS_NO_MEMORY;
-    bool parallel = (double)size * (double)job.k >= PARALLEL_PRODUCTS;
-    int status = pool_run(multiply_task, &job, job.batch * job.slabs * job.ranges, parallel);
-    if (!(status & STATUS_NO_MEMORY))
-        status |= pool_run(round_task, &job, divide_up(size, TASK_VALUES), size >= PARALLEL_VALUES);
+    ptrdiff_t tasks = divide_up(job.batch, job.matrices) * job.slabs * job.bands * job.ranges;
+    int status = pool_run(multiply_task, &job, tasks, (double)size * (double)job.k >= PARALLEL_PRODUCTS);
+    if (job.slabs > 1 && !(status & STATUS_NO_MEMORY))
+        status |= pool_run(add_slabs_task, &job, divide_up(size, BLOCK),
+                           job.slabs * size >= PARALLEL_VALUES);
     free(job.sums);
     return status;
+}
+
+bool product_is_faster(ptrdiff_t m, ptrdiff_t n, ptrdiff_t k)
+{
+    /* Around BLAS, each operand and the result cost a pass, which a short side does not repay. */
+    return lesser(lesser(m, n), k) <= isa->most_rows();
 }

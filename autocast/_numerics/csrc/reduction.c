@@ -1,4 +1,8 @@
-/* Sums, means, maxima and minima, folded in the order in which NumPy folds float32. */
+/* Sums, means, variances, maxima and minima, folded in the order in which NumPy folds float32.
+
+   A variance is a second fold, of the squared distances from a `centre` that the first has found. */
+#include <math.h>
+
 #include "kernels.h"
 #include "pool.h"
 #include "status.h"
@@ -18,25 +22,56 @@ static int fold(const Reduction *job, float *total, const float *values, ptrdiff
 /* Where NumPy's pairwise sum splits a range. */
 static ptrdiff_t left_half(ptrdiff_t count) { return count / 2 / 8 * 8; }
 
-static int fold_range(const Reduction *job, ptrdiff_t start, ptrdiff_t count, float *total)
+/* Returns `buffer`, with the squared distances from one centre, or from one for each value. */
+ALWAYS_INLINE const float *squares_of(const float *values, ptrdiff_t count, const float *centres,
+                                      ptrdiff_t step, float *buffer, int *status)
 {
+    status_clear();
+    for (ptrdiff_t i = 0; i < count; i++) {
+        float distance = values[i] - centres[i * step];
+        buffer[i] = distance * distance;
+    }
+    *status |= status_read();
+    return buffer;
+}
+
+static int fold_range(const Reduction *job, ptrdiff_t start, ptrdiff_t count, const float *centre,
+                      float *total)
+{
+    int status = 0;
     if (count <= BLOCK) {
-        _Alignas(64) float buffer[BLOCK];
+        _Alignas(64) float buffer[BLOCK], squares[BLOCK];
+        const float *values = view_load(&job->input, start, count, buffer, false);
+        if (centre)
+            values = squares_of(values, count, centre, 0, squares, &status);
         *total = job->initial;
-        return fold(job, total, view_load(&job->input, start, count, buffer, false), count);
+        return status | fold(job, total, values, count);
     }
     float right;
     ptrdiff_t half = left_half(count);
-    int status = fold_range(job, start, half, total);
-    status |= fold_range(job, start + half, count - half, &right);
+    status |= fold_range(job, start, half, centre, total);
+    status |= fold_range(job, start + half, count - half, centre, &right);
     return status | fold(job, total, &right, 1);
 }
 
-static int finish(const Reduction *job, ptrdiff_t start, ptrdiff_t count, float *totals)
+/* Sets `count` totals, those from `first` on. */
+typedef int (*Folder)(const Reduction *job, ptrdiff_t first, ptrdiff_t count, const float *centres,
+                      float *totals);
+
+static int reduce(const Reduction *job, Folder folder, ptrdiff_t first, ptrdiff_t count)
 {
-    for (ptrdiff_t i = 0; job->mean && i < count; i++)
-        totals[i] = (float)(totals[i] / (double)job->length);
-    return view_store(&job->output, start, count, totals, false);
+    _Alignas(64) float totals[BLOCK], centres[BLOCK];
+    int status = folder(job, first, count, NULL, totals);
+    for (ptrdiff_t i = 0; job->statistic != TOTAL && i < count; i++)
+        totals[i] = centres[i] = (float)(totals[i] / (double)job->length);
+    if (job->statistic >= VARIANCE) {
+        status |= folder(job, first, count, centres, totals);
+        for (ptrdiff_t i = 0; i < count; i++) {
+            float variance = (float)(totals[i] / (double)(job->length - job->ddof));
+            totals[i] = job->statistic == DEVIATION ? sqrtf(variance) : variance;
+        }
+    }
+    return status | view_store(&job->output, first, count, totals, false);
 }
 
 /* One long row: its halves, their halves and so on are the tasks. */
@@ -44,6 +79,7 @@ static int finish(const Reduction *job, ptrdiff_t start, ptrdiff_t count, float 
 typedef struct {
     const Reduction *job;
     ptrdiff_t pieces; /* a power of two */
+    const float *centre;
     float *totals;
 } LongRow;
 
@@ -56,20 +92,23 @@ static int piece_task(const void *data, ptrdiff_t index)
         start += index & bit ? half : 0;
         count = index & bit ? count - half : half;
     }
-    return fold_range(row->job, start, count, &row->totals[index]);
+    return fold_range(row->job, start, count, row->centre, &row->totals[index]);
 }
 
-static int fold_long_row(const Reduction *job)
+static int fold_long_row(const Reduction *job, ptrdiff_t first, ptrdiff_t count,
+                         const float *centre, float *total)
 {
+    (void)first, (void)count;
     float totals[MAX_PIECES];
-    LongRow row = {job, 1, totals};
+    LongRow row = {job, 1, centre, totals};
     while (row.pieces < MAX_PIECES && job->length / row.pieces > TASK_VALUES)
         row.pieces *= 2;
     int status = pool_run(piece_task, &row, row.pieces, true);
     for (ptrdiff_t step = 1; step < row.pieces; step *= 2)
         for (ptrdiff_t i = 0; i < row.pieces; i += 2 * step)
             status |= fold(job, &totals[i], &totals[i + step], 1);
-    return status | finish(job, 0, 1, totals);
+    *total = totals[0];
+    return status;
 }
 
 /* Many rows: a task takes some of them whole. */
@@ -79,27 +118,30 @@ static ptrdiff_t rows_per_task(const Reduction *job)
     return lesser(BLOCK, divide_up(TASK_VALUES, job->length));
 }
 
+static int fold_rows(const Reduction *job, ptrdiff_t first, ptrdiff_t count, const float *centres,
+                     float *totals)
+{
+    int status = 0;
+    for (ptrdiff_t i = 0; i < count; i++)
+        status |= fold_range(job, (first + i) * job->length, job->length,
+                             centres ? centres + i : NULL, &totals[i]);
+    return status;
+}
+
 static int rows_task(const void *data, ptrdiff_t index)
 {
     const Reduction *job = data;
-    float totals[BLOCK];
-    ptrdiff_t first = index * rows_per_task(job);
-    ptrdiff_t count = lesser(rows_per_task(job), job->outer - first);
-    int status = 0;
-    for (ptrdiff_t i = 0; i < count; i++)
-        status |= fold_range(job, (first + i) * job->length, job->length, &totals[i]);
-    return status | finish(job, first, count, totals);
+    const ptrdiff_t first = index * rows_per_task(job);
+    return reduce(job, fold_rows, first, lesser(rows_per_task(job), job->outer - first));
 }
 
 /* Columns: a task takes a block of them, and goes down the rows. */
 
-static int columns_task(const void *data, ptrdiff_t index)
+static int fold_columns(const Reduction *job, ptrdiff_t first, ptrdiff_t count,
+                        const float *centres, float *totals)
 {
-    const Reduction *job = data;
-    _Alignas(64) float totals[BLOCK], buffer[BLOCK];
-    const ptrdiff_t blocks = divide_up(job->inner, BLOCK);
-    const ptrdiff_t outer = index / blocks, first = index % blocks * BLOCK;
-    const ptrdiff_t count = lesser(BLOCK, job->inner - first);
+    _Alignas(64) float buffer[BLOCK], squares[BLOCK];
+    const ptrdiff_t top = first / job->inner * job->length * job->inner + first % job->inner;
     const ptrdiff_t rows_at_once = count == job->inner ? BLOCK / count : 1;
     const ptrdiff_t strides[] = {sizeof(float), sizeof(float), sizeof(float)};
     for (ptrdiff_t i = 0; i < count; i++)
@@ -107,16 +149,27 @@ static int columns_task(const void *data, ptrdiff_t index)
     int status = 0;
     for (ptrdiff_t row = 0; row < job->length; row += rows_at_once) {
         ptrdiff_t rows = lesser(rows_at_once, job->length - row);
-        ptrdiff_t start = (outer * job->length + row) * job->inner + first;
-        const float *values = view_load(&job->input, start, rows * count, buffer, false);
+        const float *values =
+            view_load(&job->input, top + row * job->inner, rows * count, buffer, false);
         status_clear();
-        for (ptrdiff_t i = 0; i < rows; i++) {
-            char *operands[] = {(char *)totals, (char *)(values + i * count), (char *)totals};
+        for (ptrdiff_t i = 0; i < rows; i++, values += count) {
+            const float *terms =
+                centres ? squares_of(values, count, centres, 1, squares, &status) : values;
+            char *operands[] = {(char *)totals, (char *)terms, (char *)totals};
             job->loop.function(operands, &count, strides, job->loop.data);
+            status |= centres ? status_read() : 0;
         }
         status |= status_read();
     }
-    return status | finish(job, outer * job->inner + first, count, totals);
+    return status;
+}
+
+static int columns_task(const void *data, ptrdiff_t index)
+{
+    const Reduction *job = data;
+    const ptrdiff_t blocks = divide_up(job->inner, BLOCK), column = index % blocks * BLOCK;
+    return reduce(job, fold_columns, index / blocks * job->inner + column,
+                  lesser(BLOCK, job->inner - column));
 }
 
 int reduction_run(Reduction *job)
@@ -127,6 +180,6 @@ int reduction_run(Reduction *job)
     if (job->inner > 1)
         return pool_run(columns_task, job, job->outer * divide_up(job->inner, BLOCK), parallel);
     if (job->outer == 1 && parallel)
-        return fold_long_row(job);
+        return reduce(job, fold_long_row, 0, 1);
     return pool_run(rows_task, job, divide_up(job->outer, rows_per_task(job)), parallel);
 }

@@ -28,7 +28,7 @@ ALWAYS_INLINE void choose_neighbours(const Format *format, const float *restrict
     const Encoding *e = &format->encoding;
     const int32_t spare = 23 - (int32_t)e->mantissa_bits, least = 128 - (int32_t)e->bias;
     const uint32_t quantum = power_of_two(least - 127 - (int32_t)e->mantissa_bits);
-    const uint32_t largest = (e->max_code << spare) + ((uint32_t)(least - 1) << 23);
+    const uint32_t largest = largest_bits(e);
     const uint32_t low = (uint32_t)key, high = (uint32_t)(key >> 32) + (uint32_t)(position >> 32);
     for (uint32_t i = 0; i < (uint32_t)count; i++) {
         uint32_t bits;

@@ -142,6 +142,18 @@ const float *view_load(const View *view, ptrdiff_t start, ptrdiff_t count, float
     return buffer;
 }
 
+const float *view_operand(const View *view, ptrdiff_t start, ptrdiff_t count, float *buffer,
+                          int *status)
+{
+    const bool may_overflow = view->format->kind == KIND_FLOAT64;
+    if (may_overflow)
+        status_clear();
+    const float *values = view_load(view, start, is_constant(view) ? 1 : count, buffer, false);
+    if (may_overflow)
+        *status |= status_read() & STATUS_OVERFLOW;
+    return values;
+}
+
 void view_load_into(const View *view, ptrdiff_t start, ptrdiff_t count, float *values)
 {
     for (ptrdiff_t done = 0; done < count; done += BLOCK) {
@@ -165,4 +177,15 @@ int view_store(const View *view, ptrdiff_t start, ptrdiff_t count, const void *v
     if (!run)
         transfer(view, start, count, (char *)codes, true);
     return overflow ? STATUS_OVERFLOW : 0;
+}
+
+void view_permute(View *view, const int *order)
+{
+    if (view->ndim < 2)
+        return;
+    const View original = *view;
+    for (int axis = 0; axis < view->ndim; axis++) {
+        view->shape[axis] = original.shape[order[axis]];
+        view->strides[axis] = original.strides[order[axis]];
+    }
 }

@@ -22,6 +22,9 @@ ptrdiff_t view_size(const View *view);
 /* Describes the same values in as few axes as possible, and at least one. */
 void view_simplify(View *view);
 
+/* Makes axis order[i] the i-th. */
+void view_permute(View *view, const int *order);
+
 /* The address of `count` values from `start` if they lie side by side, else NULL. */
 char *view_run(const View *view, ptrdiff_t start, ptrdiff_t count);
 
@@ -29,6 +32,13 @@ char *view_run(const View *view, ptrdiff_t start, ptrdiff_t count);
    rounded so that narrowing them next amounts to a single rounding. */
 const float *view_load(const View *view, ptrdiff_t start, ptrdiff_t count, float *buffer,
                        bool to_odd);
+
+/* Whether a simplified view has one value in all its places. */
+ALWAYS_INLINE bool is_constant(const View *view) { return view->ndim == 1 && !view->strides[0]; }
+
+/* As `view_load`, of a single value if the view is constant. Adds any overflow to *status. */
+const float *view_operand(const View *view, ptrdiff_t start, ptrdiff_t count, float *buffer,
+                          int *status);
 
 /* Any number of values, always into `values`. */
 void view_load_into(const View *view, ptrdiff_t start, ptrdiff_t count, float *values);

@@ -1,0 +1,81 @@
+/* Shortcuts: the usual calls on Arrays and variables, done without running Python code.
+
+   None decides anything of its own. Which calls go where comes from the tables in Python, and what
+   a shortcut declines, wrong calls included, goes to the general path there. */
+#ifndef AUTOCAST_SHORTCUT_H
+#define AUTOCAST_SHORTCUT_H
+
+#include "binding.h"
+
+/* `count` positional arguments, and after them the values of `keywords`, which may be NULL. */
+typedef struct {
+    PyObject *const *args;
+    Py_ssize_t count;
+    PyObject *keywords;
+} Call;
+
+/* `detail` is what the shortcut was made with: a ufunc, a function or a table. */
+typedef PyObject *Attempt(PyObject *detail, Call call);
+
+#define FOR_EACH_ATTEMPT(X)                                                                      \
+    X(ufunc) X(operator) X(reflected) X(dot) X(where) /* shortcut_ufuncs.c */                    \
+    X(total) X(mean) X(var) X(std)                    /* shortcut_reductions.c */                \
+    X(function) X(move) X(join) X(getitem) X(setitem) X(astype) /* shortcut_moves.c */           \
+    X(select)                                         /* shortcut_variables.c */
+#define DECLARE_ATTEMPT(name) Attempt attempt_##name;
+FOR_EACH_ATTEMPT(DECLARE_ATTEMPT)
+
+/* shortcut.c */
+
+extern PyTypeObject shortcut_type;
+
+static inline bool is_array(PyObject *object)
+{
+    return Py_IS_TYPE(object, known.array) || PyArray_CheckExact(object);
+}
+
+static inline bool is_float32(PyObject *dtype)
+{
+    return dtype == (PyObject *)known.float32 || dtype == (PyObject *)&PyFloatArrType_Type;
+}
+
+/* Forgets any error: the general path meets the same fault, and reports it. */
+PyObject *decline(void);
+
+typedef enum { OUT = 1, AXIS = 2, KEEPDIMS = 4, DDOF = 8, DTYPE = 16 } Option;
+
+typedef struct {
+    PyObject *out, *axis; /* NULL where not given */
+    bool keepdims, in_float32;
+    ptrdiff_t ddof;
+} Options;
+
+/* Takes the keywords that are `allowed` (of dtypes, only float32), `out=None` and `where=True`. */
+bool read_options(Call call, int allowed, Options *options);
+
+/* shortcut_operands.c */
+
+typedef struct {
+    int count;
+    double python_numbers[MAX_INPUTS];
+    float numbers[MAX_INPUTS];
+    PyObject *owned[MAX_INPUTS];
+    PyArray_Descr *narrow; /* the dtype that the narrow operands promote to */
+    PyArray_Descr *dtype;  /* and that all do */
+} Operands;
+
+/* Fills in `views`, which last until `release_operands`. That is due even if this fails. */
+bool read_operands(Operands *operands, PyObject *const *inputs, int count, Role role, View *views);
+void release_operands(Operands *operands);
+
+/* shortcut_reductions.c */
+
+PyObject *reduce(PyObject *ufunc, Statistic statistic, PyObject *input, const Options *options);
+
+/* shortcut_variables.c */
+
+/* A new reference to the cast that a variable, or a view of one, would be read as. NULL, perhaps
+   with an error, if there is none in the cache or the read would have to do more. */
+PyObject *cached_cast(PyObject *object);
+
+#endif

@@ -1,0 +1,67 @@
+"""Which calls the C extension tries before the general path, and with which of its attempts."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from autocast._numerics import ufunc_table
+from autocast._numerics.backend import NATIVE, native
+from autocast._numerics.function_table import KINDS, Kind, implementation_of
+from autocast._numerics.promotion import join
+from autocast._numerics.state import OBSERVER, SCOPE
+
+Way = tuple[str, Any]  # an attempt of shortcut.h, and its detail
+
+_ARITHMETIC = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "truediv": np.divide,
+    "matmul": np.matmul,
+}
+OPERATORS: dict[str, Way] = {
+    **{f"__{name}__": ("operator", ufunc) for name, ufunc in _ARITHMETIC.items()},
+    **{f"__r{name}__": ("reflected", ufunc) for name, ufunc in _ARITHMETIC.items()},
+    "__neg__": ("operator", np.negative),
+    "__array_ufunc__": ("ufunc", None),
+}
+# Each is both a method and a function of NumPy.
+METHODS: dict[str, Way] = {
+    "sum": ("total", np.add),
+    "max": ("total", np.maximum),
+    "min": ("total", np.minimum),
+    **{name: (name, np.add) for name in ("mean", "var", "std")},
+    "dot": ("dot", np.matmul),
+}
+
+
+def functions() -> dict[Callable[..., Any], Any]:
+    """Return the shortcut of each array function that has one."""
+    ways = {getattr(np, name): way for name, way in METHODS.items()}
+    ways |= {np.amax: METHODS["max"], np.amin: METHODS["min"], np.where: ("where", None)}
+    attempts = {Kind.MOVE: "move", Kind.JOIN: "join"}
+    for (module, name), kind in KINDS.items():
+        function = vars(np).get(name) if module == "numpy" else None
+        # `append` promotes its second argument too.
+        if kind in attempts and hasattr(function, "__wrapped__") and name != "append":
+            ways.setdefault(function, (attempts[kind], implementation_of(function)))
+    return {f: native.Shortcut(*way, None) for f, way in ways.items()} if NATIVE else {}
+
+
+def register(array_type: type) -> None:
+    if NATIVE:
+        join_two = functools.cache(lambda *types: join(frozenset(types)))
+        native.register_rules(array_type, SCOPE, OBSERVER, join_two, ufunc_table.shortcuts())
+
+
+def install(cls: type, ways: dict[str, Way]) -> None:
+    """Put a shortcut in front of each of these methods of `cls`."""
+    for name, way in ways.items() if NATIVE else ():
+        general = getattr(cls, name)
+        shortcut = functools.update_wrapper(native.Shortcut(*way, general), general)
+        vars(shortcut).update(
+            __module__=cls.__module__, __name__=name, __qualname__=f"{cls.__name__}.{name}"
+        )
+        setattr(cls, name, shortcut)
