@@ -7,7 +7,7 @@ ON_TWINS := tests/values tests/variables tests/test_files.py tests/test_kernels.
 	tests/gradients/test_tracer.py tests/layers/test_catalogue.py
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard autocast/_numerics/csrc/*)
 
-.PHONY: demo gpt2 test test-peers test-keras lint bench
+.PHONY: demo gpt2 test test-peers test-keras test-sanitized test-arm lint bench
 
 demo: .venv/has-demo
 	$(BIN)/python examples/digits.py
@@ -27,6 +27,9 @@ test-peers: .venv/has-test .venv/has-gpt2
 test-keras: .venv/has-test .venv/has-keras
 	$(BIN)/python -m pytest --quiet tests/keras/test_keras.py
 
+test-sanitized test-arm: test-%: .venv/has-test
+	tests/other_build.sh $*
+
 lint: .venv/has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -34,7 +37,7 @@ lint: .venv/has-lint
 	$(BIN)/lint-imports
 
 bench: .venv/has-gpt2 .venv/has-test
-	$(BIN)/python -m benchmarks
+	$(BIN)/python -m benchmarks --chart docs/speed.png
 	$(BIN)/python -m benchmarks.distribution
 
 $(BIN)/python:

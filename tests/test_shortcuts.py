@@ -21,12 +21,14 @@ from support import (
     arrays,
     as_array,
     assert_same_values,
+    every_value,
     filled_shapes,
     in_threads,
     narrow_dtypes,
     plain_arrays,
     quiet,
     scope,
+    wide,
 )
 
 import autocast
@@ -196,6 +198,21 @@ def test_a_row_is_never_read_halfway_through_a_write():
             assert row.min() == row.max()
 
     in_threads(write, read, read)
+
+
+@pytest.mark.parametrize("name", "add subtract multiply divide maximum minimum".split())
+@pytest.mark.parametrize("dtype", [F16, BF16], ids=str)
+def test_basic_ufuncs_on_every_code(name, dtype):
+    def result_and_errors(ufunc, *operands):
+        errors = set()
+        with np.errstate(all="call", call=lambda kind, _: errors.add(kind)):
+            return ufunc(*operands, dtype=F32), errors
+
+    x = wide(every_value(dtype))
+    for y in (x[::-1], -x, np.roll(x, 1), np.zeros_like(x), np.full_like(x, np.nan)):
+        for pair in ((x, y), (y, x)):
+            found = result_and_errors(getattr(np, name), *(as_array(z, dtype) for z in pair))
+            assert_alike(found, result_and_errors(getattr(np, name), *pair))
 
 
 def usual_calls(x, v, transposed, mask):

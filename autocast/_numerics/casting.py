@@ -2,13 +2,14 @@
 
 from __future__ import annotations  # so that np.random is not imported
 
+import functools
 from typing import Any, Literal, overload
 
 import numpy as np
 
 from autocast import _nest
 from autocast._numerics.array import wrap
-from autocast._numerics.formats import FLOAT32, FORMATS, NARROW, NDArray, as_float_dtype
+from autocast._numerics.formats import FLOAT32, FORMATS, NARROW, DType, NDArray, as_float_dtype
 from autocast._numerics.operands import is_float, refuse_masked
 from autocast._numerics.rounding import convert, report_rounding, report_widening
 from autocast._numerics.state import Readable, Tracked, read
@@ -80,20 +81,22 @@ def cast(
     if target.type not in NARROW:
         report_widening(FLOAT32)
 
-    def cast_leaf(leaf: Any) -> Any:
-        leaf = read(leaf)
-        if isinstance(leaf, Tracked):
-            return leaf._converted(cast_leaf, FORMATS[target.type].max if saturate else None)
-        if not (is_float(leaf) or isinstance(leaf, float)):
-            return leaf
-        refuse_masked(leaf)
-        array = np.asarray(leaf)
-        if generator is None:
-            result, overflowed = convert(array, target, bool(saturate))
-        else:
-            key = int(generator.integers(2**64, dtype=np.uint64))
-            result, overflowed = round_stochastically(array, target, bool(saturate), key)
-        report_rounding(array, result, overflowed, "cast")
-        return wrap(result if isinstance(leaf, np.ndarray) else result[()])
+    return _nest.map_leaves(functools.partial(_cast_leaf, target, bool(saturate), generator), x)
 
-    return _nest.map_leaves(cast_leaf, x)
+
+def _cast_leaf(target: DType, saturate: bool, rng: np.random.Generator | None, leaf: Any) -> Any:
+    leaf = read(leaf)
+    if isinstance(leaf, Tracked):
+        again = functools.partial(_cast_leaf, target, saturate, rng)
+        return leaf._converted(again, FORMATS[target.type].max if saturate else None)
+    if not (is_float(leaf) or isinstance(leaf, float)):
+        return leaf
+    refuse_masked(leaf)
+    array = np.asarray(leaf)
+    if rng is None:
+        result, overflowed = convert(array, target, saturate)
+    else:
+        key = int(rng.integers(2**64, dtype=np.uint64))
+        result, overflowed = round_stochastically(array, target, saturate, key)
+    report_rounding(array, result, overflowed, "cast")
+    return wrap(result if isinstance(leaf, np.ndarray) else result[()])

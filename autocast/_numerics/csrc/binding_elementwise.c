@@ -1,4 +1,4 @@
-/* Casts, ufuncs and formulas: broadcasts their operands, and lays out their results as NumPy does. */
+/* Casts, ufuncs and formulas: broadcasts their operands, and lays out results as NumPy does. */
 #include "binding.h"
 
 /* Whether the views that move along both axes all take longer steps along `inner`. */
@@ -51,7 +51,8 @@ static bool broadcast_together(View *views, int count)
 }
 
 /* A new array of the shape of `like`, whose axes lie in memory in `order`. */
-static PyArrayObject *new_output(const Result *result, const View *like, const int *order, View *view)
+static PyArrayObject *new_output(const Result *result, const View *like, const int *order,
+                                 View *view)
 {
     ptrdiff_t strides[MAX_DIMS];
     size_t step = (size_t)PyDataType_ELSIZE(result->dtype); /* NumPy refuses it if it wraps */

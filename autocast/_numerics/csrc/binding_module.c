@@ -49,7 +49,8 @@ static PyObject *convert(PyObject *Py_UNUSED(module), PyObject *const *args, Py_
         return PyErr_Format(PyExc_TypeError, "convert takes an array, a dtype and a bool");
     Result result = {(PyArray_Descr *)args[1], &PyArray_Type, "cast"};
     bool overflowed;
-    PyObject *array = call_convert((PyArrayObject *)args[0], &result, args[2] == Py_True, &overflowed);
+    PyObject *array =
+        call_convert((PyArrayObject *)args[0], &result, args[2] == Py_True, &overflowed);
     if (!array || array == Py_NotImplemented)
         return array;
     return Py_BuildValue("NO", array, overflowed ? Py_True : Py_False);

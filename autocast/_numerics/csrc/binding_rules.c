@@ -58,9 +58,9 @@ static Loop find_loop(PyUFuncObject *ufunc, int output)
         for (int j = 0; j < ufunc->nin; j++)
             matches &= types[j] == NPY_FLOAT;
         if (matches && ufunc->functions)
-            return (Loop){ufunc->functions[i], ufunc->data ? ufunc->data[i] : NULL};
+            return (Loop){ufunc->functions[i], ufunc->data ? ufunc->data[i] : NULL, NOT_BASIC};
     }
-    return (Loop){NULL, NULL};
+    return (Loop){0};
 }
 
 static int add_rule(PyObject *row)
@@ -79,10 +79,15 @@ static int add_rule(PyObject *row)
     rule.loop = find_loop(ufunc, tests ? NPY_BOOL : NPY_FLOAT);
     if (!rule.loop.function || (ufunc->core_enabled && rule.role != PRODUCT))
         return 0;
+#define MATCH(basic_name)                      \
+    if (strcmp(ufunc->name, #basic_name) == 0) \
+        rule.loop.basic = BASIC_##basic_name;
+    FOR_EACH_BASIC(MATCH)
     if (rule.folds)
         rule.initial = (float)PyFloat_AsDouble(initial);
     PyObject *entry = PyBytes_FromStringAndSize((const char *)&rule, sizeof rule);
-    int failed = !entry || PyErr_Occurred() || PyDict_SetItem(known.rules, (PyObject *)ufunc, entry);
+    int failed =
+        !entry || PyErr_Occurred() || PyDict_SetItem(known.rules, (PyObject *)ufunc, entry);
     Py_XDECREF(entry);
     return -failed;
 }

@@ -32,15 +32,23 @@ static void choice(char **operands, const ptrdiff_t *count, const ptrdiff_t *str
     }
 }
 
-const Loop choice_loop = {choice, NULL};
+const Loop choice_loop = {.function = choice};
 
 static int convert_task(const void *data, ptrdiff_t index)
 {
     const Elementwise *job = data;
     const View *input = &job->views[0], *output = &job->views[1];
     ptrdiff_t first = index * TASK_VALUES, last = lesser(first + TASK_VALUES, view_size(output));
+    const char *run = view_run(input, first, last - first);
+    void *target = output->data + first * output->format->size;
+    if (run && input->format->kind == KIND_FLOAT32)
+        return STATUS_OVERFLOW *
+               isa->narrow(output->format, (const float *)run, last - first, target, job->saturate);
     if (output->format->kind == KIND_FLOAT32) {
-        view_load_into(input, first, last - first, (float *)output->data + first);
+        if (run)
+            isa->widen(input->format, run, last - first, target);
+        else
+            view_load_into(input, first, last - first, target);
         return 0;
     }
     _Alignas(64) float buffer[BLOCK];
@@ -53,32 +61,54 @@ static int convert_task(const void *data, ptrdiff_t index)
     return status;
 }
 
+/* Does a block with no buffer for its operands, if they allow that. */
+static bool combine(const Elementwise *job, ptrdiff_t start, ptrdiff_t count, float *values,
+                    int *status)
+{
+    const Format *format = job->views[0].format;
+    if (!job->loop.basic || !isa->combine || count % LANES || format != job->views[1].format ||
+        !is_narrow(format) || format->size != 2)
+        return false;
+    const char *a = view_run(&job->views[0], start, count);
+    const char *b = view_run(&job->views[1], start, count);
+    if (a && b)
+        *status |= isa->combine(job->loop.basic, format->kind, a, b, count, values);
+    return a && b;
+}
+
+static int call_loop(const Elementwise *job, ptrdiff_t start, ptrdiff_t count, char *values)
+{
+    const int inputs = job->input_count;
+    _Alignas(64) float buffers[MAX_INPUTS][BLOCK];
+    char *operands[MAX_INPUTS + 1];
+    ptrdiff_t strides[MAX_INPUTS + 1];
+    int status = 0;
+    for (int i = 0; i < inputs; i++) {
+        operands[i] = (char *)view_operand(&job->views[i], start, count, buffers[i], &status);
+        strides[i] = is_constant(&job->views[i]) ? 0 : sizeof(float);
+    }
+    operands[inputs] = values;
+    strides[inputs] = job->views[inputs].format->kind == KIND_BOOL ? sizeof(bool) : sizeof(float);
+    status_clear();
+    job->loop.function(operands, &count, strides, job->loop.data);
+    return status | status_read();
+}
+
 static int elementwise_task(const void *data, ptrdiff_t index)
 {
     const Elementwise *job = data;
-    const int inputs = job->input_count;
-    const View *output = &job->views[inputs];
-    const bool narrow = is_narrow(output->format);
-    _Alignas(64) float buffers[MAX_INPUTS + 1][BLOCK];
-    char *operands[MAX_INPUTS + 1];
-    ptrdiff_t strides[MAX_INPUTS + 1];
-    strides[inputs] = narrow ? (ptrdiff_t)sizeof(float) : output->format->size;
-
+    const View *output = &job->views[job->input_count];
+    _Alignas(64) float buffer[BLOCK];
     int status = 0;
     ptrdiff_t first = index * TASK_VALUES, last = lesser(first + TASK_VALUES, view_size(output));
     for (ptrdiff_t start = first; start < last; start += BLOCK) {
-        ptrdiff_t count = lesser(BLOCK, last - start);
-        for (int i = 0; i < inputs; i++) {
-            operands[i] = (char *)view_operand(&job->views[i], start, count, buffers[i], &status);
-            strides[i] = is_constant(&job->views[i]) ? 0 : sizeof(float);
-        }
-        char *in_place = narrow ? NULL : view_run(output, start, count);
-        operands[inputs] = in_place ? in_place : (char *)buffers[inputs];
-        status_clear();
-        job->loop.function(operands, &count, strides, job->loop.data);
-        status |= status_read();
+        const ptrdiff_t count = lesser(BLOCK, last - start);
+        char *in_place = is_narrow(output->format) ? NULL : view_run(output, start, count);
+        char *values = in_place ? in_place : (char *)buffer;
+        if (!combine(job, start, count, (float *)values, &status))
+            status |= call_loop(job, start, count, values);
         if (!in_place)
-            status |= view_store(output, start, count, buffers[inputs], false);
+            status |= view_store(output, start, count, buffer, false);
     }
     return status;
 }

@@ -65,7 +65,8 @@ static int formula_task(const void *data, ptrdiff_t index)
     char *values[MAX_VALUES];
     ptrdiff_t strides[MAX_VALUES];
     int status = 0;
-    ptrdiff_t first = index * TASK_VALUES, last = lesser(first + TASK_VALUES, view_size(job->views));
+    ptrdiff_t first = index * TASK_VALUES;
+    ptrdiff_t last = lesser(first + TASK_VALUES, view_size(job->views));
     for (ptrdiff_t start = first; start < last; start += BLOCK) {
         const ptrdiff_t count = lesser(BLOCK, last - start);
         int value = 0;

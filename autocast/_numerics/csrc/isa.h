@@ -16,17 +16,22 @@ typedef struct {
     const char *b;
     float *c;
     ptrdiff_t a_stride, c_stride; /* in values */
-    ptrdiff_t b_stride;           /* in bytes, from one contiguous row, column or panel to the next */
+    ptrdiff_t b_stride;           /* in bytes, from one row, column or panel to the next */
     ptrdiff_t m, n, k;
 } Tile;
 
 /* Where a widened matrix goes: the value at (i, j) to
    values[i * row_stride + j / PANEL * panel_stride + j % PANEL].
-   The last panel is filled up with quiet NaN, the one value on which no arithmetic raises a flag. */
+   The last panel is filled up with quiet NaN, on which no arithmetic raises a flag. */
 typedef struct {
     float *values;
     ptrdiff_t row_stride, panel_stride;
 } Panels;
+
+/* The ufuncs that cost less than widening their operands into a buffer, by their names. */
+#define FOR_EACH_BASIC(X) X(add) X(subtract) X(multiply) X(divide) X(maximum) X(minimum)
+#define LIST_BASIC(name) BASIC_##name,
+typedef enum { NOT_BASIC, FOR_EACH_BASIC(LIST_BASIC) } Basic;
 
 typedef void (*TileKernel)(const Tile *tile);
 typedef void (*PackKernel)(const char *source, ptrdiff_t stride, ptrdiff_t rows, ptrdiff_t columns,
@@ -42,12 +47,15 @@ typedef struct {
 typedef struct {
     const char *name;
     bool (*supported)(void);
-    /* The most rows, on its shorter side, of a product that is faster here than widened for BLAS. */
+    /* The longest that a product's shortest side can be before BLAS is faster. */
     ptrdiff_t (*most_rows)(void);
     void (*widen)(const Format *format, const void *codes, ptrdiff_t count, float *values);
     /* Returns whether a value overflowed. */
     bool (*narrow)(const Format *format, const float *values, ptrdiff_t count, void *codes,
                    bool saturate);
+    /* Optional: NumPy's float32 results for whole vectors of 16-bit codes. Returns a status. */
+    int (*combine)(Basic basic, Kind kind, const char *a, const char *b, ptrdiff_t count,
+                   float *values);
     /* `choose_neighbours` of stochastic.h */
     void (*chance)(const Format *format, const float *values, ptrdiff_t count, float *chosen,
                    uint64_t key, uint64_t position);

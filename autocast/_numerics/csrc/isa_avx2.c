@@ -8,6 +8,8 @@
 #include <cpuid.h>
 #include <immintrin.h>
 
+#include "status.h"
+
 #define TARGET __attribute__((target("avx2,f16c,fma")))
 #define INLINE ALWAYS_INLINE TARGET
 #define FOR_EACH_KIND(X) \
@@ -100,6 +102,42 @@ INLINE void load_panel(Kind kind, const char *codes, Vector halves[2])
 
 #include "isa_loops.h"
 
+/* Of two zeros, NumPy's x86 loops give the second, as these do. */
+INLINE Vector basic_of(Basic basic, Vector a, Vector b)
+{
+    switch (basic) {
+    case BASIC_add: return a + b;
+    case BASIC_subtract: return a - b;
+    case BASIC_multiply: return a * b;
+    case BASIC_divide: return a / b;
+    default: {
+        Vector chosen = basic == BASIC_maximum ? _mm256_max_ps(a, b) : _mm256_min_ps(a, b);
+        return _mm256_or_ps(chosen, _mm256_cmp_ps(a, a, _CMP_UNORD_Q));
+    }
+    }
+}
+
+INLINE void combine_vectors(Basic basic, Kind kind, const char *a, const char *b, ptrdiff_t count,
+                            float *values)
+{
+    _Pragma("GCC unroll 4")
+    for (ptrdiff_t i = 0; i < count; i += LANES)
+        store(values + i, basic_of(basic, load(kind, a + 2 * i), load(kind, b + 2 * i)));
+}
+
+TARGET static int combine(Basic basic, Kind kind, const char *a, const char *b, ptrdiff_t count,
+                          float *values)
+{
+    status_clear();
+#define COMBINE(name)                                                     \
+    if (basic == BASIC_##name && kind == KIND_FLOAT16)                    \
+        combine_vectors(BASIC_##name, KIND_FLOAT16, a, b, count, values); \
+    else if (basic == BASIC_##name)                                       \
+        combine_vectors(BASIC_##name, KIND_BFLOAT16, a, b, count, values);
+    FOR_EACH_BASIC(COMBINE)
+    return basic == BASIC_maximum || basic == BASIC_minimum ? 0 : status_read();
+}
+
 /* Narrowing. Each function takes values as if all were in range, and returns whether they were. */
 
 enum { NARROWED_TOGETHER = 4 * LANES };
@@ -120,7 +158,8 @@ INLINE __m256i to_bfloat16(const float *values, __m256i *magnitudes)
         _mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15));
     __m256i first = _mm256_shuffle_epi8(load_bits(values), apart);
     __m256i second = _mm256_shuffle_epi8(load_bits(values + LANES), apart);
-    __m256i kept = _mm256_unpackhi_epi64(first, second), lost = _mm256_unpacklo_epi64(first, second);
+    __m256i kept = _mm256_unpackhi_epi64(first, second);
+    __m256i lost = _mm256_unpacklo_epi64(first, second);
     *magnitudes = _mm256_and_si256(kept, _mm256_set1_epi16(0x7fff));
     /* The top bit of this average is the carry out of lost + 0x7fff + the last kept bit. */
     __m256i almost_half = _mm256_or_si256(_mm256_and_si256(kept, _mm256_set1_epi16(1)),
@@ -143,11 +182,13 @@ INLINE bool narrow_to_16_bits(Kind kind, const float *values, ptrdiff_t count, u
 }
 
 /* Adding a number whose last place is the format's, at that magnitude, rounds to that place. */
-INLINE bool narrow_to_8_bits(const Encoding *e, const float *values, ptrdiff_t count, uint8_t *codes)
+INLINE bool narrow_to_8_bits(const Encoding *e, const float *values, ptrdiff_t count,
+                             uint8_t *codes)
 {
     const int dropped = 23 - (int)e->mantissa_bits, least = (128 - (int)e->bias) << 23;
     const __m256i shift = _mm256_set1_epi32(dropped), smallest_normal = _mm256_set1_epi32(least);
-    const __m256i up = _mm256_set1_epi32(dropped << 23), down = _mm256_set1_epi16((short)(least >> dropped));
+    const __m256i up = _mm256_set1_epi32(dropped << 23);
+    const __m256i down = _mm256_set1_epi16((short)(least >> dropped));
     __m256i largest = _mm256_setzero_si256();
     for (ptrdiff_t i = 0; i < count; i += NARROWED_TOGETHER) {
         __m256i bits[4], sums[4], pairs[2], signs[2];
@@ -167,7 +208,8 @@ INLINE bool narrow_to_8_bits(const Encoding *e, const float *values, ptrdiff_t c
             signs[v] = _mm256_packs_epi32(bits[2 * v], bits[2 * v + 1]);
         }
         __m256i made = _mm256_packus_epi16(pairs[0], pairs[1]);
-        __m256i sign = _mm256_and_si256(_mm256_packs_epi16(signs[0], signs[1]), _mm256_set1_epi8(-128));
+        __m256i sign =
+            _mm256_and_si256(_mm256_packs_epi16(signs[0], signs[1]), _mm256_set1_epi8(-128));
         if (!e->signed_zero)
             sign = _mm256_andnot_si256(_mm256_cmpeq_epi8(made, _mm256_setzero_si256()), sign);
         made = _mm256_permutevar8x32_epi32(_mm256_or_si256(made, sign),
@@ -204,6 +246,7 @@ static bool supported(void)
 static ptrdiff_t most_rows(void) { return __builtin_cpu_supports("avx512f") ? 64 : 1024; }
 
 const InstructionSet isa_avx2 = {
-    .name = "avx2", .supported = supported, .most_rows = most_rows, .narrow = narrow, SHARED_LOOPS};
+    .name = "avx2", .supported = supported, .most_rows = most_rows, .narrow = narrow,
+    .combine = combine, SHARED_LOOPS};
 
 #endif

@@ -10,6 +10,7 @@
    `kind`, `rows` and the like are constants wherever an INLINE function is called: each call
    compiles to a loop of its own, with its sums in registers. */
 #include "stochastic.h"
+#include "view.h"
 
 #define UNROLL _Pragma("GCC unroll 8")
 
@@ -49,7 +50,13 @@ INLINE void prefetch(const char *address, ptrdiff_t offset)
 INLINE ptrdiff_t widen_vectors(Kind kind, const char *codes, ptrdiff_t count, float *values)
 {
     ptrdiff_t i = 0;
-    UNROLL
+    const ptrdiff_t line = CACHE_LINE / size_of(kind);
+    for (; i + line <= count; i += line) {
+        prefetch(codes, (i + BLOCK) * size_of(kind)); /* arrives while this block is computed on */
+        UNROLL
+        for (ptrdiff_t j = 0; j < line; j += LANES)
+            store(values + i + j, load(kind, codes + (i + j) * size_of(kind)));
+    }
     for (; i + LANES <= count; i += LANES)
         store(values + i, load(kind, codes + i * size_of(kind)));
     return i;
@@ -99,7 +106,8 @@ INLINE void pack_square(Kind kind, const char *source, ptrdiff_t stride, ptrdiff
     UNROLL
     for (int j = 0; j < LANES; j++) {
         ptrdiff_t count = j >= columns ? 0 : rows < LANES ? rows : PANEL;
-        square[j] = load(kind, whole_panel(kind, source + (count ? j : 0) * stride, count, NANS, spare));
+        square[j] =
+            load(kind, whole_panel(kind, source + (count ? j : 0) * stride, count, NANS, spare));
     }
     transpose(square);
     UNROLL
@@ -210,7 +218,8 @@ INLINE void add_rows(Kind kind, int rows, int panels, bool ragged, const Tile *t
             const char *codes = b + p * b_stride + s * panel_bytes;
             if (s * panel_bytes % CACHE_LINE == 0)
                 prefetch(codes, AHEAD * b_stride);
-            load_panel(kind, ragged ? whole_panel(kind, codes, t->n - j, NANS, spare) : codes, halves);
+            load_panel(kind, ragged ? whole_panel(kind, codes, t->n - j, NANS, spare) : codes,
+                       halves);
             UNROLL
             for (int r = 0; r < rows; r++) {
                 Vector a_value = splat(a[r * a_stride + p]);
@@ -269,8 +278,8 @@ INLINE void add_to_dots(Kind kind, int rows, int columns, Vector sums[][STREAMS]
         for (int v = 0; v < 2; v++) {
             UNROLL
             for (int r = 0; r < rows; r++)
-                sums[r][s] =
-                    multiply_add(load_floats(a + r * t->a_stride + v * LANES), halves[v], sums[r][s]);
+                sums[r][s] = multiply_add(load_floats(a + r * t->a_stride + v * LANES), halves[v],
+                                          sums[r][s]);
         }
     }
 }
@@ -346,5 +355,6 @@ INLINE void by_columns(Kind kind, const Tile *tile)
 
 FOR_EACH_KIND(DEFINE_READERS)
 
-#define SHARED_LOOPS \
-    .widen = widen, .chance = chance, .by_panels = by_panels, .readers = {FOR_EACH_KIND(LIST_READERS)}
+#define SHARED_LOOPS                                          \
+    .widen = widen, .chance = chance, .by_panels = by_panels, \
+    .readers = {FOR_EACH_KIND(LIST_READERS)}

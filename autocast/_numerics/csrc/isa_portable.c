@@ -80,6 +80,7 @@ static bool supported(void) { return true; }
 static ptrdiff_t most_rows(void) { return 8; }
 
 const InstructionSet isa_portable = {
-    .name = "portable", .supported = supported, .most_rows = most_rows, .narrow = narrow, SHARED_LOOPS};
+    .name = "portable", .supported = supported, .most_rows = most_rows, .narrow = narrow,
+    SHARED_LOOPS};
 
 const InstructionSet *isa = &isa_portable;

@@ -3,6 +3,7 @@
 #ifndef AUTOCAST_KERNELS_H
 #define AUTOCAST_KERNELS_H
 
+#include "isa.h"
 #include "view.h"
 
 enum {
@@ -15,6 +16,7 @@ enum {
 typedef struct {
     void (*function)(char **operands, const ptrdiff_t *count, const ptrdiff_t *strides, void *data);
     void *data;
+    Basic basic;
 } Loop;
 
 /* `np.where`, for a condition that is 0 or 1. */
@@ -35,7 +37,7 @@ int convert_run(Elementwise *job);
 int elementwise_run(Elementwise *job);
 
 /* Several loops in a row on each block, so that only inputs and outputs travel to memory. Values
-   are float32, or booleans as 0 and 1, and are numbered: the inputs, and then each step's result. */
+   are float32, or booleans as 0 and 1, and are numbered: the inputs, then each step's result. */
 enum { MAX_VALUES = 64, MAX_VIEWS = 32 };
 
 typedef struct {

@@ -89,7 +89,8 @@ static int add_slabs_task(const void *data, ptrdiff_t index)
     const Product *job = data;
     View c = *job->c;
     view_simplify(&c);
-    const ptrdiff_t size = view_size(&c), start = index * BLOCK, count = lesser(BLOCK, size - start);
+    const ptrdiff_t size = view_size(&c), start = index * BLOCK;
+    const ptrdiff_t count = lesser(BLOCK, size - start);
     float *restrict total = job->sums + start;
     status_clear();
     for (ptrdiff_t slab = 1; slab < job->slabs; slab++) {
@@ -171,7 +172,8 @@ int product_run(const View *a, const View *b, const View *c)
     if (job.slabs > 1 && !(job.sums = malloc((size_t)(job.slabs * size) * sizeof(float))))
         return STATUS_NO_MEMORY;
     ptrdiff_t tasks = divide_up(job.batch, job.matrices) * job.slabs * job.bands * job.ranges;
-    int status = pool_run(multiply_task, &job, tasks, (double)size * (double)job.k >= PARALLEL_PRODUCTS);
+    bool parallel = (double)size * (double)job.k >= PARALLEL_PRODUCTS;
+    int status = pool_run(multiply_task, &job, tasks, parallel);
     if (job.slabs > 1 && !(status & STATUS_NO_MEMORY))
         status |= pool_run(add_slabs_task, &job, divide_up(size, BLOCK),
                            job.slabs * size >= PARALLEL_VALUES);

@@ -1,6 +1,6 @@
 /* Sums, means, variances, maxima and minima, folded in the order in which NumPy folds float32.
 
-   A variance is a second fold, of the squared distances from a `centre` that the first has found. */
+   A variance is a second fold, of the squared distances from a `centre` that the first finds. */
 #include <math.h>
 
 #include "kernels.h"

@@ -53,9 +53,10 @@ static PyObject *shortcut_call(PyObject *object, PyObject *const *args, size_t c
                                PyObject *keywords)
 {
     const Shortcut *self = (Shortcut *)object;
+    const Call call = {args, PyVectorcall_NARGS(count), keywords};
     /* An audit has to see each operation, and so needs the general path. */
     PyObject *result = known.observer && !is_set(known.observer)
-                           ? self->attempt(self->detail, (Call){args, PyVectorcall_NARGS(count), keywords})
+                           ? self->attempt(self->detail, call)
                            : Py_NewRef(Py_NotImplemented);
     if (result != Py_NotImplemented || self->general == Py_None)
         return result;

@@ -119,7 +119,8 @@ PyObject *attempt_setitem(PyObject *Py_UNUSED(detail), Call call)
 {
     if (call.keywords || call.count != 3 || !PyArray_Check(call.args[0]) ||
         !Py_IS_TYPE(call.args[2], known.array) ||
-        PyArray_DESCR((PyArrayObject *)call.args[0]) != PyArray_DESCR((PyArrayObject *)call.args[2]))
+        PyArray_DESCR((PyArrayObject *)call.args[0]) !=
+            PyArray_DESCR((PyArrayObject *)call.args[2]))
         Py_RETURN_NOTIMPLEMENTED;
     if (PyArray_Type.tp_as_mapping->mp_ass_subscript(call.args[0], call.args[1], call.args[2]) < 0)
         return NULL;

@@ -41,7 +41,8 @@ static bool read_operand(Operands *operands, int i, PyObject *object, View *view
     if (!object || !is_array(object) || !view_of((PyArrayObject *)object, view))
         return false;
     *has_rules |= Py_IS_TYPE(object, known.array);
-    return !is_narrow(view->format) || note_narrow(operands, PyArray_DESCR((PyArrayObject *)object));
+    return !is_narrow(view->format) ||
+           note_narrow(operands, PyArray_DESCR((PyArrayObject *)object));
 }
 
 /* Makes operand i the float32 that a comparison sees, if it is a single float64. */

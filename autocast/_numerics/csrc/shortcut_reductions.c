@@ -10,7 +10,8 @@ PyObject *reduce(PyObject *ufunc, Statistic statistic, PyObject *input, const Op
     Operands operands;
     PyObject *value;
     if (read_operands(&operands, &input, 1, ARITHMETIC, &job.input)) {
-        Result result = {options->in_float32 ? known.float32 : operands.dtype, known.array, "reduce"};
+        Result result = {options->in_float32 ? known.float32 : operands.dtype, known.array,
+                         "reduce"};
         value = call_reduction(&job, &result, options->axis ? options->axis : Py_None,
                                options->keepdims);
     } else {

@@ -29,7 +29,9 @@ static PyObject *apply(PyObject *ufunc, PyObject *const *inputs, Py_ssize_t coun
     job.loop = rule.loop;
     job.input_count = (int)count;
     if (read_operands(&operands, inputs, job.input_count, rule.role, job.views)) {
-        Result result = {tests ? known.boolean : options->in_float32 ? known.float32 : operands.dtype,
+        Result result = {tests                 ? known.boolean
+                         : options->in_float32 ? known.float32
+                                               : operands.dtype,
                          known.array, ((PyUFuncObject *)ufunc)->name};
         value = rule.role == PRODUCT ? call_product(job.views[0], job.views[1], &result)
                                      : call_elementwise(&job, &result, out);
@@ -84,15 +86,16 @@ PyObject *attempt_where(PyObject *Py_UNUSED(detail), Call call)
 {
     Elementwise job;
     if (call.keywords || call.count != 3 || !PyArray_CheckExact(call.args[0]) ||
-        !view_of((PyArrayObject *)call.args[0], job.views) || job.views->format->kind != KIND_BOOL ||
-        job.views->ndim == 0)
+        !view_of((PyArrayObject *)call.args[0], job.views) ||
+        job.views->format->kind != KIND_BOOL || job.views->ndim == 0)
         Py_RETURN_NOTIMPLEMENTED;
     job.loop = choice_loop;
     job.input_count = 3;
     Operands operands;
-    PyObject *value = read_operands(&operands, call.args + 1, 2, ARITHMETIC, job.views + 1)
-                          ? call_elementwise(&job, &(Result){operands.dtype, known.array, "where"}, NULL)
-                          : decline();
+    PyObject *value =
+        read_operands(&operands, call.args + 1, 2, ARITHMETIC, job.views + 1)
+            ? call_elementwise(&job, &(Result){operands.dtype, known.array, "where"}, NULL)
+            : decline();
     release_operands(&operands);
     return value;
 }
