@@ -1,4 +1,5 @@
-# Each target makes .venv and installs what it needs there. PYTHON chooses the interpreter.
+# Each target makes .venv and installs what it needs there. PYTHON chooses the interpreter,
+# and PINS the versions of libraries.
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
@@ -7,7 +8,8 @@ ON_TWINS := tests/values tests/variables tests/test_files.py tests/test_kernels.
 	tests/gradients/test_tracer.py tests/layers/test_catalogue.py
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard autocast/_numerics/csrc/*)
 
-.PHONY: demo gpt2 test test-peers test-keras test-sanitized test-arm lint bench
+.PHONY: demo gpt2 lint docs bench test test-peers test-keras test-large test-sanitized test-arm \
+	test-installs test-mutants
 
 demo: .venv/has-demo
 	$(BIN)/python examples/digits.py
@@ -27,8 +29,20 @@ test-peers: .venv/has-test .venv/has-gpt2
 test-keras: .venv/has-test .venv/has-keras
 	$(BIN)/python -m pytest --quiet tests/keras/test_keras.py
 
+test-large: .venv/has-test
+	$(BIN)/python -m pytest --quiet -m large
+
 test-sanitized test-arm: test-%: .venv/has-test
 	tests/other_build.sh $*
+
+test-installs: .venv/has-test
+	tests/release/installs.sh
+
+test-mutants: .venv/has-test
+	$(BIN)/python tests/release/mutants.py
+
+docs: .venv/has-docs
+	$(BIN)/mkdocs build
 
 lint: .venv/has-lint
 	$(BIN)/ruff check .
@@ -47,5 +61,5 @@ $(BIN)/python:
 # cannot leave it to be tested.
 .venv/has-%: $(BUILD_INPUTS) | $(BIN)/python
 	rm -f autocast/_numerics/_native.*so
-	$(PIP) --editable '.[$*]'
+	$(PIP) --editable '.[$*]' $(PINS)
 	touch $@

@@ -28,7 +28,7 @@ from autocast._variables.values import convert_to_array
 from autocast._variables.variable import Variable
 from autocast._variables.wrapper import AutoCastVariable
 
-__version__ = "0.1.0.dev0"
+__version__ = "0.1.0"
 
 __all__ = [
     "Array",

@@ -1,4 +1,4 @@
-"""Checks of the plain arguments that layers and training take."""
+"""Checks of plain arguments: numbers, choices and names."""
 
 import importlib
 import math
@@ -8,11 +8,13 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 
-def integer(name: str, value: Any, least: float = 1) -> int:
+def integer(name: str, value: Any, least: float = 1, most: float = math.inf) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be an integer, got {value!r:.60}")
     if int(value) < least:
         raise ValueError(f"{name} must be at least {least}, got {value}")
+    if int(value) > most:
+        raise ValueError(f"{name} must be at most {most}, got {value}")
     return int(value)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 CONTAINERS = (dict, list, tuple)
+MAX_DEPTH = 100  # of what is named by paths
 
 
 def _items(container: Any) -> Any:
@@ -81,6 +82,11 @@ def flat_dict(nest: Any) -> dict[str, Any]:
 
 def leaves_with_paths(nest: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Any]]:
     """Yield each leaf, in the order of `leaves`, after its dotted path such as ``"h.0.bias"``."""
+    if len(path) > MAX_DEPTH:
+        raise ValueError(
+            f"got a nest more than {MAX_DEPTH} deep, at {'.'.join(path[:6])}...: flatten it, and "
+            "see that no container holds itself"
+        )
     if isinstance(nest, CONTAINERS):
         for key, child in _items(nest):
             yield from leaves_with_paths(child, (*path, str(key)))

@@ -3,7 +3,7 @@ import os
 import numpy as np
 import pytest
 import threadpoolctl
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
 import autocast
 
@@ -11,6 +11,9 @@ import autocast
 _shared = {"deadline": None, "database": None, "suppress_health_check": [HealthCheck.too_slow]}
 settings.register_profile("quick", max_examples=60, derandomize=True, **_shared)
 settings.register_profile("deep", max_examples=1500, derandomize=False, **_shared)
+settings.register_profile(
+    "unshrunk", settings.get_profile("quick"), phases=[Phase.explicit, Phase.generate]
+)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 os.environ.setdefault("MPLBACKEND", "agg")
 

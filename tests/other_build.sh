@@ -40,7 +40,8 @@ END
     fi
     compiler=(aarch64-linux-gnu-gcc -O3 -idirafter "$root/usr/include")
     run=("$root/python")
-    export AUTOCAST_KERNELS=neon
+    # qemu itself aborts when a child that was forked beside other threads starts one.
+    export AUTOCAST_KERNELS=neon PYTEST_ADDOPTS="-k 'not forking_while'"
     ;;
 *)
     echo "expected sanitized or arm, got $kind" >&2 && exit 2

@@ -91,9 +91,8 @@ def test_casts_agree_with_their_twin(x, dtype, saturate):
 
 @pytest.fixture
 def thread_count():
-    before = autocast.get_num_threads()
     yield
-    autocast.set_num_threads(before)
+    native.set_threads(autocast.get_num_threads(), False)
 
 
 def large_results(x, w):
@@ -110,17 +109,16 @@ def large_results(x, w):
 def test_any_number_of_threads_gives_the_same_bits(thread_count):
     rng = np.random.default_rng(0)
     x, w = as_array(rng.normal(size=(30, 1111)), F16), as_array(rng.normal(size=(1111, 1111)), F16)
-    autocast.set_num_threads(1)
+    native.set_threads(1, False)  # and not BLAS's, which promises nothing of the kind
     expected = [result.tobytes() for result in large_results(x, w)]
 
     def check():
         assert [result.tobytes() for result in large_results(x, w)] == expected
 
     for count in (2, 3, 7):
-        autocast.set_num_threads(count)
-        assert autocast.get_num_threads() == count
+        native.set_threads(count, False)
         check()
-    in_threads(check, check, check, lambda: [autocast.set_num_threads(n) for n in (1, 4, 2)])
+    in_threads(check, check, check, lambda: [native.set_threads(n, False) for n in (1, 4, 2)])
 
 
 @pytest.mark.parametrize(

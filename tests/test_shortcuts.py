@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import inspect
+import itertools
 import pickle
 import sys
 import threading
@@ -96,6 +97,7 @@ BINARY = {
     "multiply": lambda x, y: x * y,
     "reflected": lambda x, y: y / x,
     "maximum": np.maximum,
+    "logical": np.logical_or,
     "less": lambda x, y: y < x,
     "unrounded": lambda x, y: np.subtract(x, y, dtype=F32),
     "out": lambda x, y: np.add(x, y, out=np.zeros(x.shape, F16)),
@@ -116,7 +118,9 @@ def test_two_operands(function, dtype, shape, in_scope, as_variable, data):
     y = data.draw(
         arrays(st.just(dtype) | narrow_dtypes, other_shape)
         | plain_arrays(st.sampled_from([dtype, F32, F64]), other_shape)
-        | st.sampled_from([0.1, -1e6, 3, True, 10**400, np.float32(0.1), np.float64(0.1), None])
+        | st.sampled_from(
+            [0.1, -1e6, 1e-300, 3, True, 10**400, np.float32(0.1), np.float64(0.1), 1j]
+        )
         | st.just(np.ones(other_shape, np.int16))
     )
     with scope(dtype if in_scope else None):
@@ -181,6 +185,22 @@ def test_indexing(key, dtype, values):
     with scope(dtype):
         for x in (variable_of(values), as_array(values, dtype)):
             assert_paths_agree(lambda x=x: x[key])
+
+
+@pytest.mark.parametrize("step", [1, 2, -1])
+def test_windows_that_overlap_are_written_as_numpy_writes_them(step):
+    x = as_array(np.zeros(3000), F16)
+    windows = np.lib.stride_tricks.sliding_window_view(x, 4, writeable=True, subok=True)[::step]
+    windows += 1
+    assert (x == 1).all()
+
+
+@pytest.mark.parametrize("order", [*itertools.permutations(range(3))], ids=str)
+def test_results_lie_in_memory_as_numpys_do(order):
+    x = np.ones((4, 3, 2), F32).transpose(order)
+    for work in (lambda x: x.sum(0), lambda x: x.max(1), lambda x: x * 2, lambda x: x + x[0]):
+        found, expected = work(as_array(x, F16)), work(x)
+        assert [2 * stride for stride in found.strides] == list(expected.strides)
 
 
 def test_a_row_is_never_read_halfway_through_a_write():

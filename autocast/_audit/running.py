@@ -18,7 +18,7 @@ from autocast._numerics.operands import is_float, is_narrow
 from autocast._numerics.state import OBSERVER
 from autocast._variables.hooks import setting
 from autocast._variables.scope import enable_auto_cast_variables
-from autocast._variables.variable import writes_undone
+from autocast._variables.undoing import writes_undone
 
 
 def _run(fn: Callable[..., Any], args: tuple[Any, ...], observer: Reference) -> list[list[Any]]:

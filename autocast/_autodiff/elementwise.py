@@ -23,7 +23,7 @@ from autocast._autodiff.recording import (
 from autocast._autodiff.sums import accumulator_of
 from autocast._autodiff.traced import Function, is_live, value_of
 from autocast._numerics.formats import FLOAT32, DType, NDArray
-from autocast._numerics.fusing import fused
+from autocast._numerics.fusing import fused, may_occur
 from autocast._numerics.promotion import comparable, promote
 from autocast._numerics.rounding import widen
 from autocast._variables.updates import Shape
@@ -37,7 +37,7 @@ def _same(g: NDArray) -> NDArray:
 
 def _share(g: NDArray, wins: NDArray, ties: NDArray) -> NDArray:
     """Return an operand's gradient in a maximum or minimum. A tie gives each side half."""
-    return np.where(ties, g / 2, only(wins, g)) if ties.any() else only(wins, g)
+    return np.where(ties, only(ties, g) / 2, only(wins, g)) if may_occur(ties) else only(wins, g)
 
 
 def _sigmoid(x: NDArray) -> Any:
@@ -54,7 +54,7 @@ def _over_square(top: NDArray, x: NDArray, y: NDArray) -> Any:
 
 
 def _by_base(g: NDArray, x: NDArray, y: NDArray) -> Any:
-    return g * (y * x ** (y - 1) if y.all() else only(y != 0, y * x ** (y - 1)))
+    return g * (only(y != 0, y * x ** (y - 1)) if may_occur(y == 0) else y * x ** (y - 1))
 
 
 def _swapped(derivative: Function) -> tuple[Function, Function]:

@@ -6,6 +6,8 @@ None for no contribution. It may hold only what went through `keep`, so that not
 memory. It computes in float32 or wider, from the operands and never from the rounded result; the
 tape then sums over broadcast axes and rounds once. Where there is nothing to sum, a pullback may
 save a pass by rounding to `rounded_dtype` itself.
+
+Two layers save rounded results for speed: a recurrence (see `kept_in`), and attention its weights.
 """
 
 import functools

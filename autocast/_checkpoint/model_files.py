@@ -7,7 +7,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from autocast._checkpoint.tensor_file import TensorFile, looks_like_tensors, unreadable
+from autocast._checkpoint.tensor_file import (
+    MAX_JSON_BYTES,
+    TensorFile,
+    looks_like_tensors,
+    parse_json,
+    unreadable,
+)
 
 _IN_A_FOLDER = (
     "model.safetensors",
@@ -15,7 +21,6 @@ _IN_A_FOLDER = (
     "*.safetensors.index.json",
     "*.safetensors",
 )
-_MAX_INDEX_BYTES = 100_000_000  # safetensors' limit for a header
 
 
 class Model(NamedTuple):
@@ -45,13 +50,11 @@ def _is_index(path: Path) -> bool:
 
 def _read_index(path: Path) -> dict[str, str]:
     """Return the name of each tensor's shard."""
-    if path.stat().st_size > _MAX_INDEX_BYTES:
-        raise unreadable(
-            path, f"it is JSON of over {_MAX_INDEX_BYTES} bytes, too large for an index"
-        )
+    if path.stat().st_size > MAX_JSON_BYTES:
+        raise unreadable(path, f"it is JSON of over {MAX_JSON_BYTES} bytes, too large for an index")
     try:
-        shards = json.loads(path.read_bytes()).get("weight_map")
-    except (ValueError, RecursionError) as error:
+        shards = parse_json(path.read_bytes()).get("weight_map")
+    except ValueError as error:
         raise unreadable(path, f"it is a truncated or damaged index ({error})") from None
     if not isinstance(shards, dict):
         raise unreadable(path, "it is JSON with no 'weight_map'. Name the weights' file or folder")

@@ -7,8 +7,9 @@ from autocast._checkpoint.model_files import Model, open_model
 from autocast._checkpoint.writing import named_leaves
 from autocast._numerics.array import wrap
 from autocast._numerics.formats import FORMATS, DType, NDArray, as_float_dtype
+from autocast._variables.undoing import assign_together
 from autocast._variables.values import replacement
-from autocast._variables.variable import Variable, assign_together
+from autocast._variables.variable import Variable
 from autocast._variables.wrapper import unwrap
 
 _SHOWN = 5

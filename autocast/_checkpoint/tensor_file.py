@@ -9,9 +9,11 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from autocast._checkpoint.dtypes import DTYPES, FLOAT4, unpack_float4
+from autocast._nest import MAX_DEPTH
 from autocast._numerics.formats import FORMATS, DType, NDArray
 from autocast._numerics.rounding import convert, report_overflow
 
+MAX_JSON_BYTES = 100_000_000  # safetensors' limit for a header, and ours for an index
 _BLOCK = 1 << 18  # values read and cast at a time
 _PICKLE = "Loading one can run code, so convert it to safetensors where you trust it"
 _FOREIGN = {
@@ -30,6 +32,20 @@ def unreadable(path: Path, cause: str) -> ValueError:
     return ValueError(f"cannot load '{path}': {cause}.")
 
 
+def parse_json(data: bytes) -> Any:
+    """Raise ValueError for what is not JSON, or is nested too deep for any Python to read."""
+    try:
+        level = [value := json.loads(data)]
+        for _ in range(MAX_DEPTH):
+            parts = (x.values() if isinstance(x, dict) else x for x in level)
+            level = [x for part in parts for x in part if isinstance(x, dict | list)]
+        if not level:
+            return value
+    except RecursionError:
+        pass
+    raise ValueError(f"its JSON is nested more than {MAX_DEPTH} deep")
+
+
 def looks_like_tensors(start: bytes) -> bool:
     """Return whether a file starts with the length of a header, then with JSON."""
     return start[4:8] == bytes(4) and start[8:].lstrip()[:1] == b"{"
@@ -37,6 +53,7 @@ def looks_like_tensors(start: bytes) -> bool:
 
 def _diagnose(file: BinaryIO, complaint: object) -> str:
     size = os.fstat(file.fileno()).st_size
+    file.seek(0)
     start = file.read(64)
     if not looks_like_tensors(start):
         for magic, what in _FOREIGN.items():
@@ -45,8 +62,10 @@ def _diagnose(file: BinaryIO, complaint: object) -> str:
         if size <= 8:
             return f"it is {'truncated' if size else 'empty'}, with {size} bytes. {_TRUNCATED}"
         return f"it is not a safetensors file ({complaint})"
-    if 8 + int.from_bytes(start[:8], "little") > size:
+    if 8 + (length := int.from_bytes(start[:8], "little")) > size:
         return f"it is truncated within its header, at {size} bytes. {_TRUNCATED}"
+    if length > MAX_JSON_BYTES:
+        return f"it has a header of {length} bytes, and the limit is {MAX_JSON_BYTES}. Shard it"
     return f"it is truncated or damaged, at {size} bytes ({complaint}). {_TRUNCATED}"
 
 
@@ -69,11 +88,10 @@ class TensorFile:
         self.path, self._file = path, file
         try:
             with safetensors.safe_open(path, framework="np", backend="pread"):
-                pass
-        except safetensors.SafetensorError as error:
+                length = int.from_bytes(file.read(8), "little")
+                header: dict[str, Any] = parse_json(file.read(length))
+        except (safetensors.SafetensorError, ValueError) as error:
             raise unreadable(path, _diagnose(file, error)) from None
-        length = int.from_bytes(file.read(8), "little")
-        header: dict[str, Any] = json.loads(file.read(length))
         self.metadata: dict[str, str] = header.pop("__metadata__", None) or {}
         self.entries = {
             name: Entry(info["dtype"], tuple(info["shape"]), 8 + length + info["data_offsets"][0])

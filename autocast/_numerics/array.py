@@ -219,6 +219,7 @@ for _name in "add sub mul truediv floordiv mod pow".split():
 for _name in METHODS["function"].split():
     setattr(Array, _name, _as_method(getattr(np, _name)))
 
+# C goes in front of these methods, and calls them with whatever it declines.
 shortcuts.register(Array)
 shortcuts.install(
     Array,

@@ -1,7 +1,6 @@
 """How many threads the kernels use, and a report of the whole configuration."""
 
 import functools
-import operator
 import os
 import platform
 from collections.abc import Callable
@@ -10,6 +9,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from autocast import _arguments
 from autocast._numerics.backend import KERNELS, NATIVE, native
 
 _MAX_THREADS = 256
@@ -69,15 +69,6 @@ def limit_threads(count: int) -> Callable[[], None]:
     return undo
 
 
-def checked_count(count: Any, name: str, most: int) -> int:
-    if isinstance(count, bool) or not hasattr(count, "__index__"):
-        raise TypeError(f"{name} must be an integer, got {count!r}")
-    number = operator.index(count)
-    if not 1 <= number <= most:
-        raise ValueError(f"{name} must be from 1 to {most}, got {number}")
-    return number
-
-
 def get_num_threads() -> int:
     """Return how many threads a kernel may use, the calling thread included.
 
@@ -93,7 +84,7 @@ def set_num_threads(count: int) -> None:
     This also sets NumPy's BLAS, which does the large products, though to no more threads than
     there are CPUs. The kernels give the same bits for any count.
     """
-    count = checked_count(count, "the number of threads", _MAX_THREADS)
+    count = _arguments.integer("the number of threads", count, most=_MAX_THREADS)
     for library in _blas_libraries():
         library.set_num_threads(min(count, _available_cpus()))
     _choose(count)

@@ -1,7 +1,8 @@
 """Runs a formula of ufuncs in one pass over memory, on all threads.
 
 The formula is called once on symbols, and the C extension runs NumPy's own float32 loops on one
-block after another. So its twin is the formula itself, called on float32 arrays.
+block after another. So its twin is the formula itself, called on float32 arrays. Only autocast's
+own formulas come here, and each is tested against its twin.
 """
 
 from collections.abc import Callable, Sequence
@@ -52,7 +53,7 @@ class _Trace:
 
 
 class Symbol(NDArrayOperatorsMixin):
-    """Stands for an array of float32, or of booleans as 0 and 1."""
+    """Stands for an array of float32, or of booleans as 0 and 1, of which `|` is the maximum."""
 
     __slots__ = ("_trace", "number")
 
@@ -76,13 +77,10 @@ class Symbol(NDArrayOperatorsMixin):
 
     __bool__ = astype = __array__
 
-    # A formula may ask these to skip a case that does not occur. Here every case may.
 
-    def any(self) -> bool:
-        return True
-
-    def all(self) -> bool:
-        return False
+def may_occur(mask: Any) -> bool:
+    """Return whether a formula must allow for the case `mask`, which on symbols it always must."""
+    return isinstance(mask, Symbol) or bool(mask.any())
 
 
 def fused(

@@ -44,7 +44,7 @@ def functions() -> dict[Callable[..., Any], Any]:
     attempts = {Kind.MOVE: "move", Kind.JOIN: "join"}
     for (module, name), kind in KINDS.items():
         function = vars(np).get(name) if module == "numpy" else None
-        # `append` promotes its second argument too.
+        # Those with no `__wrapped__` dispatch only on like=. `append` promotes its second argument.
         if kind in attempts and hasattr(function, "__wrapped__") and name != "append":
             ways.setdefault(function, (attempts[kind], implementation_of(function)))
     return {f: native.Shortcut(*way, None) for f, way in ways.items()} if NATIVE else {}

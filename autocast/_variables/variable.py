@@ -1,13 +1,13 @@
 """`Variable`: a named array that is read in snapshots and changed only by its own methods."""
 
-import contextlib
 import dataclasses
 import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy as np
 
+from autocast import _arguments
 from autocast._numerics.casting import cast
 from autocast._numerics.formats import DType, NDArray
 from autocast._numerics.state import OBSERVER, SCOPE
@@ -23,12 +23,6 @@ V = TypeVar("V", bound="Variable")
 
 _SYNCHRONIZATIONS = ("auto", "none", "on_write", "on_read")
 _AGGREGATIONS = ("none", "sum", "mean", "only_first_replica")
-
-
-def _option(name: str, value: Any, choices: tuple[str, ...]) -> str:
-    if not isinstance(value, str) or value.lower() not in choices:
-        raise ValueError(f"{name} must be one of {choices}, got {value!r}")
-    return value.lower()
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -125,8 +119,10 @@ class Variable(Viewable):
             raise ValueError(f"constraint must be a function or None, got {constraint!r}")
         self._name = name or "Variable"
         self._constraint = constraint
-        self._synchronization = _option("synchronization", synchronization, _SYNCHRONIZATIONS)
-        self._aggregation = _option("aggregation", aggregation, _AGGREGATIONS)
+        self._synchronization = _arguments.choice(
+            "synchronization", synchronization, _SYNCHRONIZATIONS
+        )
+        self._aggregation = _arguments.choice("aggregation", aggregation, _AGGREGATIONS)
         self._trainable = (
             self._synchronization != "on_read" if trainable is None else bool(trainable)
         )
@@ -154,15 +150,16 @@ class Variable(Viewable):
         commit(dict.fromkeys(self._storages(), update.change))
 
     def _replace(self, compute: Callable[[NDArray], NDArray]) -> None:
-        """Make ``compute(master)``, a new array of the same kind, a plain variable's master."""
+        """Make ``compute(master)``, a new array, a plain variable's master, with no copy."""
+
+        def change(master: NDArray) -> tuple[Any, NDArray]:
+            new = compute(master)
+            assert (new.dtype, new.shape) == (master.dtype, master.shape) and new is not master
+            return WHOLE, new
+
         if (before_write := BEFORE_WRITE.get()) is not None:
             before_write(self)
-        commit({self._storage: lambda master: (WHOLE, compute(master))})
-
-    def _undoer(self) -> Callable[[], None]:
-        """Return a function that puts back the present masters."""
-        masters = {storage: np.asarray(storage.read(None)) for storage in self._storages()}
-        return lambda: commit({s: updates.Update(None, m).change for s, m in masters.items()})
+        commit({self._storage: change})
 
     def clear_cache(self) -> None:
         """Free the cached casts. The next read in a scope makes its cast again."""
@@ -412,29 +409,3 @@ class Variable(Viewable):
 
     def __repr__(self) -> str:
         return self._describe("", str)
-
-
-def assign_together(pairs: Iterable[tuple[Variable, NDArray]]) -> None:
-    """Assign to every variable, or, if one refuses, to none."""
-    with contextlib.ExitStack() as undo:
-        for variable, value in pairs:
-            undo.callback(variable._undoer())
-            variable.assign(value)
-        undo.pop_all()
-
-
-@contextlib.contextmanager
-def writes_undone() -> Iterator[None]:
-    """Return a context at whose end each variable written in it is as it was before."""
-    undoers: dict[Storage, Callable[[], None]] = {}
-
-    def note(variable: Variable) -> None:
-        if (key := variable._storages()[0]) not in undoers:
-            undoers.setdefault(key, variable._undoer())
-
-    try:
-        with setting(BEFORE_WRITE, note):
-            yield
-    finally:
-        for undo in reversed(undoers.values()):
-            undo()

@@ -12,9 +12,7 @@ import contextlib
 import hashlib
 import os
 import pickle
-import signal
 import sys
-import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
@@ -24,6 +22,7 @@ import numpy as np
 from mpi4py import MPI
 from mpi4py.util import pkl5
 
+from autocast._interrupts import uninterrupted
 from autocast._numerics.config import limit_threads
 from autocast._numerics.formats import DType, NDArray
 from autocast._numerics.rounding import report_overflow
@@ -98,10 +97,10 @@ class MPICollectives(Collectives):
         self._comm, self._objects = comm, pkl5.Intracomm(comm)  # which takes over 2 GB
         self._process = os.getpid()
         self._steps = self._strategies = 0
-        self._in_step = self._holding = False
+        self._in_step = False
         self._step_error: BaseException | None = None
         self._exited_rank: int | None = None
-        self._interrupted_at: float | None = None
+        self._interrupts: list[float] | None = None  # while they are held back
         limit_threads(_cpu_share(comm))
 
     def _wait(self, request: MPI.Request) -> None:
@@ -109,7 +108,7 @@ class MPICollectives(Collectives):
         start = time.monotonic()
         while not request.Test():
             now = time.monotonic()
-            if self._interrupted_at is not None and now > self._interrupted_at + _GRACE_SECONDS:
+            if self._interrupts and now > self._interrupts[0] + _GRACE_SECONDS:
                 self._abort("was interrupted, and the other ranks did not answer")
             if now < start + _SPIN_SECONDS and hasattr(os, "sched_yield"):
                 os.sched_yield()
@@ -129,25 +128,14 @@ class MPICollectives(Collectives):
 
     @contextlib.contextmanager
     def holding_interrupts(self) -> Iterator[None]:
-        handler = signal.getsignal(signal.SIGINT)
-        main = threading.current_thread() is threading.main_thread()
-        if self._holding or not main or not callable(handler):
+        if self._interrupts is not None:
             yield
             return
-
-        def note(*_: Any) -> None:
-            self._interrupted_at = self._interrupted_at or time.monotonic()
-
-        signal.signal(signal.SIGINT, note)
-        self._holding = True
-        try:
-            yield
-        finally:
-            self._holding = False
-            signal.signal(signal.SIGINT, handler)
-            interrupted, self._interrupted_at = self._interrupted_at, None
-            if interrupted is not None:
-                signal.raise_signal(signal.SIGINT)
+        with uninterrupted() as self._interrupts:
+            try:
+                yield
+            finally:
+                self._interrupts = None
 
     @contextlib.contextmanager
     def _undisturbed(self) -> Iterator[None]:

@@ -33,12 +33,8 @@ def within(
     strategy: Strategy | None, replica: ReplicaContext | None, function: Callable[..., Any], /
 ) -> Any:
     """Call `function` as `replica`, or with None in cross-replica context."""
-    tokens = STRATEGY.set(strategy), REPLICA.set(replica)
-    try:
+    with setting(STRATEGY, strategy), setting(REPLICA, replica):
         return function()
-    finally:
-        STRATEGY.reset(tokens[0])
-        REPLICA.reset(tokens[1])
 
 
 class ReplicaContext:

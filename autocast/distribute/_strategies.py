@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from autocast._numerics.config import checked_count
+from autocast import _arguments
 from autocast._numerics.formats import as_dtype
 from autocast._variables.hooks import STRATEGY
 from autocast.distribute._kinds import AggregatingVariable, MirroredVariable
@@ -38,7 +38,7 @@ class _DefaultStrategy(Strategy):
 
 class _ThreadStrategy(Strategy):
     def __init__(self, num_replicas: int) -> None:
-        count = checked_count(num_replicas, "num_replicas", _MAX_REPLICAS)
+        count = _arguments.integer("num_replicas", num_replicas, most=_MAX_REPLICAS)
         super().__init__(ThreadCollectives(count), num_replicas=count)
 
 

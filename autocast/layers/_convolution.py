@@ -67,16 +67,8 @@ class _Conv(_Convolution):
         use_bias: bool = True,
         **options: Any,
     ) -> None:
-        super().__init__(
-            kernel_size,
-            strides,
-            padding,
-            data_format,
-            dilation_rate,
-            activation,
-            use_bias,
-            **options,
-        )
+        windows = kernel_size, strides, padding, data_format, dilation_rate
+        super().__init__(*windows, activation, use_bias, **options)
         self.filters = _arguments.integer("filters", filters)
         self.groups = _arguments.integer("groups", groups)
         if self.filters % self.groups:
@@ -98,14 +90,20 @@ class _Conv(_Convolution):
 
 
 class Conv1D(_Conv):
+    """Convolution of ``(batch, steps, channels)``."""
+
     rank, _paddings = 1, ("valid", "same", "causal")
 
 
 class Conv2D(_Conv):
+    """Convolution of ``(batch, rows, columns, channels)``."""
+
     rank = 2
 
 
 class Conv3D(_Conv):
+    """Convolution of ``(batch, planes, rows, columns, channels)``."""
+
     rank = 3
 
 
@@ -125,16 +123,8 @@ class _ConvTranspose(_Convolution):
         use_bias: bool = True,
         **options: Any,
     ) -> None:
-        super().__init__(
-            kernel_size,
-            strides,
-            padding,
-            data_format,
-            dilation_rate,
-            activation,
-            use_bias,
-            **options,
-        )
+        windows = kernel_size, strides, padding, data_format, dilation_rate
+        super().__init__(*windows, activation, use_bias, **options)
         self.filters, self.output_padding = _arguments.integer("filters", filters), None
         if output_padding is not None:
             self.output_padding = self._sides("output_padding", output_padding, 0)
@@ -171,14 +161,20 @@ class _ConvTranspose(_Convolution):
 
 
 class Conv1DTranspose(_ConvTranspose):
+    """Transposed convolution of ``(batch, steps, channels)``."""
+
     rank = 1
 
 
 class Conv2DTranspose(_ConvTranspose):
+    """Transposed convolution of ``(batch, rows, columns, channels)``."""
+
     rank = 2
 
 
 class Conv3DTranspose(_ConvTranspose):
+    """Transposed convolution of ``(batch, planes, rows, columns, channels)``."""
+
     rank = 3
 
 
@@ -199,16 +195,8 @@ class _Depthwise(_Convolution):
         use_bias: bool = True,
         **options: Any,
     ) -> None:
-        super().__init__(
-            kernel_size,
-            strides,
-            padding,
-            data_format,
-            dilation_rate,
-            activation,
-            use_bias,
-            **options,
-        )
+        windows = kernel_size, strides, padding, data_format, dilation_rate
+        super().__init__(*windows, activation, use_bias, **options)
         self.depth_multiplier = _arguments.integer("depth_multiplier", depth_multiplier)
 
     def _add_kernels(self, sides: Any, channels: int) -> Sides:
@@ -222,6 +210,8 @@ class _Depthwise(_Convolution):
 
 
 class DepthwiseConv2D(_Depthwise):
+    """Convolution of each channel of ``(batch, rows, columns, channels)`` by itself."""
+
     rank = 2
 
 
@@ -239,19 +229,12 @@ class _Separable(_Depthwise):
         data_format: str | None = None,
         dilation_rate: Any = 1,
         depth_multiplier: int = 1,
-        *args: Any,
+        activation: Any = None,
+        use_bias: bool = True,
         **options: Any,
     ) -> None:
-        super().__init__(
-            kernel_size,
-            strides,
-            padding,
-            depth_multiplier,
-            data_format,
-            dilation_rate,
-            *args,
-            **options,
-        )
+        windows = kernel_size, strides, padding, depth_multiplier, data_format, dilation_rate
+        super().__init__(*windows, activation, use_bias, **options)
         self.filters = _arguments.integer("filters", filters)
 
     def _add_kernels(self, sides: Any, channels: int) -> Sides:
@@ -264,10 +247,14 @@ class _Separable(_Depthwise):
 
 
 class SeparableConv1D(_Separable):
+    """Depthwise and then pointwise convolution of ``(batch, steps, channels)``."""
+
     rank, _paddings = 1, Conv1D._paddings
 
 
 class SeparableConv2D(_Separable):
+    """Depthwise and then pointwise convolution of ``(batch, rows, columns, channels)``."""
+
     rank = 2
 
 
@@ -306,8 +293,12 @@ class _LocallyConnected(_Convolution):
 
 
 class LocallyConnected1D(_LocallyConnected):
+    """Convolution of ``(batch, steps, channels)``, with weights for each window."""
+
     rank = 1
 
 
 class LocallyConnected2D(_LocallyConnected):
+    """Convolution of ``(batch, rows, columns, channels)``, with weights for each window."""
+
     rank = 2

@@ -90,14 +90,20 @@ class _SpatialDropout(Dropout, Spatial):
 
 
 class SpatialDropout1D(_SpatialDropout):
+    """Drops whole channels of ``(batch, steps, channels)``."""
+
     rank = 1
 
 
 class SpatialDropout2D(_SpatialDropout):
+    """Drops whole channels of ``(batch, rows, columns, channels)``."""
+
     rank = 2
 
 
 class SpatialDropout3D(_SpatialDropout):
+    """Drops whole channels of ``(batch, planes, rows, columns, channels)``."""
+
     rank = 3
 
 

@@ -52,6 +52,9 @@ class Layer(Weighted, InputChecks):
         A list for `set_weights`, once the layer is built.
     input_shape, batch_size, batch_input_shape
         For the first layer of a `Sequential`, in place of an `InputLayer`.
+    **options
+        For each kind of weight that a built-in layer has, such as ``kernel`` and ``bias``: its
+        ``kernel_initializer``, ``kernel_regularizer`` and ``kernel_constraint``.
     """
 
     __module__ = "autocast.layers"

@@ -77,18 +77,26 @@ class _Elementwise(_Merge):
 
 
 class Add(_Elementwise):
+    """The sum of a list of inputs."""
+
     _combine = staticmethod(operator.add)
 
 
 class Subtract(_Elementwise):
+    """The first of two inputs, less the second."""
+
     _combine, _count = staticmethod(operator.sub), 2
 
 
 class Multiply(_Elementwise):
+    """The elementwise product of a list of inputs."""
+
     _combine = staticmethod(operator.mul)
 
 
 class Average(_Elementwise):
+    """The elementwise mean of a list of inputs."""
+
     _needs_floats = True
 
     def _formula(self, *inputs: Any) -> Any:
@@ -96,11 +104,15 @@ class Average(_Elementwise):
 
 
 class Maximum(_Elementwise):
+    """The elementwise maximum of a list of inputs."""
+
     def _combine(self, a: Any, b: Any) -> Any:
         return np.where((a >= b) | np.isnan(a), a, b)  # in a tie, the first gets the gradient
 
 
 class Minimum(_Elementwise):
+    """The elementwise minimum of a list of inputs."""
+
     def _combine(self, a: Any, b: Any) -> Any:
         return np.where((a <= b) | np.isnan(a), a, b)
 

@@ -81,26 +81,38 @@ class _AveragePooling(_Pooling):
 
 
 class MaxPool1D(_MaxPool):
+    """The largest value in each window of ``(batch, steps, channels)``."""
+
     rank = 1
 
 
 class MaxPool2D(_MaxPool):
+    """The largest value in each window of ``(batch, rows, columns, channels)``."""
+
     rank = 2
 
 
 class MaxPool3D(_MaxPool):
+    """The largest value in each window of ``(batch, planes, rows, columns, channels)``."""
+
     rank = 3
 
 
 class AveragePooling1D(_AveragePooling):
+    """The mean of each window of ``(batch, steps, channels)``."""
+
     rank = 1
 
 
 class AveragePooling2D(_AveragePooling):
+    """The mean of each window of ``(batch, rows, columns, channels)``."""
+
     rank = 2
 
 
 class AveragePooling3D(_AveragePooling):
+    """The mean of each window of ``(batch, planes, rows, columns, channels)``."""
+
     rank = 3
 
 
@@ -119,14 +131,20 @@ class _GlobalPooling(Spatial):
 
 
 class GlobalMaxPool1D(_GlobalPooling):
+    """The largest value in each channel of ``(batch, steps, channels)``."""
+
     rank, _reduce = 1, staticmethod(np.max)
 
 
 class GlobalMaxPool2D(_GlobalPooling):
+    """The largest value in each channel of ``(batch, rows, columns, channels)``."""
+
     rank, _reduce = 2, staticmethod(np.max)
 
 
 class GlobalMaxPool3D(_GlobalPooling):
+    """The largest value in each channel of ``(batch, planes, rows, columns, channels)``."""
+
     rank, _reduce = 3, staticmethod(np.max)
 
 
@@ -150,8 +168,12 @@ class GlobalAveragePooling1D(_GlobalPooling):
 
 
 class GlobalAveragePooling2D(_GlobalPooling):
+    """The mean of each channel of ``(batch, rows, columns, channels)``."""
+
     rank, _reduce = 2, staticmethod(np.mean)
 
 
 class GlobalAveragePooling3D(_GlobalPooling):
+    """The mean of each channel of ``(batch, planes, rows, columns, channels)``."""
+
     rank, _reduce = 3, staticmethod(np.mean)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from autocast._arguments import integer, number
+from autocast._arguments import integers, number
 from autocast.layers import activations
 from autocast.layers._layer import Layer
 from autocast.layers._notes import mask_of
@@ -81,8 +81,7 @@ class PReLU(_Elementwise):
 
     def __init__(self, *, shared_axes: int | Sequence[int] | None = None, **options: Any) -> None:
         super().__init__(**options)
-        axes = [shared_axes] if isinstance(shared_axes, int) else shared_axes or ()
-        self.shared_axes = tuple(integer("shared_axes", axis) for axis in axes)
+        self.shared_axes = () if shared_axes is None else integers("shared_axes", shared_axes)
 
     def build(self, input_shape: Any) -> None:
         self._require_shape(input_shape, (*[None] * (max(self.shared_axes, default=0) + 1), ...))
@@ -102,8 +101,7 @@ class Softmax(_Elementwise):
 
     def __init__(self, axis: int | Sequence[int] = -1, **options: Any) -> None:
         super().__init__(**options)
-        axes = [axis] if isinstance(axis, int) else axis
-        self.axis = tuple(integer("axis", x, -math.inf) for x in axes)
+        self.axis = integers("axis", axis, -math.inf)
 
     def call(self, inputs: Any, mask: Any = None) -> Any:
         self._require_axes(inputs.shape, self.axis)

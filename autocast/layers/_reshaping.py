@@ -98,14 +98,20 @@ class _Cropping(_Margins):
 
 
 class Cropping1D(_Cropping):
+    """Cuts the margins off ``(batch, steps, channels)``."""
+
     rank = 1
 
 
 class Cropping2D(_Cropping):
+    """Cuts the margins off ``(batch, rows, columns, channels)``."""
+
     rank = 2
 
 
 class Cropping3D(_Cropping):
+    """Cuts the margins off ``(batch, planes, rows, columns, channels)``."""
+
     rank = 3
 
 
@@ -119,14 +125,20 @@ class _ZeroPadding(_Margins):
 
 
 class ZeroPadding1D(_ZeroPadding):
+    """Puts margins of zeros around ``(batch, steps, channels)``."""
+
     rank = 1
 
 
 class ZeroPadding2D(_ZeroPadding):
+    """Puts margins of zeros around ``(batch, rows, columns, channels)``."""
+
     rank = 2
 
 
 class ZeroPadding3D(_ZeroPadding):
+    """Puts margins of zeros around ``(batch, planes, rows, columns, channels)``."""
+
     rank = 3
 
 
@@ -157,6 +169,8 @@ def _interpolated(x: Any, size: Sequence[int]) -> Any:
 
 
 class UpSampling1D(_UpSampling):
+    """Repeats each value of ``(batch, steps, channels)``."""
+
     rank = 1
 
 
@@ -187,4 +201,6 @@ class UpSampling2D(_UpSampling):
 
 
 class UpSampling3D(_UpSampling):
+    """Repeats each value of ``(batch, planes, rows, columns, channels)``."""
+
     rank = 3

@@ -10,7 +10,7 @@ import numpy as np
 from autocast import _arguments, _nest
 from autocast._numerics.formats import FLOAT32, DType
 from autocast._variables.hooks import TRACER, setting
-from autocast._variables.variable import writes_undone
+from autocast._variables.undoing import writes_undone
 
 Shape = tuple[int | None, ...]
 Pattern = tuple[Any, ...]  # lengths, None for any length, and at most one ... for any axes

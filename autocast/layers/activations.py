@@ -52,14 +52,17 @@ def _with_rule(x: Any, forward: _Function, backward: _Function) -> Any:
 
 
 def linear(x: Any) -> Any:
+    """`x` itself."""
     return x
 
 
 def tanh(x: Any) -> Any:
+    """The hyperbolic tangent."""
     return np.tanh(as_floats(x))
 
 
 def exponential(x: Any) -> Any:
+    """``exp(x)``."""
     return np.exp(as_floats(x))
 
 
@@ -79,10 +82,12 @@ def _general_relu(x: Any, alpha: float, max_value: float | None, threshold: floa
 
 
 def relu6(x: Any) -> Any:
+    """``clip(x, 0, 6)``."""
     return relu(x, max_value=6.0)
 
 
 def leaky_relu(x: Any, alpha: float = 0.2) -> Any:
+    """`x` above zero, and ``alpha * x`` below."""
     return relu(x, alpha)
 
 
@@ -100,6 +105,7 @@ def _sigmoid_gradient(g: NDArray, x: NDArray) -> Any:
 
 
 def sigmoid(x: Any) -> Any:
+    """``1 / (1 + exp(-x))``."""
     return _with_rule(x, _sigmoid, _sigmoid_gradient)
 
 
@@ -135,22 +141,26 @@ def _masked_softmax(x: Any, axis: Any, mask: NDArray | None) -> Any:
 
 
 def softmax(x: Any, axis: Any = -1) -> Any:
+    """``exp(x) / sum(exp(x), axis)``."""
     return _masked_softmax(x, axis, None)
 
 
 @in_float32
 def log_softmax(x: Any, axis: Any = -1) -> Any:
+    """``x - log(sum(exp(x), axis))``."""
     shifted = x - np.max(value_of(x), axis, keepdims=True, initial=-np.inf)
     return shifted - np.log(np.sum(np.exp(shifted), axis, keepdims=True))
 
 
 @in_float32
 def elu(x: Any, alpha: float = 1.0) -> Any:
+    """`x` above zero, and ``alpha * (exp(x) - 1)`` below."""
     return np.where(x > 0, x, alpha * np.expm1(np.clip(x, None, 0)))
 
 
 @in_float32
 def selu(x: Any) -> Any:
+    """``1.0507 * elu(x, 1.6733)``, which keeps the mean at 0 and the variance at 1."""
     return _SELU_SCALE * elu(x, _SELU_ALPHA)
 
 
@@ -158,16 +168,19 @@ _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 
 
 def softplus(x: Any) -> Any:
+    """``log(1 + exp(x))``."""
     return np.logaddexp(as_floats(x), 0)
 
 
 @in_float32
 def softsign(x: Any) -> Any:
+    """``x / (1 + abs(x))``."""
     return x / (1 + abs(x))
 
 
 @in_float32
 def swish(x: Any) -> Any:
+    """``x * sigmoid(x)``."""
     return x * sigmoid(x)
 
 
@@ -176,6 +189,7 @@ silu = swish
 
 @in_float32
 def mish(x: Any) -> Any:
+    """``x * tanh(softplus(x))``."""
     return x * np.tanh(softplus(x))
 
 
@@ -185,6 +199,7 @@ def _gelu_by_tanh(x: Any) -> Any:
 
 
 def gelu(x: Any, approximate: bool = False) -> Any:
+    """`x` times the normal distribution function of `x`, or its `approximate` form by tanh."""
     if approximate:
         return _gelu_by_tanh(x)
     return _with_rule(

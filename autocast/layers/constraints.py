@@ -14,6 +14,8 @@ _EPSILON = 1e-7
 
 
 class NonNeg:
+    """Sets negative values to zero."""
+
     def __call__(self, w: NDArray) -> Any:
         return np.maximum(w, 0)
 
@@ -36,11 +38,15 @@ class MinMaxNorm:
 
 
 class MaxNorm(MinMaxNorm):
+    """Scales down the norms along `axis` that exceed `max_value`."""
+
     def __init__(self, max_value: float = 2.0, axis: Any = 0) -> None:
         super().__init__(0.0, max_value, axis=axis)
 
 
 class UnitNorm(MinMaxNorm):
+    """Scales the norms along `axis` to 1."""
+
     def __init__(self, axis: Any = 0) -> None:
         super().__init__(1.0, 1.0, axis=axis)
 

@@ -58,16 +58,22 @@ class Constant(_Initializer):
 
 
 class Zeros(Constant):
+    """All zeros."""
+
     def __init__(self) -> None:
         super().__init__(0)
 
 
 class Ones(Constant):
+    """All ones."""
+
     def __init__(self) -> None:
         super().__init__(1)
 
 
 class Identity(_Initializer):
+    """`gain` on the diagonal of a matrix, and zeros elsewhere."""
+
     def __init__(self, gain: float = 1.0) -> None:
         self.gain = _arguments.number("gain", gain)
 
@@ -93,6 +99,8 @@ class _Random(_Initializer):
 
 
 class RandomUniform(_Random):
+    """Uniform values from `minval` up to `maxval`."""
+
     def __init__(self, minval: float = -0.05, maxval: float = 0.05, seed: int | None = None):
         super().__init__(seed)
         self.minval = _arguments.number("minval", minval)
@@ -103,6 +111,8 @@ class RandomUniform(_Random):
 
 
 class RandomNormal(_Random):
+    """Normal values."""
+
     def __init__(self, mean: float = 0.0, stddev: float = 0.05, seed: int | None = None) -> None:
         super().__init__(seed)
         self.mean = _arguments.number("mean", mean)
@@ -172,26 +182,38 @@ class _Preset(VarianceScaling):
 
 
 class GlorotNormal(_Preset):
+    """Truncated normal values of variance ``2 / (inputs + outputs)``."""
+
     _settings = 1.0, "fan_avg", "truncated_normal"
 
 
 class GlorotUniform(_Preset):
+    """Uniform values of variance ``2 / (inputs + outputs)``."""
+
     _settings = 1.0, "fan_avg", "uniform"
 
 
 class HeNormal(_Preset):
+    """Truncated normal values of variance ``2 / inputs``."""
+
     _settings = 2.0, "fan_in", "truncated_normal"
 
 
 class HeUniform(_Preset):
+    """Uniform values of variance ``2 / inputs``."""
+
     _settings = 2.0, "fan_in", "uniform"
 
 
 class LecunNormal(_Preset):
+    """Truncated normal values of variance ``1 / inputs``."""
+
     _settings = 1.0, "fan_in", "truncated_normal"
 
 
 class LecunUniform(_Preset):
+    """Uniform values of variance ``1 / inputs``."""
+
     _settings = 1.0, "fan_in", "uniform"
 
 

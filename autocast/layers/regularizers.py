@@ -25,16 +25,22 @@ class L1L2:
 
 
 class L1(L1L2):
+    """``l1 * sum(abs(x))``."""
+
     def __init__(self, l1: float = 0.01) -> None:
         super().__init__(l1=l1)
 
 
 class L2(L1L2):
+    """``l2 * sum(x**2)``."""
+
     def __init__(self, l2: float = 0.01) -> None:
         super().__init__(l2=l2)
 
 
 class l1_l2(L1L2):
+    """`L1L2`, with both factors at 0.01 by default."""
+
     def __init__(self, l1: float = 0.01, l2: float = 0.01) -> None:
         super().__init__(l1, l2)
 

@@ -11,7 +11,7 @@ from autocast._autodiff.gradients import key_of
 from autocast._autodiff.sums import accumulator_of
 from autocast._numerics.formats import FLOAT32, FORMATS, NDArray
 from autocast._numerics.fusing import fused
-from autocast._numerics.rounding import widen
+from autocast._numerics.rounding import round_to, widen
 from autocast._variables.scope import enable_auto_cast_variables
 from autocast._variables.sparse import IndexedSlices, distinct_rows
 from autocast._variables.values import operand
@@ -35,9 +35,10 @@ def changed(gradient: Any, change: Callable[[NDArray], NDArray]) -> Any:
 
 def in_one_pass(formula: Callable[..., Any], operands: list[Any], results: int) -> list[Any]:
     """Return the `results` of a formula of ufuncs, in float32 unless the first operand is wider."""
-    is_single = accumulator_of(operands[0].dtype) == FLOAT32
-    found = fused("the step", formula, operands, [FLOAT32] * results) if is_single else None
-    return found or formula(*map(widen, operands))
+    dtype = accumulator_of(operands[0].dtype)
+    found = fused("the step", formula, operands, [dtype] * results) if dtype == FLOAT32 else None
+    # Rounded, since a setting that is a float64 scalar widens them.
+    return found or [round_to(x, dtype, "the step") for x in formula(*map(widen, operands))]
 
 
 def _checked(gradient: Any, variable: Variable) -> Gradient | None:

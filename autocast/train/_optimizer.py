@@ -25,7 +25,7 @@ Slots = dict[str, NDArray]
 
 
 class Optimizer(Stepper):
-    """Subclasses give `_slot_names` and `_descent`.
+    """What every optimizer takes, and does around its own formula.
 
     Parameters
     ----------
@@ -73,6 +73,7 @@ class Optimizer(Stepper):
     def _descent(self, g: NDArray, slots: Slots, rate: float) -> NDArray:
         """Return what to subtract from a variable, and put new arrays in `slots`.
 
+        It is made of ufuncs alone, so that it can be fused.
         With no slots, it must be zero wherever `g` is, so that it can be given a few rows.
         """
         raise NotImplementedError

@@ -1,12 +1,11 @@
 """What an optimizer and a LossScaleOptimizer share: the way from a loss to one step."""
 
 import contextlib
-import signal
-import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from autocast._autodiff.gradients import Watch, among, tracing, trainable_but, variables_in
+from autocast._interrupts import uninterrupted
 from autocast._variables.hooks import STRATEGY, TRACER, setting
 from autocast._variables.scope import enable_auto_cast_variables
 from autocast._variables.variable import Variable
@@ -20,22 +19,6 @@ def state_variable(value: Any, name: str) -> Variable:
     """Return a plain variable. A step is taken once in each process, so one copy is enough."""
     with setting(STRATEGY, None):
         return Variable(value, name=name, trainable=False)
-
-
-@contextlib.contextmanager
-def uninterrupted() -> Iterator[None]:
-    """Hold back Ctrl-C, so that a step is taken whole."""
-    handler, received = signal.getsignal(signal.SIGINT), []
-    if threading.current_thread() is not threading.main_thread() or not callable(handler):
-        yield
-        return
-    signal.signal(signal.SIGINT, lambda *_: received.append(True))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        if received:
-            signal.raise_signal(signal.SIGINT)
 
 
 class Stepper:

@@ -9,12 +9,13 @@ from autocast._autodiff.gradients import key_of
 from autocast._checkpoint import model_files
 from autocast._checkpoint.reading import read_into
 from autocast._checkpoint.writing import save
-from autocast._variables.variable import Variable, assign_together
+from autocast._interrupts import uninterrupted
+from autocast._variables.undoing import assign_together
+from autocast._variables.variable import Variable
 from autocast.layers._layer import Layer
 from autocast.layers._random import RandomStream
 from autocast.train._loss_scale import LossScaleOptimizer
 from autocast.train._optimizer import Optimizer
-from autocast.train._stepping import uninterrupted
 
 VERSION = 1
 _VERSION_KEY = "autocast_weights_version"

@@ -51,11 +51,13 @@ _EPSILON = 1e-7  # probabilities are kept this far from 0 and 1
 
 
 def mean_squared_error(y_true: Any, y_pred: Any) -> Any:
+    """``mean((y_pred - y_true)**2)``."""
     y_true, y_pred = paired(y_true, y_pred)
     return np.mean(np.square(y_pred - y_true), -1)
 
 
 def mean_absolute_error(y_true: Any, y_pred: Any) -> Any:
+    """``mean(abs(y_pred - y_true))``."""
     y_true, y_pred = paired(y_true, y_pred)
     return np.mean(abs(y_pred - y_true), -1)
 
@@ -75,6 +77,7 @@ def hinge(y_true: Any, y_pred: Any) -> Any:
 
 
 def kl_divergence(y_true: Any, y_pred: Any) -> Any:
+    """``sum(y_true * log(y_true / y_pred))``, with both kept from 1e-7 to 1."""
     y_true, y_pred = (np.clip(y, _EPSILON, 1) for y in paired(y_true, y_pred))
     return np.sum(y_true * np.log(y_true / y_pred), -1)
 
@@ -145,6 +148,7 @@ def binary_crossentropy(
     label_smoothing: float = 0.0,
     axis: int = -1,
 ) -> Any:
+    """``-mean(y_true * log(y_pred) + (1 - y_true) * log(1 - y_pred))``."""
     y_true, y_pred = paired(y_true, y_pred)
     y_true = _smoothed(y_true, label_smoothing, 2)
     logits = y_pred if from_logits else logits_of(y_pred, activations.sigmoid)
@@ -217,22 +221,32 @@ class _OfFunction(Loss):
 
 
 class MeanSquaredError(_OfFunction):
+    """`mean_squared_error` as a `Loss`."""
+
     _function = staticmethod(mean_squared_error)
 
 
 class MeanAbsoluteError(_OfFunction):
+    """`mean_absolute_error` as a `Loss`."""
+
     _function = staticmethod(mean_absolute_error)
 
 
 class Hinge(_OfFunction):
+    """`hinge` as a `Loss`."""
+
     _function = staticmethod(hinge)
 
 
 class KLDivergence(_OfFunction):
+    """`kl_divergence` as a `Loss`."""
+
     _function = staticmethod(kl_divergence)
 
 
 class Huber(_OfFunction):
+    """`huber` as a `Loss`."""
+
     _function = staticmethod(huber)
 
     def __init__(self, delta: float = 1.0, reduction: str = "auto", name: str | None = None):
@@ -241,6 +255,8 @@ class Huber(_OfFunction):
 
 
 class CosineSimilarity(_OfFunction):
+    """`cosine_similarity` as a `Loss`."""
+
     _function = staticmethod(cosine_similarity)
 
     def __init__(self, axis: int = -1, reduction: str = "auto", name: str | None = None) -> None:
@@ -266,14 +282,20 @@ class _Crossentropy(_OfFunction):
 
 
 class BinaryCrossentropy(_Crossentropy):
+    """`binary_crossentropy` as a `Loss`."""
+
     _function = staticmethod(binary_crossentropy)
 
 
 class CategoricalCrossentropy(_Crossentropy):
+    """`categorical_crossentropy` as a `Loss`."""
+
     _function = staticmethod(categorical_crossentropy)
 
 
 class SparseCategoricalCrossentropy(_OfFunction):
+    """`sparse_categorical_crossentropy` as a `Loss`."""
+
     _function = staticmethod(sparse_categorical_crossentropy)
 
     def __init__(

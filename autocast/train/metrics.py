@@ -116,6 +116,8 @@ class Mean(_Total):
 
 
 class Sum(_Total):
+    """The weighted sum of the values given."""
+
     def result(self) -> np.float32:
         return np.float32(self._totals.numpy()[0])
 
@@ -191,27 +193,39 @@ class Accuracy(_Preset):
 
 
 class CategoricalAccuracy(_Preset):
+    """How often the highest score is at the class of a one-hot target."""
+
     _preset = _categorical_hits
 
 
 class SparseCategoricalAccuracy(_Preset):
+    """How often the highest score is at the class that the target numbers."""
+
     _preset = _sparse_hits
 
 
 class MeanAbsoluteError(_Preset):
+    """The mean of ``abs(y_pred - y_true)``."""
+
     _preset = losses.mean_absolute_error
 
 
 class MeanSquaredError(_Preset):
+    """The mean of ``(y_pred - y_true)**2``."""
+
     _preset = losses.mean_squared_error
 
 
 class RootMeanSquaredError(MeanSquaredError):
+    """The square root of `MeanSquaredError`, taken over all batches together."""
+
     def result(self) -> np.float32:
         return np.float32(np.sqrt(super().result()))
 
 
 class BinaryAccuracy(_Preset):
+    """How often ``y_pred > threshold`` equals the target."""
+
     _preset = _binary_hits
 
     def __init__(self, name: str | None = None, *, threshold: float = 0.5) -> None:
@@ -220,6 +234,8 @@ class BinaryAccuracy(_Preset):
 
 
 class TopKCategoricalAccuracy(_Preset):
+    """How often the class of a one-hot target is among the `k` highest scores."""
+
     _preset = _categorical_hits
 
     def __init__(self, k: int = 5, name: str | None = None) -> None:
@@ -228,6 +244,8 @@ class TopKCategoricalAccuracy(_Preset):
 
 
 class SparseTopKCategoricalAccuracy(TopKCategoricalAccuracy):
+    """As `TopKCategoricalAccuracy`, for targets that number their classes."""
+
     _preset = _sparse_hits
 
 

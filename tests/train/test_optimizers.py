@@ -366,3 +366,11 @@ def test_pure_bfloat16_trains_on_digits_only_with_stochastic_rounding():
 
     assert accuracy(BF16) < 0.3
     assert accuracy(BF16, rounding="stochastic") == pytest.approx(accuracy(F32), abs=0.01)
+
+
+@pytest.mark.parametrize("size", [4, 40_000])
+def test_a_setting_in_float64_widens_nothing(size):
+    v, optimizer = wrapper(np.ones(size, np.float32)), train.SGD(0.5, momentum=0.9)
+    optimizer.momentum = optimizer.weight_decay = np.float64(0.5)
+    optimizer.apply_gradients([(np.ones(size), v)])
+    assert (v.dtype, optimizer.variables[1].dtype, v[0]) == (np.float32, np.float32, 0.25)

@@ -96,6 +96,21 @@ static bool interferes(const View *input, const View *output)
     return input_low < output_high && output_low < input_high;
 }
 
+/* It cannot if each axis steps over all that the axes with shorter steps span together. */
+static bool may_overlap_itself(const View *view)
+{
+    for (int axis = 0; axis < view->ndim; axis++) {
+        const ptrdiff_t step = labs(view->strides[axis]);
+        ptrdiff_t span = view->format->size;
+        for (int other = 0; other < view->ndim; other++)
+            if (other != axis && labs(view->strides[other]) <= step)
+                span += (view->shape[other] - 1) * labs(view->strides[other]);
+        if (view->shape[axis] > 1 && step < span)
+            return true;
+    }
+    return false;
+}
+
 /* Reads `out` as the job's output, if that can be written block by block. */
 static bool take_output(Elementwise *job, PyArrayObject *out)
 {
@@ -105,9 +120,8 @@ static bool take_output(Elementwise *job, PyArrayObject *out)
         memcmp(output->shape, like->shape, (size_t)like->ndim * sizeof(ptrdiff_t)))
         return false;
     broadcast_view(output, like->ndim, like->shape);
-    for (int axis = 0; axis < like->ndim; axis++)
-        if (output->strides[axis] == 0 && like->shape[axis] > 1)
-            return false;
+    if (may_overlap_itself(output))
+        return false;
     for (int i = 0; i < job->input_count; i++)
         if (interferes(&job->views[i], output))
             return false;

@@ -36,13 +36,18 @@ PyObject *call_reduction(Reduction *job, const Result *result, PyObject *axis, b
     if (input->ndim == 0 || scattered || !neighbouring_axes(axis, input->ndim, &first, &last))
         Py_RETURN_NOTIMPLEMENTED;
 
-    ptrdiff_t shape[MAX_DIMS];
+    ptrdiff_t shape[MAX_DIMS], outer_step = PTRDIFF_MAX;
     job->outer = job->length = job->inner = 1;
     for (int i = 0; i < input->ndim; i++) {
         bool folded = i >= first && i < last;
         *(folded ? &job->length : i < first ? &job->outer : &job->inner) *= input->shape[i];
         if (!folded || keepdims)
             shape[ndim++] = folded ? 1 : input->shape[i];
+        if (folded || input->shape[i] == 1)
+            continue;
+        if (labs(input->strides[i]) > outer_step) /* NumPy's result would not be in C order */
+            Py_RETURN_NOTIMPLEMENTED;
+        outer_step = labs(input->strides[i]);
     }
     if (job->ddof >= job->length)
         Py_RETURN_NOTIMPLEMENTED;

@@ -1,7 +1,7 @@
 /* Shortcuts: the usual calls on Arrays and variables, done without running Python code.
 
-   None decides anything of its own. Which calls go where comes from the tables in Python, and what
-   a shortcut declines, wrong calls included, goes to the general path there. */
+   Which calls go where comes from the tables in Python, and what a shortcut declines, wrong calls
+   included, goes to the general path there. test_shortcuts.py holds the two to the same answers. */
 #ifndef AUTOCAST_SHORTCUT_H
 #define AUTOCAST_SHORTCUT_H
 

@@ -73,6 +73,8 @@ bool read_operands(Operands *operands, PyObject *const *inputs, int count, Role 
         operands->owned[i] = NULL;
         if (!read_operand(operands, i, inputs[i], &views[i], &has_rules))
             return false;
+        if (role == PREDICATE && views[i].format->kind == KIND_FLOAT64)
+            return false; /* 1e-300 is true, and would not be as a float32 */
         float64 |= views[i].format->kind == KIND_FLOAT64 && views[i].ndim > 0;
         wide |= views[i].format->kind == KIND_FLOAT32 || float64;
     }

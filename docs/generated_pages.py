@@ -1,0 +1,90 @@
+"""MkDocs hooks that make pages of the README, the changelog, the examples and the docstrings."""
+
+import importlib
+import inspect
+import pkgutil
+import re
+from pathlib import Path
+
+import griffe
+from mkdocs.structure.files import File
+
+import autocast
+
+ROOT = Path(__file__).parent.parent
+MODULES = ["autocast"] + [
+    x.name for x in pkgutil.walk_packages(autocast.__path__, "autocast.") if "._" not in x.name
+]
+EXAMPLES = sorted((ROOT / "examples").glob("*.py"))
+PUBLIC = {
+    module: {name: vars(found)[name] for name in sorted(found.__all__, key=str.lower)}
+    for module in MODULES
+    for found in [importlib.import_module(module)]
+}
+CLASSES = {x for names in PUBLIC.values() for x in names.values() if isinstance(x, type)}
+
+
+def own_bases(cls):
+    """Return a class and those of its bases that have no entry of their own."""
+    elsewhere = {base for other in CLASSES & {*cls.__mro__[1:]} for base in other.__mro__}
+    return [x for x in cls.__mro__ if x not in elsewhere and x.__module__.startswith("autocast")]
+
+
+class Docstrings(griffe.Extension):
+    def on_class(self, *, cls, **_):
+        """Add the docstrings of the private bases that take a class's arguments."""
+        found = getattr(importlib.import_module(cls.module.path), cls.name, None)
+        if cls.docstring and found in CLASSES:
+            bases = [x for x in own_bases(found)[1:] if "__init__" in vars(x) and x.__doc__]
+            texts = [cls.docstring.value, *map(inspect.getdoc, bases)]
+            cls.docstring.value = "\n\n".join(sorted(texts, key=lambda text: "-----" in text))
+
+    def on_instance(self, *, obj, **_):
+        """Fence the examples that have no heading."""
+        if obj.docstring:
+            example = re.compile(r"(?<=\n\n)>>> .*?(?=\n\n|\Z)", re.DOTALL)
+            obj.docstring.value = example.sub(r"```pycon\n\g<0>\n```", obj.docstring.value)
+
+
+def entry(module, name, value):
+    if value.__name__ != name and PUBLIC[module].get(value.__name__) is value:
+        return f"## {name}\n\nAnother name for [`{value.__name__}`][{module}.{value.__name__}].\n"
+    members = []
+    if isinstance(value, type) and value is not autocast.Array:
+        members = {x: None for base in own_bases(value)[::-1] for x in vars(base)}
+        inherited = {x for base in CLASSES & {*value.__mro__[1:]} for x in dir(base)}
+        members = [x for x in members if x[0] != "_" and x not in inherited]
+        if value is autocast.Variable:  # whose docstring speaks for all of ndarray's methods
+            members = [x for x in members if x in vars(value) or x in vars(value.__base__)]
+    return f"::: {module}.{name}\n    options: {{members: {members}}}\n"
+
+
+def reference(module):
+    summary = inspect.getdoc(importlib.import_module(module)).split("\n>>>")[0]
+    entries = [entry(module, *x) for x in PUBLIC[module].items() if not inspect.ismodule(x[1])]
+    return "\n".join([f"# {module}\n\n{summary}\n", *entries])
+
+
+def on_config(config):
+    config.nav[3:3] = [
+        {"API": [f"api/{module}.md" for module in MODULES]},
+        {"Examples": [f"examples/{path.stem}.md" for path in EXAMPLES]},
+    ]
+
+
+def on_files(files, config):
+    pages = {
+        "index.md": (ROOT / "README.md").read_text("utf-8").replace("](docs/", "]("),
+        "changelog.md": (ROOT / "CHANGELOG.md").read_text("utf-8").replace("](docs/", "]("),
+        **{f"api/{module}.md": reference(module) for module in MODULES},
+        **{
+            f"examples/{path.stem}.md": f"# {path.name}\n\n```python\n{path.read_text('utf-8')}```"
+            for path in EXAMPLES
+        },
+    }
+    for name, content in pages.items():
+        files.append(File.generated(config, name, content=content))
+
+
+def on_page_markdown(markdown, **_):
+    return re.sub(r"\]\((?:\.\./)?(examples/\w+)\.py\)", r"](\1.md)", markdown)

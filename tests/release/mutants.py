@@ -1,0 +1,200 @@
+"""Plants faults in the core, one at a time, in a copy of the tree. The tests must catch each.
+
+Arguments choose the faults whose descriptions contain them.
+"""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+
+# For each file: the tests that should mind, and its faults as (description, text, replacement).
+FAULTS = {
+    "_variables/scope.py": (
+        "variables/test_scope.py",
+        ("leaving keeps the scope", "SCOPE.set(_without(SCOPE.get(), self))", "pass"),
+        ("leaving pops any frame", "if frame.owner is owner:", "if True:"),
+        ("scopes do not nest", "self, SCOPE.get())", "self, Frame(None, False, None, None))"),
+        ("leaving swallows errors", "SCOPE.set(_without(", "return SCOPE.set(_without("),
+        ("integers cast", "as_float_dtype(dtype) if floating", "as_dtype(dtype) if dtype"),
+        ("any scope is narrow", " and self._dtype.type in NARROW", ""),
+        ("full_precision always casts back", " if cast_back else None", ""),
+        ("full_precision keeps arguments", "return widen(argument)", "return argument"),
+        ("full_precision keeps the scope", "Call(_CASTING_OFF._frame(),", "Call(SCOPE.get(),"),
+        (
+            "full_precision drops its option",
+            "(full_precision, cast_back=cast_back)",
+            "(full_precision)",
+        ),
+    ),
+    "_variables/decorating.py": (
+        "variables/test_scope.py",
+        ("a generator's scope leaks", "SCOPE.set(callers)", "pass"),
+        ("a generator forgets its scopes", "self.frame = SCOPE.get()", "pass"),
+        (
+            "yielded values are not cast back",
+            "self._steps(body, self.finish)",
+            "self._steps(body, _unchanged)",
+        ),
+        (
+            "a coroutine's result is not cast back",
+            "self.finish(await self.wait(body))",
+            "await self.wait(body)",
+        ),
+    ),
+    "_variables/wrapper.py": (
+        "variables",
+        ("reads ignore the scope", ".read(SCOPE.get().dtype)", ".read(None)"),
+        ("rows ignore the scope", "return SCOPE.get().dtype", "return None"),
+        ("wrappers stack", '["_variable"] = unwrap(variable)', '["_variable"] = variable'),
+        ("integers are wrapped", "if variable.dtype.type not in FORMATS:", "if False:"),
+        (
+            "writes return the inner variable",
+            "self if result is self._variable else result",
+            "result",
+        ),
+        ("a copy shares its master", "copy.copy(self._variable)", "self._variable"),
+        (
+            "attributes are set on the wrapper",
+            "setattr(variable, name, value)",
+            "vars(self)[name] = value",
+        ),
+        ("protocols are borrowed", ' or (name.startswith("__") and name.endswith("__"))', ""),
+        ("a subclass's assign_sub is bypassed", "assign_add assign_sub __", "assign_add __"),
+    ),
+    "_variables/array_like.py": (
+        "variables",
+        (
+            "reflected operands swap",
+            "function(other, self.read_value())",
+            "function(self.read_value(), other)",
+        ),
+        ("<= is <", "_operator(operator.le)", "_operator(operator.lt)"),
+        ("zeros_like is narrow", "(Kind.LIKE, Kind.SHAPE)", "(Kind.SHAPE,)"),
+        ("ufunc.at is let through", 'if method == "at" and', "if False and"),
+    ),
+    "_variables/storage.py": (
+        "variables",
+        (
+            "casts go stale",
+            "self.settled = (), None, None",
+            "self.settled = self.casts, None, None",
+        ),
+        (
+            "the cache ignores the dtype",
+            "if casts and casts[0].dtype is dtype:",
+            "if casts and dtype:",
+        ),
+        ("three casts are kept", "is not found)[:1]", "is not found)[:2]"),
+        (
+            "a snapshot changes",
+            "if self._lent is not None and self._lent() is not None:",
+            "if False:",
+        ),
+        ("a row is a view", "picked.copy() if is_view else picked", "picked"),
+        ("a cached overflow is silent", "if cast.overflowed:", "if False:"),
+        ("writes take no lock", "locks.enter_context(storage._lock)", "pass"),
+    ),
+    "_variables/factory.py": (
+        "variables/test_factory.py variables/test_objects.py",
+        (
+            "a class for each wrapper",
+            "return _WRAPPER_CLASSES[wrapped_class]",
+            "return _WRAPPER_CLASSES.pop(wrapped_class)",
+        ),
+        (
+            "the wrapped class is lost",
+            "_blank_wrapper(type(variable))",
+            "_blank_wrapper(DistributedVariable)",
+        ),
+        (
+            "a pickle loses the class",
+            "(type(self._variable),), vars",
+            "(DistributedVariable,), vars",
+        ),
+        ("a deep copy is shallow", "copy.deepcopy(vars(self), memo)", "vars(self)"),
+        ("a subclass's code sees casts", "_hiding_members(wrapped_class) | {", "{"),
+        ("a wrapper is wrapped again", "    variable = unwrap(variable)\n", ""),
+        (
+            "tied weights come apart",
+            "made.get(id(leaf), leaf)",
+            "copy.copy(made.get(id(leaf), leaf))",
+        ),
+        ("masters keep the array's dtype", "Variable(leaf, dtype=dtype,", "Variable(leaf,"),
+    ),
+    "_numerics/casting.py": (
+        "values/test_cast.py",
+        ("saturate is ignored", "convert(array, target, saturate)", "convert(array, target)"),
+        ("stochastic saturate is ignored", "target, saturate, key)", "target, False, key)"),
+        ("overflow is silent", 'result, overflowed, "cast")', 'result, False, "cast")'),
+        ("the generator is ignored", "default_rng(rng)", "default_rng()"),
+        ("arrays share their draws", "int(rng.integers(2**64, dtype=np.uint64))", "0"),
+        ("Python floats pass through", " or isinstance(leaf, float))", ")"),
+    ),
+    "_numerics/twins.py": (
+        "values/test_cast.py test_kernels.py",
+        (
+            "the twin saturates infinity",
+            "np.where(np.isfinite(values), np.clip",
+            "np.where(True, np.clip",
+        ),
+        ("the twin takes NaN for overflow", "(np.isfinite(values) & ~finite)", "(~finite)"),
+    ),
+    "_numerics/csrc/format.h": (
+        "values/test_cast.py",
+        ("ties go down", " - 1 + (rebiased >> dropped & 1))", " - 1)"),
+        (
+            "the largest value overflows",
+            "(int32_t)code > (int32_t)e.max_code",
+            "(int32_t)code >= (int32_t)e.max_code",
+        ),
+        ("float64 is rounded twice", "float_of(toward_zero | (back != value))", "nearest"),
+    ),
+}
+
+
+def catches(copy, tests):
+    """Return the first test that fails, or None."""
+    paths = [f"tests/{name}" for name in tests.split()]
+    command = [sys.executable, "-m", "pytest", "--quiet", "--exitfirst", "--tb=no", *paths]
+    env = os.environ | {"HYPOTHESIS_PROFILE": "unshrunk", "PYTHONDONTWRITEBYTECODE": "1"}
+    done = subprocess.run(command, cwd=copy, env=env, capture_output=True, text=True)
+    failure = re.search(r"^FAILED \S+::(\w+)", done.stdout, re.MULTILINE)
+    assert failure or done.returncode == 0, done.stdout + done.stderr  # a fault must import
+    return failure and failure[1]
+
+
+def build(copy):
+    command = [sys.executable, "setup.py", "--quiet", "build_ext", "--inplace", "--force"]
+    subprocess.run(command, cwd=copy, check=True, capture_output=True)
+
+
+def main(words):
+    missed = 0
+    with tempfile.TemporaryDirectory() as folder:
+        unwanted = shutil.ignore_patterns(".*", "build", "site", "__pycache__")
+        copy = shutil.copytree(ROOT, Path(folder, "tree"), ignore=unwanted)
+        for name, (tests, *faults) in FAULTS.items():
+            path = copy / "autocast" / name
+            source = path.read_text()
+            for description, text, replacement in faults:
+                assert source.count(text) == 1, f"{name} has changed: update {description!r}"
+                if words and not any(word in description for word in words):
+                    continue
+                path.write_text(source.replace(text, replacement))
+                if "csrc" in name:  # which comes last, so that no other fault meets this build
+                    build(copy)
+                failure = catches(copy, tests)
+                missed += failure is None
+                print(f"{name:26}{description:40}{failure or 'MISSED'}", flush=True)
+            path.write_text(source)
+    return missed
+
+
+if __name__ == "__main__":
+    sys.exit(bool(main(sys.argv[1:])))

@@ -1,0 +1,95 @@
+"""What a release has promised: its names and arguments stay, and its files open."""
+
+from pathlib import Path
+
+import numpy as np
+import public_api
+import pytest
+from support import assert_same
+
+import autocast
+from autocast import layers, train
+
+CHECKPOINT = Path(__file__).with_name("weights_v1.safetensors")  # written by 0.1.0: never replace
+
+
+def test_public_names_and_signatures():
+    """A line of the record may gain optional arguments. None may go, or change otherwise."""
+    assert public_api.listing() == public_api.RECORD.read_text().splitlines()
+
+
+class Everything(train.Model):
+    """Has each kind of entry, and each layer whose weights or tables have paths of their own."""
+
+    def __init__(self):
+        super().__init__(dtype="float32")
+        self.words = layers.StringLookup(output_mode="tf_idf")
+        self.ids, self.bins = layers.IntegerLookup(mask_token=0), layers.Discretization(num_bins=3)
+        self.table = layers.Embedding(6, 2)
+        self.on_steps = [
+            layers.Conv1D(1, 1),
+            layers.Conv1DTranspose(1, 1),
+            layers.SeparableConv1D(1, 1),
+            layers.LocallyConnected1D(1, 1),
+            layers.TimeDistributed(layers.Dense(1)),
+            layers.PReLU(),
+            layers.BatchNormalization(renorm=True),
+            layers.LayerNormalization(),
+            layers.SimpleRNN(1),
+            layers.GRU(1),
+            layers.LSTM(1, dropout=0.5),
+        ]
+        self.on_images = {"depthwise": layers.DepthwiseConv2D(1), "lstm": layers.ConvLSTM2D(1, 1)}
+        self.attention = (
+            layers.Attention(use_scale=True, score_mode="concat"),
+            layers.AdditiveAttention(),
+        )
+        self.heads = layers.MultiHeadAttention(1, 1, dropout=0.5)
+        self.top = train.Sequential([layers.Dropout(0.5), layers.Dense(1, dtype="mixed_float16")])
+
+    def call(self, inputs):
+        x = self.table(np.hstack([self.ids(inputs["ids"]), self.bins(inputs["sizes"])]))
+        parts = [
+            self.words(inputs["words"]),
+            *(layer(x) for layer in self.on_steps),
+            self.on_images["depthwise"](x[:, None]),
+            self.on_images["lstm"](x[:, None, None]),
+            *(layer([x, x]) for layer in self.attention),
+            self.heads(x, x),
+        ]
+        return self.top(np.hstack([part.reshape(len(x), -1) for part in parts]))
+
+
+INPUTS = {
+    "words": np.array([["été", "sun"], ["sun", "sun"], ["rain", "?"]]),
+    "ids": np.array([[7], [2049], [7]]),
+    "sizes": np.array([[0.5], [1000.1], [3.0]]),
+}
+
+
+def compiled():
+    model = Everything()
+    model.compile(train.Adam(amsgrad=True), "mse")
+    model.words.adapt([["a", "b", "c", "d"]])
+    model.ids.adapt([1])
+    model.bins.adapt([0.0])
+    model(INPUTS)
+    return model
+
+
+def test_a_checkpoint_of_format_1_opens_whole(tmp_path):
+    model = compiled()
+    model.load_weights(CHECKPOINT)
+    assert model.words.get_vocabulary() == ["[UNK]", "sun", "été", "rain", "?"]
+    assert model.ids.get_vocabulary() == [0, -1, 7, 2049]
+    assert model.bins.bin_boundaries == [0.5, 3.0]
+    assert (model.optimizer.iterations, model.optimizer.learning_rate) == (7, 0.01)
+    predictions = model.predict(INPUTS, verbose=0).ravel().tolist()
+    assert predictions == pytest.approx([0.5151, 0.1376, 0.1558], 2e-3)
+
+    model.save_weights(again := tmp_path / "again", include_optimizer=True)
+    assert autocast.load_metadata(again) == autocast.load_metadata(CHECKPOINT)
+    found, expected = autocast.load(again), autocast.load(CHECKPOINT)
+    assert found.keys() == expected.keys()
+    for name, array in expected.items():
+        assert_same(found[name], array)
