@@ -46,6 +46,7 @@ plugins:
 nav:
   - index.md
   - Guide:
+      - porting.md
       - casting.md
       - variables.md
       - audit.md

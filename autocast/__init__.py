@@ -22,10 +22,11 @@ from autocast._numerics.config import get_num_threads, set_num_threads, show_con
 from autocast._numerics.formats import is_floating
 from autocast._variables.factory import as_variables, create_autocast_variable
 from autocast._variables.policy import Policy, global_policy, set_global_policy
-from autocast._variables.scope import current_dtype, enable_auto_cast_variables, full_precision
+from autocast._variables.scope import current_dtype, enable_auto_cast_variables
 from autocast._variables.sparse import IndexedSlices
 from autocast._variables.values import convert_to_array
 from autocast._variables.variable import Variable
+from autocast._variables.widening import full_precision
 from autocast._variables.wrapper import AutoCastVariable
 
 __version__ = "0.1.0"

@@ -136,20 +136,22 @@ def find_model(name):
         sys.exit(f"{name!r} is not a folder, and the Hugging Face Hub did not supply it: {error}")
 
 
-def load_model(folder):
-    """Return the weights as plain float32 arrays, the configuration and the tokenizer."""
+def load_tokenizer(folder):
     from tokenizers import Tokenizer
 
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # from 1.0 on
+
+
+def load_model(folder):
+    """Return the weights as plain float32 arrays, the configuration and the tokenizer."""
     for name in ("config.json", "tokenizer.json"):
         if not (folder / name).is_file():
             sys.exit(f"{folder} has no {name}: name the folder of a GPT-2 model")
     config = json.loads((folder / "config.json").read_bytes())
     if config.get("model_type", "gpt2") != "gpt2":
         sys.exit(f"{folder} holds a {config['model_type']} model: name a GPT-2 model")
-    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    if hasattr(tokenizer, "compile"):  # tokenizers 1.0 and later
-        tokenizer = tokenizer.compile()
-    return autocast.load(folder, dtype="float32"), config, tokenizer
+    return autocast.load(folder, dtype="float32"), config, load_tokenizer(folder)
 
 
 def main(arguments=None):

@@ -383,3 +383,8 @@ def test_a_layer_built_in_an_audit_has_weights_of_its_own():
     audit(first, X)
     second(X)
     assert (first.kernel.numpy() != second.kernel.numpy()).all()
+
+
+def test_sampling_is_no_promotion():
+    rng = np.random.default_rng(0)
+    assert audit(lambda p: rng.choice(2, p=p), np.array([0.5, 0.5])).findings == []

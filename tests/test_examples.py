@@ -5,9 +5,11 @@ import re
 
 import architectures
 import audit
+import char_rnn
 import data_parallel
 import digits
 import gpt2
+import llama
 import numpy as np
 import pytest
 import train
@@ -58,6 +60,48 @@ def test_a_small_gpt2_with_its_cache_follows_float64_without(dtype, epsilon):
         )
     assert hidden.dtype == dtype
     assert np.linalg.norm(hidden - exact) < 4 * epsilon * np.linalg.norm(exact)
+
+
+def small_llama(wrap, dtype):
+    config = {"hidden_size": 32, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config |= {"num_hidden_layers": 2, "rms_norm_eps": 1e-5, "rope_theta": 1e4}
+    block = {f"self_attn.{x}_proj": (16 if x in "kv" else 32, 32) for x in "qkvo"}
+    block |= {"mlp.gate_proj": (48, 32), "mlp.up_proj": (48, 32), "mlp.down_proj": (32, 48)}
+    block |= {"input_layernorm": 32, "post_attention_layernorm": 32}
+    shapes = {f"layers.{i}.{name}": shape for i in (0, 1) for name, shape in block.items()}
+    shapes |= {"embed_tokens": (50, 32), "norm": 32}
+    rng = np.random.default_rng(0)
+    weights = {f"model.{name}.weight": rng.normal(0, 0.3, shape) for name, shape in shapes.items()}
+    return llama.Llama(wrap(weights), config, dtype, context=12)
+
+
+@pytest.mark.parametrize(("dtype", "epsilon"), [(F16, 2**-10), (BF16, 2**-7)], ids=str)
+def test_a_small_llama_with_its_cache_follows_float64_without(dtype, epsilon):
+    ids = list(range(3, 13))
+    exact, model = small_llama(dict, "float64")(ids), small_llama(autocast.as_variables, dtype)
+    with scope(dtype):
+        logits = np.concatenate([model(ids[i:j], i) for i, j in ((0, 6), (6, 9), (9, 10))])
+        assert len([*model.generate(ids, np.random.default_rng(0))]) == 3
+    assert logits.dtype == dtype
+    assert np.linalg.norm(logits - exact) < 4 * epsilon * np.linalg.norm(exact)
+
+
+def test_the_rnns_backward_pass_is_right():
+    arguments = char_rnn.IDS[:5], char_rnn.IDS[1:6], np.ones((char_rnn.HIDDEN, 1))
+    weights = autocast.as_variables(char_rnn.first_weights(), dtype="float64")
+    for w, gradient in zip(
+        weights, char_rnn.loss_and_gradients(weights, *arguments)[1], strict=True
+    ):
+        place, losses = np.unravel_index(abs(gradient).argmax(), w.shape), []
+        for change in (1e-6, -2e-6, 1e-6):
+            w[place] += change
+            losses.append(5 * char_rnn.loss_and_gradients(weights, *arguments)[0])
+        assert gradient[place] == pytest.approx((losses[0] - losses[1]) / 2e-6, 1e-5)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+def test_the_rnn_learns_its_text(dtype):
+    assert char_rnn.train(dtype) < 0.1 * np.log(len(char_rnn.ALPHABET))
 
 
 @pytest.mark.peers

@@ -339,3 +339,14 @@ def test_tied_variables_need_equal_arrays(path):
     save(path, [2.0, 2.0])
     restore(path, tied)
     assert tied[0] == 2
+
+
+def test_numpy_does_not_save_a_rounded_master(tmp_path):
+    v, path = wrapper([1.001]), tmp_path / "v.npz"
+    with scope(F16), pytest.raises(TypeError, match="rounded cast"):
+        np.savez(path, v=v.T)
+    assert not path.exists()
+    with scope(F64):
+        np.savez(path, v=v, n=Variable(1))
+    with np.load(path) as saved:
+        assert saved["v"] == np.float32(1.001)

@@ -173,7 +173,8 @@ class Watcher(Reference):
         if options.get("dtype") is not None or options.get("out") is not None:
             self.has_widened = True
         elif not self._place.backward and not name.startswith(_EXEMPT_FROM_PROMOTION):
-            for result in _nest.leaves(results):
+            # np.random converts an Array to float64, and goes on with that.
+            for result in _nest.leaves(results) * any(map(is_narrow, _nest.leaves(operands))):
                 self._check_promotion(name, result)
         return results
 
@@ -232,7 +233,8 @@ class Watcher(Reference):
             )
             is_usual = (is_mask or name == "exp") and format.has_infinity  # as in a sigmoid
             detail = (
-                f"Values reach {max(low, high, key=abs):.5g}, and {dtype} ends at {format.max:g}."
+                f"Values reach {max(low, high, key=abs):.5g} or beyond, and {dtype} ends at "
+                f"{format.max:g}."
             )
             self.enter("overflow", name, lost.size, detail, is_usual and kind == "activations")
         if not counts[: format.min_exponent - measures.EXPONENTS.start].any():

@@ -15,7 +15,7 @@ from autocast._numerics.operands import NUMPY_VALUES, is_float
 from autocast._numerics.state import read
 from autocast._variables.distributed import DistributedVariable
 from autocast._variables.hooks import TRACER, setting
-from autocast._variables.scope import enable_auto_cast_variables
+from autocast._variables.scope import CASTING_OFF
 from autocast._variables.variable import Reference, Variable
 from autocast._variables.wrapper import unwrap
 
@@ -100,7 +100,7 @@ class Trace(Tape):
         if seeds and loss._tape is not self:
             raise would_drop("Returning the value of another gradient call")
         # Overflow is how a loss scale is found, and shows in the gradients.
-        with setting(TRACER, None), enable_auto_cast_variables(None), without_warnings():
+        with setting(TRACER, None), CASTING_OFF, without_warnings():
             sums = self.backward(seeds, nodes)
             found = {key: x.result(masters[key]) for key, x in zip(masters, sums, strict=True)}
         unclaimed = dict(found)  # a variable that is named twice gets two arrays

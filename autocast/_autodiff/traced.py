@@ -167,6 +167,10 @@ class Traced(Tracked):
         asks = kind_of(function) in _ASKING_KINDS or function in _ASKING_FUNCTIONS
         return dispatch(function, function, args, kwargs, asks)
 
+    def _take_writes(self, copy: Any) -> None:
+        if type(copy) is Traced and copy._written and self._value.flags.writeable:
+            self[...] = copy
+
     def _converted(self, convert: Function, limit: float | None) -> Any:
         def cast(x: Any, limit: float | None) -> Any:
             return convert(x)

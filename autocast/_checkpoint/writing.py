@@ -15,7 +15,7 @@ from autocast._numerics.formats import NDArray, as_dtype
 from autocast._numerics.operands import refuse_masked
 from autocast._numerics.state import read
 from autocast._variables.hooks import STRATEGY
-from autocast._variables.scope import enable_auto_cast_variables
+from autocast._variables.scope import CASTING_OFF
 
 
 def named_leaves(nest: Any) -> dict[str, Any]:
@@ -39,7 +39,7 @@ def named_leaves(nest: Any) -> dict[str, Any]:
 def _as_stored(name: str, leaf: Any) -> NDArray:
     """Return a leaf as a contiguous little-endian array."""
     refuse_masked(leaf)
-    with enable_auto_cast_variables(None):
+    with CASTING_OFF:
         array = np.asarray(read(leaf))
     if array.dtype.hasobject or as_dtype(array.dtype) not in DTYPES.values():
         what = type(leaf).__name__ if array.dtype.kind in "OSU" else array.dtype

@@ -134,6 +134,11 @@ class Array(np.ndarray[Any, np.dtype[Any]]):
 
     def view(self, *args: Any, **kwargs: Any) -> Any:
         view = _view(self, *args, **kwargs)
+        if view.dtype.kind == "c" and self.dtype.type in NARROW:
+            raise TypeError(
+                f"cannot view {self.dtype} as {view.dtype}, whose parts are wider floats: widen it "
+                "with astype first, in a function under full_precision"
+            )
         return wrap(view) if type(view) is Array else view
 
     def getfield(self, dtype: Any, offset: Any = 0) -> Any:

@@ -67,6 +67,10 @@ class Tracked:
         """Return ``convert(its array)``, a cast that clamps to `limit` if that is not None."""
         raise NotImplementedError
 
+    def _take_writes(self, copy: Any) -> None:
+        """Take the values of a cast of it, if that has been written to."""
+        raise NotImplementedError
+
 
 def read(value: Any) -> Any:
     return value.read_value() if isinstance(value, Readable) else value

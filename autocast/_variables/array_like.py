@@ -10,7 +10,7 @@ import numpy as np
 from autocast import _nest
 from autocast._numerics import functions
 from autocast._numerics.array import wrap
-from autocast._numerics.formats import DType, NDArray
+from autocast._numerics.formats import DType, NDArray, holds
 from autocast._numerics.function_table import (
     Kind,
     arguments_of,
@@ -31,6 +31,10 @@ def refuse_change(how: str) -> NoReturn:
 
 def read_key(key: Any) -> Any:
     return tuple(map(read, key)) if isinstance(key, tuple) else read(key)
+
+
+def _is_rounded(variable: "ArrayLike") -> bool:
+    return variable.cast_dtype != variable.dtype and not holds(variable.cast_dtype, variable.dtype)
 
 
 def _unary(function: Callable[[Any], T]) -> Callable[["ArrayLike"], T]:
@@ -81,12 +85,16 @@ def _refused(name: str) -> Callable[..., NoReturn]:
 
 
 class ArrayLike(Readable):
-    """Subclasses give `read_value`, `dtype`, `shape` and `_select`."""
+    """Subclasses give `read_value`, `dtype`, `cast_dtype`, `shape` and `_select`."""
 
     __slots__ = ()
 
     @property
     def dtype(self) -> DType:
+        raise NotImplementedError
+
+    @property
+    def cast_dtype(self) -> DType:
         raise NotImplementedError
 
     @property
@@ -164,8 +172,14 @@ class ArrayLike(Readable):
         first, kind = next(iter(arguments.values()), None), kind_of(function)
         if isinstance(kwargs.get("out"), Readable):
             refuse_change("out=")
-        if not any(isinstance(leaf, Readable) for leaf in _nest.leaves([args, kwargs])):
+        variables = [x for x in _nest.leaves([args, kwargs]) if isinstance(x, ArrayLike)]
+        if not variables:
             return wrap(functions.apply(function, args, kwargs))  # called with like=
+        if kind is Kind.SAVE and any(map(_is_rounded, variables)):
+            raise TypeError(
+                f"np.{function.__name__} of a variable in this scope would store its rounded cast, "
+                "not its master. Use autocast.save, or pass the variable's numpy()."
+            )
 
         def with_first() -> Callable[[Any], Any]:
             """Return the call less its first argument. It reads nothing, so is safe in a lock."""

@@ -10,13 +10,9 @@ from autocast._variables.array_like import ArrayLike
 
 
 class Viewable(ArrayLike):
-    """An ArrayLike whose transposes and reshapes follow it. Subclasses also give `cast_dtype`."""
+    """An ArrayLike whose transposes and reshapes follow it. Subclasses also give `numpy`."""
 
     __slots__ = ()
-
-    @property
-    def cast_dtype(self) -> DType:
-        raise NotImplementedError
 
     def numpy(self) -> NDArray:
         raise NotImplementedError

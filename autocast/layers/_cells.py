@@ -9,13 +9,14 @@ from autocast import _arguments
 from autocast._autodiff.recording import kept_in
 from autocast._autodiff.sums import accumulator_of
 from autocast._numerics.formats import NDArray
+from autocast._variables.scope import CASTING_OFF
 from autocast.layers import activations
 from autocast.layers._calling import as_inputs
 from autocast.layers._core import merged, project
 from autocast.layers._correlation import convolve
 from autocast.layers._dropout import checked_rate, dropped, survivors
 from autocast.layers._layer import Layer
-from autocast.layers._precision import CASTING_OFF, in_dtype, widened
+from autocast.layers._precision import in_dtype, widened
 from autocast.layers._random import RandomStream, checked_seed
 from autocast.layers._windows import Windowed, Windows
 

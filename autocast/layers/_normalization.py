@@ -13,9 +13,10 @@ from autocast._autodiff.sums import accumulator_of
 from autocast._autodiff.traced import is_live, value_of
 from autocast._numerics.formats import DType, NDArray
 from autocast._variables.hooks import TRACER, setting
+from autocast._variables.scope import CASTING_OFF
 from autocast.distribute._replica import REPLICA
 from autocast.layers._layer import Layer
-from autocast.layers._precision import CASTING_OFF, in_dtype, widened
+from autocast.layers._precision import in_dtype, widened
 
 _LONG = 1 << 10  # NumPy adds along leading axes one by one, so longer sums are done in float64
 

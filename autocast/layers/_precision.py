@@ -14,9 +14,7 @@ from autocast._numerics.casting import cast
 from autocast._numerics.formats import FLOAT32, FORMATS, NARROW, DType
 from autocast._numerics.rounding import widen
 from autocast._numerics.state import read
-from autocast._variables.scope import enable_auto_cast_variables
-
-CASTING_OFF = enable_auto_cast_variables(None)
+from autocast._variables.scope import CASTING_OFF
 
 
 def as_value(x: Any) -> Any:

@@ -20,12 +20,12 @@ from autocast._numerics.state import OBSERVER, read
 from autocast._variables.factory import create_autocast_variable
 from autocast._variables.hooks import STRATEGY, TRACER, setting
 from autocast._variables.policy import Policy, global_policy
-from autocast._variables.scope import full_precision
+from autocast._variables.scope import CASTING_OFF
 from autocast._variables.undoing import assign_together
 from autocast._variables.values import replacement
 from autocast._variables.variable import Variable
+from autocast._variables.widening import full_precision
 from autocast.layers import _shapes, constraints, initializers, regularizers
-from autocast.layers._precision import CASTING_OFF
 from autocast.layers._tracking import Holder
 
 _COUNTERS: dict[str, "itertools.count[int]"] = collections.defaultdict(itertools.count)

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from autocast import _arguments
-from autocast.layers._precision import CASTING_OFF, widened
+from autocast._variables.scope import CASTING_OFF
+from autocast.layers._precision import widened
 
 __all__ = ["L1", "L1L2", "L2", "l1", "l1_l2", "l2"]
 

@@ -12,7 +12,7 @@ from autocast._autodiff.sums import accumulator_of
 from autocast._numerics.formats import FLOAT32, FORMATS, NDArray
 from autocast._numerics.fusing import fused
 from autocast._numerics.rounding import round_to, widen
-from autocast._variables.scope import enable_auto_cast_variables
+from autocast._variables.scope import CASTING_OFF
 from autocast._variables.sparse import IndexedSlices, distinct_rows
 from autocast._variables.values import operand
 from autocast._variables.variable import Reference, Variable
@@ -46,7 +46,7 @@ def _checked(gradient: Any, variable: Variable) -> Gradient | None:
         return None
     if variable.dtype.type not in FORMATS:
         raise TypeError(f"cannot train {variable.name!r}, which is {variable.dtype}: leave it out")
-    with enable_auto_cast_variables(None):
+    with CASTING_OFF:
         gradient = changed(gradient, lambda x: operand(x, variable.dtype, variable.name))
     if isinstance(gradient, IndexedSlices) and gradient.dense_shape in (None, variable.shape):
         return IndexedSlices(*distinct_rows(gradient, variable.shape), variable.shape)

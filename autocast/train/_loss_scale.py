@@ -1,32 +1,28 @@
-"""`LossScaleOptimizer`."""
+"""A loss scale: its state, and how it grows and shrinks."""
 
-import contextlib
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from autocast import _arguments, _nest
-from autocast._autodiff.gradients import checked_loss, without_warnings
 from autocast._numerics.formats import FLOAT32
 from autocast._numerics.fusing import fused
 from autocast._numerics.operands import is_float
-from autocast._variables.scope import enable_auto_cast_variables
+from autocast._variables.scope import CASTING_OFF
 from autocast._variables.variable import Variable
+from autocast.distribute._replica import REPLICA
 from autocast.layers._precision import widened
-from autocast.train._gradients import Pairs, changed, values_in
-from autocast.train._optimizer import Optimizer
-from autocast.train._stepping import Stepper, state_variable
+from autocast.train._gradients import changed, values_in
+from autocast.train._stepping import state_variable
 
 _PATIENCE = 100  # skipped steps in a row, at the floor
 _LARGEST = float(np.finfo(np.float32).max)
 _SCALES = "[1.2e-38, 3.4e38]"
 
 
-class LossScaleOptimizer(Stepper):
-    """Wraps an optimizer, so that small float16 gradients do not vanish.
-
-    The loss is multiplied by a scale, and the gradients are divided by it in float32. A step whose
-    gradients are not all finite is skipped: it changes no weight, no state and not `iterations`.
+class Scaling:
+    """A dynamic scale finds the largest power of two at which gradients stay finite.
 
     Parameters
     ----------
@@ -42,18 +38,12 @@ class LossScaleOptimizer(Stepper):
 
     def __init__(
         self,
-        inner_optimizer: Optimizer,
         dynamic: bool = True,
         initial_scale: float | None = None,
         dynamic_growth_steps: int | None = None,
         *,
         min_scale: float | None = None,
     ) -> None:
-        if not isinstance(inner_optimizer, Optimizer):
-            raise TypeError(
-                f"expected an optimizer with no loss scale, such as train.Adam(), got "
-                f"{inner_optimizer!r:.60}"
-            )
         if not isinstance(dynamic, bool):
             raise TypeError(f"dynamic must be True or False, got {dynamic!r}: use initial_scale=")
         if not dynamic and (
@@ -61,10 +51,6 @@ class LossScaleOptimizer(Stepper):
         ):
             raise ValueError(
                 "a fixed scale needs initial_scale, and has no dynamic_growth_steps or min_scale"
-            )
-        if inner_optimizer._wrapper is not None:
-            raise ValueError(
-                "this optimizer is already wrapped: use that wrapper, or a new optimizer"
             )
         scale = 2.0**15 if initial_scale is None else initial_scale
         scale = _arguments.number("initial_scale", scale, _SCALES)
@@ -78,13 +64,7 @@ class LossScaleOptimizer(Stepper):
         state = {"scale": np.float32(scale), "min_scale": np.float32(floor)}
         state |= {name: np.int64(count) for name, count in counts.items()}  # type: ignore[misc]
         self._state = {name: state_variable(value, name) for name, value in state.items()}
-        self._inner, self._dynamic, self._initial_scale = inner_optimizer, dynamic, scale
-        self._awaits_unscaling = False
-        inner_optimizer._wrapper = self
-
-    @property
-    def inner_optimizer(self) -> Optimizer:
-        return self._inner
+        self._dynamic, self._initial_scale = dynamic, scale
 
     @property
     def dynamic(self) -> bool:
@@ -96,6 +76,7 @@ class LossScaleOptimizer(Stepper):
 
     @property
     def loss_scale(self) -> np.float32:
+        """What to multiply the next loss by."""
         return self._state["scale"].numpy()[()]  # type: ignore[return-value]
 
     @property
@@ -117,28 +98,8 @@ class LossScaleOptimizer(Stepper):
 
     @property
     def variables(self) -> list[Variable]:
-        """The scale with its floor and its counts, and then the inner optimizer's state."""
-        return [*self._state.values(), *self._inner.variables]
-
-    def __getattr__(self, name: str) -> Any:
-        """All else, such as `iterations` and `learning_rate`, is the inner optimizer's."""
-        if name.startswith("_"):
-            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-        return getattr(self._inner, name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        is_own = name.startswith("_") or hasattr(type(self), name)
-        object.__setattr__(self if is_own else self._inner, name, value)
-
-    def _errstate(self) -> contextlib.AbstractContextManager[Any]:
-        return np.errstate(all="ignore")  # skipped steps report it
-
-    def _times_scale(self, loss: Any) -> Any:
-        with enable_auto_cast_variables(None), without_warnings():
-            return widened(loss) * self.loss_scale
-
-    def _scaled(self, loss: Any) -> Any:
-        return self._times_scale(checked_loss(loss))
+        """All state, for `autocast.save` and `autocast.restore`."""
+        return list(self._state.values())
 
     def _unscaled(self, gradients: Any) -> Any:
         scale = self.loss_scale
@@ -148,43 +109,22 @@ class LossScaleOptimizer(Stepper):
             parts = is_single and fused("the step", lambda x: [x / scale], [x], [FLOAT32])
             return parts[0] if parts else widened(x) / scale
 
-        with enable_auto_cast_variables(None), np.errstate(all="ignore"):
+        with CASTING_OFF, np.errstate(all="ignore"):
             return _nest.map_leaves(lambda gradient: changed(gradient, divided), gradients)
 
-    def get_scaled_loss(self, loss: Any) -> Any:
-        """Return `loss` times the scale, in float32; or for a function, a function of that."""
-        if callable(loss):
-            return lambda *args, **kwargs: self.get_scaled_loss(loss(*args, **kwargs))
-        scaled, self._awaits_unscaling = self._times_scale(loss), True
-        return scaled
+    def _first_not_finite(self, named: Iterable[tuple[str, Any]]) -> str | None:
+        faulty = (x for x, g in named if g is not None and not np.isfinite(values_in(g)).all())
+        return next(faulty, None)
 
-    def get_unscaled_gradients(self, grads: Any) -> Any:
-        """Return a nest of gradients divided by the scale, in float32 or wider."""
-        unscaled, self._awaits_unscaling = self._unscaled(grads), False
-        return unscaled
-
-    def _minimize(self, *args: Any) -> bool:
-        self._awaits_unscaling = False
-        return super()._minimize(*args)
-
-    def _settings(self) -> str:
-        return f"{self._inner._settings()} at scale {self.loss_scale}"
-
-    def _step(self, pairs: Pairs) -> bool:
-        if self._awaits_unscaling:
-            raise RuntimeError(
-                "the loss was scaled, but these gradients were not unscaled: pass them through "
-                "get_unscaled_gradients, or give minimize the loss unscaled"
-            )
+    def _count_good_step(self) -> None:
         state, scale = self._state, float(self.loss_scale)
-        faulty = (v for g, v in pairs if g is not None and not np.isfinite(values_in(g)).all())
-        if (culprit := next(faulty, None)) is None:
-            self._inner._step(pairs)
-            state["skipped_at_floor"].assign(0)
-            if self._dynamic and state["good_steps"].assign_add(1) >= state["growth_steps"]:
-                state["good_steps"].assign(0)
-                state["scale"].assign(2 * scale if 2 * scale <= _LARGEST else scale)
-            return True
+        state["skipped_at_floor"].assign(0)
+        if self._dynamic and state["good_steps"].assign_add(1) >= state["growth_steps"]:
+            state["good_steps"].assign(0)
+            state["scale"].assign(2 * scale if 2 * scale <= _LARGEST else scale)
+
+    def _count_skipped_step(self, culprit: str) -> None:
+        state, scale = self._state, float(self.loss_scale)
         state["good_steps"].assign(0)
         state["skipped_steps"].assign_add(1)
         if self._dynamic and scale > self.min_scale:
@@ -192,8 +132,39 @@ class LossScaleOptimizer(Stepper):
         elif state["skipped_at_floor"].assign_add(1) >= _PATIENCE:
             raise FloatingPointError(
                 f"{_PATIENCE} steps in a row had gradients that were not finite, as that of "
-                f"{culprit.name!r}, at the lowest loss scale, {scale:g}. The weights are unharmed. "
+                f"{culprit!r}, at the lowest loss scale, {scale:g}. The weights are unharmed. "
                 "Look for NaN in the data or an overflow in the forward pass, lower min_scale or a "
                 "fixed scale, or use bfloat16."
             )
-        return False
+
+
+class LossScale(Scaling):
+    """The scale of `LossScaleOptimizer` by itself, for a loop that updates its weights by hand.
+
+    Multiply the loss, or the first gradient of the backward pass, by `loss_scale`.
+
+    >>> scaling = LossScale(initial_scale=1024)
+    >>> scaling.unscale([np.float16([512])]), scaling.unscale([np.float16([np.inf])])
+    ([array([0.5], dtype=float32)], None)
+    >>> float(scaling.loss_scale), scaling.skipped_steps
+    (512.0, 1)
+    """
+
+    def unscale(self, grads: Any) -> Any:
+        """Return a nest of gradients divided by the scale, or None if the step is to be skipped.
+
+        Call it once for each step, and before any clipping: it also moves the scale.
+        """
+        if (replica := REPLICA.get()) is not None and replica.num_replicas_in_sync > 1:
+            raise ValueError(
+                "a LossScale cannot be moved by each of several replicas: sum the gradients with "
+                "strategy.reduce and unscale them outside run, or use LossScaleOptimizer"
+            )
+        if all(leaf is None for leaf in _nest.leaves(grads)):
+            raise ValueError(f"got no gradient in {grads!r:.60}: pass those of the whole step")
+        unscaled = self._unscaled(grads)
+        if (culprit := self._first_not_finite(_nest.leaves_with_paths(unscaled))) is not None:
+            self._count_skipped_step(culprit)
+            return None
+        self._count_good_step()
+        return unscaled

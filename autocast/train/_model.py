@@ -18,9 +18,9 @@ from autocast.layers import _shapes
 from autocast.layers._layer import Layer
 from autocast.train import _data, _optimizers, _overview, _weights_file
 from autocast.train._loop import Loop
-from autocast.train._loss_scale import LossScaleOptimizer
 from autocast.train._objective import Objective
 from autocast.train._optimizer import Optimizer
+from autocast.train._scaled_optimizer import LossScaleOptimizer
 from autocast.train.callbacks import Callback, History
 
 _Path = str | os.PathLike[str]

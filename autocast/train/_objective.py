@@ -11,10 +11,11 @@ import numpy as np
 from autocast import _arguments, _nest
 from autocast._autodiff.traced import value_of
 from autocast._variables.hooks import TRACER, setting
+from autocast._variables.scope import CASTING_OFF
 from autocast.distribute._replica import once
 from autocast.distribute._strategies import get_replica_context
 from autocast.layers._notes import mask_of, with_mask
-from autocast.layers._precision import CASTING_OFF, widened
+from autocast.layers._precision import widened
 from autocast.train import losses, metrics
 from autocast.train._targets import for_custom, weighted
 

@@ -4,7 +4,7 @@ import contextlib
 import sys
 from typing import Any
 
-from autocast.train._loss_scale import LossScaleOptimizer
+from autocast.train._scaled_optimizer import LossScaleOptimizer
 from autocast.train.callbacks import Callback
 
 

@@ -4,10 +4,12 @@ import contextlib
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import numpy as np
+
 from autocast._autodiff.gradients import Watch, among, tracing, trainable_but, variables_in
 from autocast._interrupts import uninterrupted
 from autocast._variables.hooks import STRATEGY, TRACER, setting
-from autocast._variables.scope import enable_auto_cast_variables
+from autocast._variables.scope import CASTING_OFF
 from autocast._variables.variable import Variable
 from autocast.distribute._kinds import AGREED
 from autocast.distribute._replica import REPLICA
@@ -41,6 +43,11 @@ class Stepper:
     def _errstate(self) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext()
 
+    @property
+    def loss_scale(self) -> np.float32:
+        """1, for an optimizer that does not scale the loss."""
+        return np.float32(1)
+
     def get_scaled_loss(self, loss: Any) -> Any:
         """Return `loss`. With this, one training loop suits optimizers with and without a scale."""
         return loss
@@ -65,7 +72,7 @@ class Stepper:
 
         def step(shares: list[Pairs]) -> bool:
             pairs, strategy = shares[0], replica.strategy if replica else None
-            with setting(TRACER, None), enable_auto_cast_variables(None), self._errstate():
+            with setting(TRACER, None), CASTING_OFF, self._errstate():
                 if strategy and strategy.num_replicas_in_sync > 1:
                     pairs = _gradients.summed(strategy, shares, self._settings())
                 if all(gradient is None for gradient, _ in pairs):

@@ -14,8 +14,8 @@ from autocast._variables.undoing import assign_together
 from autocast._variables.variable import Variable
 from autocast.layers._layer import Layer
 from autocast.layers._random import RandomStream
-from autocast.train._loss_scale import LossScaleOptimizer
 from autocast.train._optimizer import Optimizer
+from autocast.train._scaled_optimizer import LossScaleOptimizer
 
 VERSION = 1
 _VERSION_KEY = "autocast_weights_version"

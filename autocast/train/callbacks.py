@@ -9,7 +9,7 @@ from typing import Any
 from autocast import _arguments
 from autocast.distribute._replica import is_first
 from autocast.train import summary
-from autocast.train._loss_scale import LossScaleOptimizer
+from autocast.train._scaled_optimizer import LossScaleOptimizer
 
 __all__ = ["Callback", "EarlyStopping", "History", "ModelCheckpoint", "TensorBoard"]
 

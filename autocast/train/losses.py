@@ -11,10 +11,11 @@ import numpy as np
 from autocast import _arguments
 from autocast._autodiff.traced import value_of
 from autocast._variables.hooks import STRATEGY
+from autocast._variables.scope import CASTING_OFF
 from autocast.layers import activations
 from autocast.layers._normalization import unit_length
 from autocast.layers._notes import mask_of
-from autocast.layers._precision import CASTING_OFF, as_value, widened
+from autocast.layers._precision import as_value, widened
 from autocast.train._targets import (
     for_custom,
     labelled,

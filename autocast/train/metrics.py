@@ -9,9 +9,10 @@ from autocast import _arguments, _nest
 from autocast._autodiff.traced import values_of
 from autocast._numerics.formats import FLOAT64, NDArray
 from autocast._variables.hooks import STRATEGY, TRACER, setting
+from autocast._variables.scope import CASTING_OFF
 from autocast._variables.variable import Variable
 from autocast.layers import activations, initializers
-from autocast.layers._precision import CASTING_OFF, in_dtype
+from autocast.layers._precision import in_dtype
 from autocast.train import losses
 from autocast.train._targets import for_custom, labelled, paired, per_sample, spread, weighted
 

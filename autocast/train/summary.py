@@ -19,9 +19,9 @@ from autocast._autodiff.traced import value_of
 from autocast._numerics.formats import FORMATS, as_dtype
 from autocast._numerics.state import read
 from autocast._variables.hooks import setting
+from autocast._variables.scope import CASTING_OFF
 from autocast.distribute._replica import is_first
 from autocast.layers import _shapes
-from autocast.layers._precision import CASTING_OFF
 
 __all__ = [
     "OptionalSummariesFunction",

@@ -23,9 +23,18 @@ FAULTS = {
         ("leaving swallows errors", "SCOPE.set(_without(", "return SCOPE.set(_without("),
         ("integers cast", "as_float_dtype(dtype) if floating", "as_dtype(dtype) if dtype"),
         ("any scope is narrow", " and self._dtype.type in NARROW", ""),
+    ),
+    "_variables/widening.py": (
+        "variables/test_scope.py",
+        ("full_precision loses writes", "arguments.write_back()", "pass"),
+        ("full_precision undoes other writes", ", where=_codes(now) != _codes(before)", ""),
         ("full_precision always casts back", " if cast_back else None", ""),
-        ("full_precision keeps arguments", "return widen(argument)", "return argument"),
-        ("full_precision keeps the scope", "Call(_CASTING_OFF._frame(),", "Call(SCOPE.get(),"),
+        ("full_precision keeps arguments", "wide = widen(argument)", "wide = argument"),
+        (
+            "full_precision keeps the scope",
+            "Call(CASTING_OFF._frame(),",
+            "Call(CASTING_OFF._frame().outer,",
+        ),
         (
             "full_precision drops its option",
             "(full_precision, cast_back=cast_back)",

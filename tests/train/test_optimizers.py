@@ -374,3 +374,28 @@ def test_a_setting_in_float64_widens_nothing(size):
     optimizer.momentum = optimizer.weight_decay = np.float64(0.5)
     optimizer.apply_gradients([(np.ones(size), v)])
     assert (v.dtype, optimizer.variables[1].dtype, v[0]) == (np.float32, np.float32, 0.25)
+
+
+@given(st.lists(st.sampled_from([3.0, np.inf, np.nan]), max_size=20))
+def test_a_scale_by_itself(gradients):
+    scaling = train.LossScale(initial_scale=4, dynamic_growth_steps=2)
+    scale, good = 4, 0
+    for gradient in gradients:
+        found = scaling.unscale({"w": np.float16([gradient]), "unused": None})
+        if gradient == 3:
+            assert_same(found["w"], np.float32([3 / scale]))
+            scale, good = (scale * 2, 0) if good else (scale, 1)
+        else:
+            assert found is None
+            scale, good = max(scale / 2, 1), 0
+        assert scaling.loss_scale == scale
+    assert scaling.skipped_steps == len(gradients) - gradients.count(3)
+
+
+def test_a_scale_by_itself_refuses_misuse():
+    scaling = train.LossScale()
+    with pytest.raises(ValueError, match="no gradient"):
+        scaling.unscale([None])
+    with pytest.raises(ValueError, match="several replicas"):
+        autocast.distribute.MirroredStrategy(2).run(scaling.unscale, [np.ones(1)])
+    assert (scaling.dynamic_counter, SGD().loss_scale) == (0, 1)

@@ -260,3 +260,8 @@ def test_astype_can_insist_on_the_same_values():
     for dtype in (int, E4M3):
         with pytest.raises(ValueError, match="change"):
             as_array([1.0625], F16).astype(dtype, casting="same_value")
+
+
+def test_narrow_pairs_are_not_complex_numbers():
+    with pytest.raises(TypeError, match="complex64"):
+        as_array(np.ones(4), F16).view(np.complex64)

@@ -23,7 +23,7 @@ from support import (
     wrapper,
 )
 
-from autocast import Variable, current_dtype, full_precision
+from autocast import Variable, current_dtype, full_precision, value_and_grad
 
 off = st.sampled_from(["int32", np.complex64, bool])
 trees = st.recursive(
@@ -298,3 +298,42 @@ def test_the_scope_reaches_through_another_decorator():
         ]
 
     assert asyncio.run(main()) == [BF16] * 3
+
+
+@given(st.sampled_from([F16, BF16]), st.integers(0, 3))
+def test_full_precision_passes_on_writes_and_only_those(dtype, row):
+    cache, expected = as_array(np.zeros((5, 2)), dtype), np.zeros((5, 2))
+
+    def store(lent, values):
+        lent[row] = values / 3
+        cache[4] = 7  # which the copy does not have
+
+    full_precision(store)(cache, as_array([1, 2], dtype))
+    expected[row], expected[4] = np.float32([1, 2]) / 3, 7
+    assert_same(cache, expected.astype(dtype))
+
+
+def test_full_precision_passes_on_writes_under_a_gradient():
+    def loss():
+        x = v * 1
+        full_precision(lambda x: np.multiply(x, 3, out=x))(x)
+        return x.sum()
+
+    v = wrapper([1.0, 2.0])
+    with scope(F16):
+        value, gradient = value_and_grad(loss, v)()
+    assert (value, gradient.tolist()) == (9, [3, 3])
+
+
+def test_full_precision_refuses_writes_that_could_not_reach_a_variable():
+    with pytest.raises(ValueError, match="read-only"):
+        full_precision(lambda w: w.fill(0))(Variable([1.0], dtype=F16))
+
+
+def test_full_precision_coroutines():
+    @full_precision
+    async def third(x):
+        return x / 3
+
+    with scope(F16):
+        assert_same(asyncio.run(third(as_array([1], F16))), np.float16([1 / 3]))
