@@ -125,7 +125,9 @@ def _keras_generate(weights, config, dtype):
     keys = tf.TensorSpec((config["n_head"], None, config["n_embd"] // config["n_head"]), dtype)
     number, gelu = tf.TensorSpec((), "int64"), functools.partial(tf.nn.gelu, approximate=True)
 
-    @tf.function(input_signature=[number, number, [[keys, keys]] * config["n_layer"]])
+    @tf.function(
+        input_signature=[number, number, [[keys, keys]] * config["n_layer"]], autograph=False
+    )
     def step(token, position, caches):
         x = (tf.gather(w["wte.weight"], token) + tf.gather(w["wpe.weight"], position))[None]
         caches = [list(cache) for cache in caches]

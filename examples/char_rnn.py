@@ -15,7 +15,7 @@ TEXT = (
 )
 ALPHABET = sorted(set(TEXT))
 IDS = [ALPHABET.index(character) for character in TEXT]
-HIDDEN, UNROLLED, RATE = 48, 15, 0.1
+HIDDEN, UNROLLED, RATE = 48, 15, 0.05
 
 
 @autocast.full_precision(cast_back=False)  # the loss stays in float32
@@ -56,7 +56,7 @@ def first_weights():
     return [rng.normal(0, 0.01, shape) for shape in shapes]
 
 
-def train(dtype, epochs=40):
+def train(dtype, epochs=80):
     """Return the mean loss of the last pass over the text."""
     weights = autocast.as_variables(first_weights())  # float32 masters
     memories = [np.zeros_like(w) for w in weights]

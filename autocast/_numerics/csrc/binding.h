@@ -54,8 +54,7 @@ PyObject *conclude(PyArrayObject *array, int status, const Result *result, bool 
 
 /* binding_elementwise.c, binding_reductions.c, binding_products.c, binding_formulas.c */
 
-PyObject *call_convert(PyArrayObject *source, const Result *result, bool saturate,
-                       bool *overflowed);
+PyObject *call_convert(Elementwise *job, const Result *result, bool *overflowed); /* of views[0] */
 PyObject *call_stochastic(PyArrayObject *source, PyArray_Descr *dtype, bool saturate, uint64_t key);
 PyObject *call_elementwise(Elementwise *job, const Result *result, PyArrayObject *out);
 PyObject *call_formula(Formula *job, const Result *results);

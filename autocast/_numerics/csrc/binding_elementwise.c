@@ -128,20 +128,16 @@ static bool take_output(Elementwise *job, PyArrayObject *out)
     return true;
 }
 
-PyObject *call_convert(PyArrayObject *source, const Result *result, bool saturate, bool *overflowed)
+PyObject *call_convert(Elementwise *job, const Result *result, bool *overflowed)
 {
-    Elementwise job;
-    job.input_count = 1;
-    job.saturate = saturate;
-    const Format *target = format_of(result->dtype);
-    if (!view_of(source, job.views) || !target)
+    const Format *source = job->views->format, *target = format_of(result->dtype);
+    if (!target || !(is_narrow(target) ? source->kind <= KIND_FLOAT64
+                                       : target->kind == KIND_FLOAT32 && is_narrow(source)))
         Py_RETURN_NOTIMPLEMENTED;
-    bool widens = is_narrow(job.views->format) && target->kind == KIND_FLOAT32;
-    if (!widens && !(is_narrow(target) && job.views->format->kind <= KIND_FLOAT64))
-        Py_RETURN_NOTIMPLEMENTED;
-    PyArrayObject *array = prepare_output(&job, result, NULL);
+    job->input_count = 1;
+    PyArrayObject *array = prepare_output(job, result, NULL);
     if (array)
-        RUN_KERNEL(*overflowed, view_size(job.views), convert_run(&job));
+        RUN_KERNEL(*overflowed, view_size(job->views), convert_run(job));
     return (PyObject *)array;
 }
 

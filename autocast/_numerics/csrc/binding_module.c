@@ -48,9 +48,12 @@ static PyObject *convert(PyObject *Py_UNUSED(module), PyObject *const *args, Py_
         !PyBool_Check(args[2]))
         return PyErr_Format(PyExc_TypeError, "convert takes an array, a dtype and a bool");
     Result result = {(PyArray_Descr *)args[1], &PyArray_Type, "cast"};
+    Elementwise job;
+    job.saturate = args[2] == Py_True;
+    if (!view_of((PyArrayObject *)args[0], job.views))
+        Py_RETURN_NOTIMPLEMENTED;
     bool overflowed;
-    PyObject *array =
-        call_convert((PyArrayObject *)args[0], &result, args[2] == Py_True, &overflowed);
+    PyObject *array = call_convert(&job, &result, &overflowed);
     if (!array || array == Py_NotImplemented)
         return array;
     return Py_BuildValue("NO", array, overflowed ? Py_True : Py_False);

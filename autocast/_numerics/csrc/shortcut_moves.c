@@ -130,10 +130,10 @@ PyObject *attempt_setitem(PyObject *Py_UNUSED(detail), Call call)
 /* Widening, which is exact. */
 PyObject *attempt_astype(PyObject *Py_UNUSED(detail), Call call)
 {
+    Elementwise job;
     if (call.keywords || call.count != 2 || !is_narrow_array(call.args[0]) ||
-        !is_float32(call.args[1]))
+        !is_float32(call.args[1]) || !view_of((PyArrayObject *)call.args[0], job.views))
         Py_RETURN_NOTIMPLEMENTED;
     bool overflowed;
-    Result result = {known.float32, &PyArray_Type, "cast"};
-    return call_convert((PyArrayObject *)call.args[0], &result, false, &overflowed);
+    return call_convert(&job, &(Result){known.float32, &PyArray_Type, "cast"}, &overflowed);
 }

@@ -4,8 +4,8 @@
 
 enum { CAST_DTYPE, CAST_ARRAY, CAST_OVERFLOWED }; /* the fields of storage._Cast */
 
-/* The attribute `name` of the storage, while nothing is traced. */
-static PyObject *from_storage(PyObject *wrapper, PyObject *name)
+/* A new reference, while nothing is traced. */
+static PyObject *storage_of(PyObject *wrapper)
 {
     if (!Py_IS_TYPE(wrapper, known.wrapper) || is_set(known.tracer))
         return NULL;
@@ -14,8 +14,6 @@ static PyObject *from_storage(PyObject *wrapper, PyObject *name)
         Py_SETREF(found, Py_IS_TYPE(found, known.variable)
                              ? PyObject_GenericGetAttr(found, names._storage)
                              : NULL);
-    if (found)
-        Py_SETREF(found, PyObject_GenericGetAttr(found, name));
     return found;
 }
 
@@ -40,7 +38,9 @@ PyObject *cached_cast(PyObject *object)
 {
     if (Py_IS_TYPE(object, known.view))
         return arranged_cast(object);
-    PyObject *casts = from_storage(object, names.casts), *array = NULL;
+    PyObject *casts = storage_of(object), *array = NULL;
+    if (casts)
+        Py_SETREF(casts, PyObject_GenericGetAttr(casts, names.casts));
     if (casts && PyTuple_GET_SIZE(casts) > 0) {
         PyObject *latest = PyTuple_GET_ITEM(casts, 0);
         if (PyTuple_GET_ITEM(latest, CAST_DTYPE) == (PyObject *)narrow_scope() &&
@@ -66,23 +66,47 @@ static bool is_plain_key(PyObject *key, bool outermost)
            PyArray_IsScalar(key, Integer) || key == Py_None || key == Py_Ellipsis;
 }
 
+/* Sets `view` to master[key], and returns a new reference to what holds its values, or NULL. */
+static PyObject *pick(PyObject *master, PyObject *key, View *view)
+{
+    int overflow = 1;
+    long row = PyLong_CheckExact(key) ? PyLong_AsLongAndOverflow(key, &overflow) : 0;
+    if (!overflow && view_of((PyArrayObject *)master, view) && view->ndim > 1 && row >= 0 &&
+        row < view->shape[0]) { /* which needs no array of NumPy's */
+        view->data += row * view->strides[0];
+        view->ndim--;
+        for (int axis = 0; axis < view->ndim; axis++) {
+            view->shape[axis] = view->shape[axis + 1];
+            view->strides[axis] = view->strides[axis + 1];
+        }
+        return Py_NewRef(master);
+    }
+    PyObject *picked = PyObject_GetItem(master, key);
+    if (picked && !(PyArray_CheckExact(picked) && view_of((PyArrayObject *)picked, view)))
+        Py_CLEAR(picked);
+    return picked;
+}
+
 /* variable[key]. It takes no lock, but looks whether a write has begun in the meantime. */
 PyObject *attempt_select(PyObject *Py_UNUSED(detail), Call call)
 {
     PyArray_Descr *dtype = narrow_scope();
     if (call.keywords || call.count != 2 || !dtype || !is_plain_key(call.args[1], true))
         Py_RETURN_NOTIMPLEMENTED;
-    PyObject *master = from_storage(call.args[0], names.settled), *cast = NULL;
-    PyObject *picked = master && master != Py_None ? PyObject_GetItem(master, call.args[1]) : NULL;
+    Elementwise job;
+    job.saturate = false;
     bool overflowed = false;
-    if (picked && PyArray_CheckExact(picked))
-        cast = call_convert((PyArrayObject *)picked, &(Result){dtype, known.array, "cast"}, false,
-                            &overflowed);
-    PyObject *afterwards = cast ? from_storage(call.args[0], names.settled) : NULL;
+    PyObject *storage = storage_of(call.args[0]);
+    PyObject *master = storage ? PyObject_GenericGetAttr(storage, names.settled) : NULL;
+    PyObject *picked = master && is_array(master) ? pick(master, call.args[1], job.views) : NULL;
+    PyObject *cast =
+        picked ? call_convert(&job, &(Result){dtype, known.array, "cast"}, &overflowed) : NULL;
+    PyObject *afterwards = cast ? PyObject_GenericGetAttr(storage, names.settled) : NULL;
     if (overflowed || afterwards != master)
         Py_CLEAR(cast);
     Py_XDECREF(afterwards);
     Py_XDECREF(picked);
     Py_XDECREF(master);
+    Py_XDECREF(storage);
     return cast ? cast : decline();
 }
