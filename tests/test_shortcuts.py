@@ -18,6 +18,7 @@ from support import (
     F16,
     F32,
     F64,
+    FLOATS,
     MAIN,
     arrays,
     as_array,
@@ -203,6 +204,18 @@ def test_results_lie_in_memory_as_numpys_do(order):
         assert [2 * stride for stride in found.strides] == list(expected.strides)
 
 
+@given(
+    plain_arrays(st.sampled_from(FLOATS)) | arrays() | st.just(np.arange(3)),
+    st.sampled_from([*FLOATS, "F16", np.float16, "fp8", int, [], None]),
+    st.sampled_from(["ignore", "raise"]),
+)
+def test_casts(x, dtype, overflow):
+    with np.errstate(all="ignore", over=overflow):
+        assert_alike(
+            outcome(lambda: autocast.cast(x, dtype)), outcome(lambda: autocast.cast([x], dtype)[0])
+        )
+
+
 def test_a_row_is_never_read_halfway_through_a_write():
     table, done = autocast.as_variables(np.zeros((2, 100_000))), threading.Event()
 
@@ -277,7 +290,7 @@ def test_a_million_operations_leak_nothing():
         lambda: np.concatenate([x, x.T]),
         lambda: x * 1e9,  # a warning, which is an error here
         lambda: (x + other, x.sum(), x[0, 0], np.float32(1) * x, np.split(x, 2, 1)),
-        lambda: autocast.cast(wide, F16),
+        lambda: (autocast.cast(wide, F16), autocast.cast(wide * 1e9, F16)),
         lambda: fusing.fused("", lambda a: [a + 1], [np.broadcast_to(x[0, 0], 1 << 15)], [F16]),
     ]
     watched = [*operands, v._master(), x.dtype, wide.dtype, NotImplemented, autocast.Array]

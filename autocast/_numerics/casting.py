@@ -8,6 +8,7 @@ from typing import Any, Literal, overload
 import numpy as np
 
 from autocast import _nest
+from autocast._numerics import shortcuts
 from autocast._numerics.array import wrap
 from autocast._numerics.formats import FLOAT32, FORMATS, NARROW, DType, NDArray, as_float_dtype
 from autocast._numerics.operands import is_float, refuse_masked
@@ -16,6 +17,8 @@ from autocast._numerics.state import Readable, Tracked, read
 from autocast._numerics.stochastic import round_stochastically
 
 Rounding = Literal["nearest", "stochastic"]
+
+_shortcut = shortcuts.for_cast()
 
 
 @overload
@@ -69,6 +72,9 @@ def cast(
     >>> cast(np.array([0.1, 1000.0]), "float8_e4m3fn", saturate=True)
     Array([0.101562, 448], dtype=float8_e4m3fn)
     """
+    is_usual = saturate is False and rng is None and rounding == "nearest"
+    if is_usual and (result := _shortcut(x, dtype)) is not NotImplemented:
+        return result
     target = as_float_dtype(dtype)
     if rounding not in ("nearest", "stochastic"):
         raise ValueError(f"rounding must be 'nearest' or 'stochastic', got {rounding!r}")

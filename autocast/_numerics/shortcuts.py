@@ -8,6 +8,7 @@ import numpy as np
 
 from autocast._numerics import ufunc_table
 from autocast._numerics.backend import NATIVE, native
+from autocast._numerics.formats import as_float_dtype
 from autocast._numerics.function_table import KINDS, Kind, implementation_of
 from autocast._numerics.promotion import join
 from autocast._numerics.state import OBSERVER, SCOPE
@@ -48,6 +49,12 @@ def functions() -> dict[Callable[..., Any], Any]:
         if kind in attempts and hasattr(function, "__wrapped__") and name != "append":
             ways.setdefault(function, (attempts[kind], implementation_of(function)))
     return {f: native.Shortcut(*way, None) for f, way in ways.items()} if NATIVE else {}
+
+
+def for_cast() -> Callable[[Any, Any], Any]:
+    """Return a function that does `cast` with its defaults, or gives NotImplemented."""
+    resolve = functools.lru_cache(64, typed=True)(as_float_dtype)
+    return native.Shortcut("cast", resolve, None) if NATIVE else lambda x, dtype: NotImplemented
 
 
 def register(array_type: type) -> None:

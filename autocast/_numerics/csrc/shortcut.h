@@ -20,7 +20,8 @@ typedef PyObject *Attempt(PyObject *detail, Call call);
 #define FOR_EACH_ATTEMPT(X)                                                                      \
     X(ufunc) X(operator) X(reflected) X(dot) X(where) /* shortcut_ufuncs.c */                    \
     X(total) X(mean) X(var) X(std)                    /* shortcut_reductions.c */                \
-    X(function) X(move) X(join) X(getitem) X(setitem) X(astype) /* shortcut_moves.c */           \
+    X(function) X(move) X(join) X(getitem) X(setitem) /* shortcut_moves.c */                     \
+    X(astype) X(cast)                                 /* shortcut_casts.c */                     \
     X(select)                                         /* shortcut_variables.c */
 #define DECLARE_ATTEMPT(name) Attempt attempt_##name;
 FOR_EACH_ATTEMPT(DECLARE_ATTEMPT)

@@ -126,14 +126,3 @@ PyObject *attempt_setitem(PyObject *Py_UNUSED(detail), Call call)
         return NULL;
     Py_RETURN_NONE;
 }
-
-/* Widening, which is exact. */
-PyObject *attempt_astype(PyObject *Py_UNUSED(detail), Call call)
-{
-    Elementwise job;
-    if (call.keywords || call.count != 2 || !is_narrow_array(call.args[0]) ||
-        !is_float32(call.args[1]) || !view_of((PyArrayObject *)call.args[0], job.views))
-        Py_RETURN_NOTIMPLEMENTED;
-    bool overflowed;
-    return call_convert(&job, &(Result){known.float32, &PyArray_Type, "cast"}, &overflowed);
-}
