@@ -57,9 +57,9 @@ bench: .venv/has-gpt2 .venv/has-test
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
-# Installs one extra, and rebuilds the extension. The old one goes first, so that a failed build
-# cannot leave it to be tested.
+# Installs extras, joined by commas, and rebuilds the extension. The old one goes first, so that a
+# failed build cannot leave it to be tested.
 .venv/has-%: $(BUILD_INPUTS) | $(BIN)/python
 	rm -f autocast/_numerics/_native.*so
 	$(PIP) --editable '.[$*]' $(PINS)
-	touch $@
+	touch $$(echo .venv/has-$* | sed "s|,| .venv/has-|g")

@@ -31,7 +31,6 @@ plugins:
             docstring_section_style: list
             docstring_options: {warn_missing_types: false, warn_unknown_params: false}
             extensions: ["docs/generated_pages.py:Docstrings"]
-            inherited_members: true
             line_length: 90
             merge_init_into_class: true
             separate_signature: true

@@ -53,10 +53,10 @@ def entry(module, name, value):
     if isinstance(value, type) and value is not autocast.Array:
         members = {x: None for base in own_bases(value)[::-1] for x in vars(base)}
         inherited = {x for base in CLASSES & {*value.__mro__[1:]} for x in dir(base)}
-        members = [x for x in members if x[0] != "_" and x not in inherited]
+        members = [x for x in members if x[0] != "_" and x not in {*inherited, "rank"}]
         if value is autocast.Variable:  # whose docstring speaks for all of ndarray's methods
             members = [x for x in members if x in vars(value) or x in vars(value.__base__)]
-    return f"::: {module}.{name}\n    options: {{members: {members}}}\n"
+    return f"::: {module}.{name}\n    options: {{members: {members}, inherited_members: {members}}}\n"
 
 
 def reference(module):

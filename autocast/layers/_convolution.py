@@ -11,7 +11,7 @@ from autocast.layers._windows import Sides, Windowed
 
 
 class _Convolution(Windowed):
-    """``activation(something linear in the inputs + bias)``."""
+    """A bias is added, and then the `activation` is applied."""
 
     _needs_floats = True
     _roles: ClassVar = {"kernel": "glorot_uniform", "bias": "zeros"}

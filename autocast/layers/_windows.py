@@ -47,7 +47,7 @@ class Windows:
 
 
 class Spatial(Layer):
-    """A layer on inputs of shape ``(batch, *sides, channels)``, with `rank` sides."""
+    """Channels come last. A size is one number, or one for each axis between batch and channels."""
 
     rank: int
 

@@ -25,7 +25,7 @@ Slots = dict[str, NDArray]
 
 
 class Optimizer(Stepper):
-    """What every optimizer takes, and does around its own formula.
+    """Every optimizer takes these arguments.
 
     Parameters
     ----------
