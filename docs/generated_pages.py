@@ -4,6 +4,7 @@ import importlib
 import inspect
 import pkgutil
 import re
+import sys
 from pathlib import Path
 
 import griffe
@@ -33,7 +34,7 @@ def own_bases(cls):
 class Docstrings(griffe.Extension):
     def on_class(self, *, cls, **_):
         """Add the docstrings of the private bases that take a class's arguments."""
-        found = getattr(importlib.import_module(cls.module.path), cls.name, None)
+        found = getattr(sys.modules.get(cls.module.path), cls.name, None)
         if cls.docstring and found in CLASSES:
             bases = [x for x in own_bases(found)[1:] if "__init__" in vars(x) and x.__doc__]
             texts = [cls.docstring.value, *map(inspect.getdoc, bases)]
