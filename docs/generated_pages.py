@@ -57,7 +57,8 @@ def entry(module, name, value):
         members = [x for x in members if x[0] != "_" and x not in {*inherited, "rank"}]
         if value is autocast.Variable:  # whose docstring speaks for all of ndarray's methods
             members = [x for x in members if x in vars(value) or x in vars(value.__base__)]
-    return f"::: {module}.{name}\n    options: {{members: {members}, inherited_members: {members}}}\n"
+    options = {"members": members, "inherited_members": members}
+    return f"::: {module}.{name}\n    options: {options}\n"
 
 
 def reference(module):
