@@ -167,14 +167,17 @@ def test_products_of_several_blocks(orders, m, k, n):
 
 
 @pytest.mark.parametrize("dtype", [F16, BF16, E5M2], ids=str)
-@pytest.mark.parametrize("rows", [1, 5, 11, 30])
+@pytest.mark.parametrize(("rows", "depth"), [(1, 37), (5, 37), (8, 37), (11, 7), (30, 7)])
 @pytest.mark.parametrize("order", "CF")
 @pytest.mark.native
-def test_infinities_meet_no_padding(dtype, rows, order):
-    """An infinity times the zero that fills up a vector would be NaN, and a warning."""
-    x, w = np.ones((rows, 37)), np.ones((37, 21), order=order)
+def test_infinities_meet_no_padding(dtype, rows, depth, order):
+    """An infinity times the zero that fills up a vector would be NaN, and a warning.
+
+    Each shape has a short side, so that it stays away from BLAS, which does give that warning.
+    """
+    x, w = np.ones((rows, depth)), np.ones((depth, 21), order=order)
     x[-1, -1] = w[-1, -1] = np.inf
-    expected = np.full((rows, 21), 37, F32)
+    expected = np.full((rows, 21), depth, F32)
     expected[-1] = expected[:, -1] = np.inf
     assert_same(np.matmul(as_array(x, dtype), as_array(w, dtype), dtype=F32), expected)
 
