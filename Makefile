@@ -3,7 +3,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
-PYTEST := $(BIN)/python -m pytest --quiet --numprocesses=auto --maxprocesses=4
+PYTEST := $(BIN)/python -m pytest --quiet --numprocesses=auto --maxprocesses=4 --dist=worksteal
 ON_TWINS := tests/values tests/variables tests/test_files.py tests/test_kernels.py \
 	tests/gradients/test_tracer.py tests/layers/test_catalogue.py
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard autocast/_numerics/csrc/*)
