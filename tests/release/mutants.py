@@ -173,7 +173,7 @@ def catches(copy, tests):
     command = [sys.executable, "-m", "pytest", "--quiet", "--exitfirst", "--tb=no", *paths]
     env = os.environ | {"HYPOTHESIS_PROFILE": "unshrunk", "PYTHONDONTWRITEBYTECODE": "1"}
     done = subprocess.run(command, cwd=copy, env=env, capture_output=True, text=True)
-    failure = re.search(r"^FAILED \S+::(\w+)", done.stdout, re.MULTILINE)
+    failure = re.search(r"^(?:FAILED|ERROR) \S+::(\w+)", done.stdout, re.MULTILINE)
     assert failure or done.returncode == 0, done.stdout + done.stderr  # a fault must import
     return failure and failure[1]
 

@@ -337,3 +337,10 @@ def test_full_precision_coroutines():
 
     with scope(F16):
         assert_same(asyncio.run(third(as_array([1], F16))), np.float16([1 / 3]))
+
+
+@given(scope_dtypes)
+def test_only_a_narrow_scope_takes_wide_arrays_for_numbers(dtype):
+    with scope(dtype):
+        result = as_array([1], F16) + np.ones(1)
+    assert result.dtype == (F16 if dtype is not None and dtype.itemsize < 4 else F64)
