@@ -22,6 +22,7 @@ from support import (
     wrapper,
 )
 
+import autocast
 from autocast import AutoCastVariable, Variable, as_variables, create_autocast_variable
 
 
@@ -204,3 +205,35 @@ def test_as_variables_never_quietly_does_nothing():
     assert isinstance(made["w"], AutoCastVariable)
     with pytest.raises(TypeError, match=r"SimpleNamespace.*vars\(model\)"):
         as_variables(types.SimpleNamespace(w=np.ones(1)))
+
+
+def test_a_wrapper_of_a_wrapper_has_the_master_of_both():
+    plain = Variable([1.001])
+    twice = AutoCastVariable(AutoCastVariable(plain))
+    with scope(F16):
+        _, gradient = autocast.value_and_grad(lambda: twice.sum(), plain)()
+    assert gradient.tolist() == [1]
+
+
+def test_a_wrapper_does_not_borrow_protocols():
+    """NumPy would take this one before `__array__`, and so read the master in any scope."""
+
+    class Exposed(Variable):
+        @property
+        def __array_interface__(self):
+            return master.__array_interface__
+
+    master = np.float32([1.001])
+    with scope(F16):
+        assert np.asarray(AutoCastVariable(Exposed(master))).dtype == F16
+
+
+@pytest.mark.parametrize(
+    "name", [x for x in dir(Variable) if x.startswith(("assign", "scatter", "batch_scatter"))]
+)
+def test_each_write_goes_to_a_subclasss_own_method(name):
+    calls = []
+    logged = type("Logged", (Variable,), {name: lambda self, *args: calls.append(args) or self})
+    v = AutoCastVariable(logged(1.0))
+    assert getattr(v, name)("delta") is v
+    assert calls == [("delta",)]

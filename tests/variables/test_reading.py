@@ -319,3 +319,11 @@ def test_changes_through_numpy_name_the_method_to_use(change, dtype):
 def test_a_plain_narrow_operand_does_not_bring_the_rules_to_an_uncast_read():
     v, other = wrapper(np.float64(0.1)), np.ones(2, F16)
     assert_same(v + other, v.read_value() + other)
+
+
+@given(scope_dtypes, st.sampled_from("lt le gt ge eq ne".split()))
+def test_comparisons_below_on_and_above(dtype, name):
+    values, compare = np.array([1.0, 2.0, 3.0]), getattr(operator, name)
+    with scope(dtype):
+        assert_same(compare(wrapper(values), 2), compare(values, 2))
+        assert_same(compare(2, wrapper(values)), compare(2, values))
