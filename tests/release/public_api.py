@@ -23,8 +23,14 @@ NOT_CALLED = {"Array", "ReplicaContext", "Strategy"}  # public for their members
 PROTOCOLS = {"__call__", "__enter__", "__getitem__", "__setitem__", "__len__", "__iter__"}
 
 
+def parameters_of(function):
+    """Python versions differ on whether a class's are those of `__new__` or of `__init__`."""
+    has_init = isinstance(function, type) and inspect.isfunction(function.__init__)
+    return inspect.signature(function.__init__ if has_init else function).parameters
+
+
 def signature_of(function):
-    parameters = inspect.signature(function).parameters.values()
+    parameters = parameters_of(function).values()
     bare = [x.replace(annotation=x.empty) for x in parameters if x.name != "self"]
     return str(inspect.Signature(bare))
 
@@ -79,7 +85,7 @@ def listing():
             lines.append(f"{name}{arguments}" + "".join(f" is a {x}" for x in bases))
             if cell := getattr(value, "_cell_class", None):
                 lines.append(f"{name} has a cell{signature_of(cell)}")
-            own = inspect.signature(value).parameters.keys()
+            own = parameters_of(value).keys()
             if "options" in own and (options := options_of(value) - own):
                 lines.append(f"{name} also takes {' '.join(sorted(options))}")
             lines += members_of(name, value, public)
