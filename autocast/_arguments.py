@@ -2,20 +2,26 @@
 
 import importlib
 import math
-import numbers
+import operator
 import re
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
+import numpy as np
+
 
 def integer(name: str, value: Any, least: float = 1, most: float = math.inf) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+    try:
+        found = None if isinstance(value, bool | np.bool_) else operator.index(value)
+    except TypeError:
+        found = None
+    if found is None:
         raise TypeError(f"{name} must be an integer, got {value!r:.60}")
-    if int(value) < least:
-        raise ValueError(f"{name} must be at least {least}, got {value}")
-    if int(value) > most:
-        raise ValueError(f"{name} must be at most {most}, got {value}")
-    return int(value)
+    if found < least:
+        raise ValueError(f"{name} must be at least {least}, got {found}")
+    if found > most:
+        raise ValueError(f"{name} must be at most {most}, got {found}")
+    return found
 
 
 def integers(name: str, value: Any, least: float = 1) -> tuple[int, ...]:

@@ -57,10 +57,8 @@ class Block:
 class Llama:
     def __init__(self, weights, config, dtype, context=256):
         self.table, self.norm = weights["model.embed_tokens.weight"], weights["model.norm.weight"]
-        self.head, self.epsilon = (
-            weights.get("lm_head.weight", self.table).T,
-            config["rms_norm_eps"],
-        )
+        self.head = weights.get("lm_head.weight", self.table).T
+        self.epsilon = config["rms_norm_eps"]
         self.blocks = [
             Block(lambda x, i=i: weights[f"model.layers.{i}.{x}.weight"], config, context, dtype)
             for i in range(config["num_hidden_layers"])

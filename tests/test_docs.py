@@ -5,9 +5,9 @@ import importlib
 import itertools
 import pkgutil
 import re
-import sys
 
 import numpy as np
+import public_api
 import pytest
 from support import ROOT
 
@@ -71,6 +71,6 @@ def test_the_promotion_table_is_true():
 def test_every_public_name_is_documented():
     text = "".join(page.read_text("utf-8") for page in PAGES)
     text += " ".join(text.replace("nD", f"{rank}D") for rank in (1, 2, 3))
-    modules = (sys.modules[name] for name in MODULES if "._" not in name)
+    modules = map(importlib.import_module, public_api.MODULES)
     names = [name for module in modules for name in module.__all__]
     assert [name for name in names if not re.search(rf"\b{name}\b", text)] == []

@@ -228,8 +228,10 @@ def test_shards(sharded, encoding):
     [
         ("part-3.safetensors", FileNotFoundError, "'part-3.safetensors' is missing"),
         ("part-2.safetensors", ValueError, "'a'.*lacks it"),
-        ("../part-1.safetensors", ValueError, "no file in its folder"),
-        (3, ValueError, "no file in its folder"),
+        *(
+            (shard, ValueError, "no file in its folder")
+            for shard in ("../part-1.safetensors", "..\\x", "C:x", "/x", "x/", ".", "..", "", 3)
+        ),
     ],
 )
 def test_bad_indexes(sharded, shard, error, message):

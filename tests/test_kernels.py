@@ -122,7 +122,8 @@ def test_any_number_of_threads_gives_the_same_bits(thread_count):
 
 
 @pytest.mark.parametrize(
-    ("count", "error"), [(0, ValueError), (10**6, ValueError), (1.5, TypeError)]
+    ("count", "error"),
+    [(0, ValueError), (10**6, ValueError), (1.5, TypeError), (np.True_, TypeError)],
 )
 def test_bad_thread_counts(count, error):
     with pytest.raises(error, match=str(count)):
@@ -138,7 +139,7 @@ def test_bad_thread_counts(count, error):
         ("1", "", 1),
         ("1,4", "", 1),
         ("64", "os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])", 1),
-        ("1", "autocast.set_num_threads(3)", 3),
+        ("1", "autocast.set_num_threads(numpy.array(3))", 3),
     ],
 )
 def test_threads_started(omp, setup, expected):

@@ -21,6 +21,7 @@ from autocast._autodiff.recording import (
     wide,
 )
 from autocast._autodiff.sums import accumulator_of
+from autocast._autodiff.tape import Pullback
 from autocast._autodiff.traced import Function, is_live, value_of
 from autocast._numerics.formats import FLOAT32, DType, NDArray
 from autocast._numerics.fusing import fused, may_occur
@@ -153,8 +154,9 @@ def _evaluate(derivative: Function, kept: list[Any], dtype: DType, shape: Shape,
     return derivative(*wide(g, *kept))
 
 
-def _masked(pullback: Function, where: Any, g: NDArray) -> Any:
-    return only(where, pullback(g))
+def _pullback(derivative: Function, kept: list[Any], operand: Any, where: Any) -> Pullback:
+    evaluate = functools.partial(_evaluate, derivative, kept, operand.dtype, operand.shape)
+    return evaluate if where is True else lambda g: only(where, evaluate(g))
 
 
 def _ufunc_rule(
@@ -171,11 +173,7 @@ def _ufunc_rule(
     for operand, derivative in zip(operands, derivatives, strict=True):
         if is_live(operand):
             kept = [keep(values[i]) for i in _needs(derivative)]
-            evaluate = functools.partial(_evaluate, derivative, kept, operand.dtype, operand.shape)
-            yield (
-                operand,
-                evaluate if where is True else functools.partial(_masked, evaluate, where),
-            )
+            yield operand, _pullback(derivative, kept, operand, where)
 
 
 def _outer(function: Any, a: Any, b: Any, **options: Any) -> Any:

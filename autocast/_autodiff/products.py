@@ -6,7 +6,6 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_tuple
 
 from autocast._autodiff.recording import (
     Pairs,
@@ -20,8 +19,9 @@ from autocast._autodiff.recording import (
 )
 from autocast._autodiff.sums import accumulator_of
 from autocast._autodiff.traced import Function, is_live, value_of
-from autocast._numerics.formats import FLOAT32, DType, NDArray
-from autocast._numerics.products import Labels, contract, in_kernel, labels_of, multiply
+from autocast._numerics.formats import DType, NDArray
+from autocast._numerics.labels import Labels, of_einsum, of_tensordot
+from autocast._numerics.products import contract, matmul
 from autocast._variables.updates import Shape
 
 
@@ -29,13 +29,12 @@ def _rows(array: NDArray) -> NDArray:
     return array.reshape(math.prod(array.shape[:-1]), array.shape[-1])
 
 
-def _times(a: NDArray, b: NDArray, g: NDArray, dtype: DType) -> NDArray:
-    """Return ``a @ b`` in the accumulator of `g`, or already rounded to `dtype`."""
-    if b.ndim == 2 and a.ndim > 2:  # one large product, in place of one for each batch
-        return _times(_rows(a), b, g, dtype).reshape(*a.shape[:-1], b.shape[-1])
-    accumulator = accumulator_of(g.dtype)
-    rounded = in_kernel("the gradient", a, b, dtype) if accumulator == FLOAT32 else None
-    return multiply("matmul", a, b, accumulator) if rounded is None else rounded
+def _times(a: NDArray, b: NDArray, g: NDArray, shape: Shape, dtype: DType) -> NDArray:
+    """Return ``a @ b``, the part of `g` that goes to an operand of this `shape` and `dtype`."""
+    final = rounded_dtype(dtype, is_whole=shape[:-2] in ((), g.shape[:-2]))
+    is_folded = b.ndim == 2 < a.ndim  # into one large product, in place of one for each batch
+    part = matmul("the gradient", _rows(a) if is_folded else a, b, accumulator_of(g.dtype), final)
+    return part.reshape(*a.shape[:-1], b.shape[-1]) if is_folded else part
 
 
 def _as_matrices(g: NDArray, left: Shape, right: Shape) -> NDArray:
@@ -48,14 +47,14 @@ def _by_left(b: NDArray, shape: Shape, dtype: DType, g: NDArray) -> NDArray:
     g, b = _as_matrices(g, shape, b.shape), b[:, None] if b.ndim == 1 else b
     is_shared = len(shape) <= 2 < g.ndim  # by all batches, which are then summed inside the product
     factors = (_rows(g.mT).T, _rows(b.mT)) if is_shared else (g, b.mT)
-    part = _times(*factors, g, rounded_dtype(dtype, shape[:-2] in ((), g.shape[:-2])))
+    part = _times(*factors, g, shape, dtype)
     return part[0] if len(shape) == 1 else part
 
 
 def _by_right(a: NDArray, shape: Shape, dtype: DType, g: NDArray) -> NDArray:
     g, a = _as_matrices(g, a.shape, shape), a[None] if a.ndim == 1 else a
     factors = (_rows(a).T, _rows(g)) if len(shape) <= 2 else (a.mT, g)
-    part = _times(*factors, g, rounded_dtype(dtype, shape[:-2] in ((), g.shape[:-2])))
+    part = _times(*factors, g, shape, dtype)
     return part[:, 0] if len(shape) == 1 else part
 
 
@@ -113,36 +112,17 @@ def _einsum(
     *args: Any, optimize: Any = None, dtype: Any = None, order: Any = None, casting: Any = None
 ) -> Pairs:
     if isinstance(args[0], str):
-        subscripts, operands = args[0].replace(" ", ""), args[1:]
+        subscripts, operands = args[0], args[1:]
     else:
         operands = args[: len(args) // 2 * 2 : 2]
         subscripts = ",".join(map(_spelled, args[1::2]))
         subscripts += f"->{_spelled(args[-1])}" if len(args) % 2 else ""
-    inputs, arrow, output = subscripts.partition("->")
-    terms = [
-        labels_of(term, len(shape_of(x)))
-        for term, x in zip(inputs.split(","), operands, strict=True)
-    ]
-    if not arrow:
-        output = "..." + "".join(sorted(x for x in inputs if x.isalpha() and inputs.count(x) == 1))
-    broadcast = len({x for term in terms for x in term if isinstance(x, int)})
-    result = labels_of(output, len(output.replace(".", "")) + broadcast)
-    return _sum_of_products(operands, terms, result)
-
-
-def _tensordot_labels(a: Any, b: Any, axes: Any) -> tuple[list[Labels], Labels]:
-    m, n = len(shape_of(a)), len(shape_of(b))
-    if isinstance(axes, int | np.integer):
-        axes = range(-axes, 0), range(axes)
-    first, second = normalize_axis_tuple(axes[0], m), normalize_axis_tuple(axes[1], n)
-    shared = dict(zip(second, first, strict=True))
-    right = [shared.get(axis, m + axis) for axis in range(n)]
-    return [range(m), right], [x for x in (*range(m), *right) if x not in first]
+    return _sum_of_products(operands, *of_einsum(subscripts, [len(shape_of(x)) for x in operands]))
 
 
 @rule_for(np.tensordot, np.linalg.tensordot)
 def _tensordot(a: Any, b: Any, axes: Any = 2) -> Pairs:
-    return _sum_of_products((a, b), *_tensordot_labels(a, b, axes))
+    return _sum_of_products((a, b), *of_tensordot(axes, len(shape_of(a)), len(shape_of(b))))
 
 
 @rule_for(np.dot)

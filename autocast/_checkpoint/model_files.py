@@ -4,7 +4,7 @@ import contextlib
 import json
 import os
 from collections.abc import Iterator
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import NamedTuple
 
 from autocast._checkpoint.tensor_file import (
@@ -48,6 +48,13 @@ def _is_index(path: Path) -> bool:
     return not looks_like_tensors(start) and start[4:8] != bytes(4) and text.lstrip()[:1] == "{"
 
 
+def _is_bare_name(name: object) -> bool:
+    """Return whether `name` has no folder and no drive in it, on any system."""
+    if not isinstance(name, str) or name in ("", "..") or "\0" in name:
+        return False
+    return PureWindowsPath(name).name == name
+
+
 def _read_index(path: Path) -> dict[str, str]:
     """Return the name of each tensor's shard."""
     if path.stat().st_size > MAX_JSON_BYTES:
@@ -60,7 +67,7 @@ def _read_index(path: Path) -> dict[str, str]:
         raise unreadable(path, "it is JSON with no 'weight_map'. Name the weights' file or folder")
     for shard in shards.values():
         # Only the name is checked: a model cache's files are links to another folder.
-        if not isinstance(shard, str) or shard in ("", ".", "..") or set(shard) & set("/\\\0"):
+        if not _is_bare_name(shard):
             raise unreadable(path, f"it names the shard {shard!r}, which is no file in its folder")
     return shards
 

@@ -1,5 +1,6 @@
 """Matrix products that do not widen a large operand as a whole."""
 
+import functools
 import math
 import re
 from collections.abc import Hashable, Sequence
@@ -10,13 +11,13 @@ import numpy as np
 from autocast._numerics import twins
 from autocast._numerics.backend import NATIVE, native
 from autocast._numerics.formats import FLOAT32, FORMATS, DType, NDArray
+from autocast._numerics.labels import Labels, of_einsum, of_tensordot
 from autocast._numerics.operands import is_narrow, is_special
 from autocast._numerics.rounding import round_to
 
-Labels = Sequence[Hashable]
-
 _LARGE = 1 << 14  # values; below this, widening everything is the quicker way
-_EINSUM = re.compile(r"([a-zA-Z.]*),([a-zA-Z.]*)(?:->([a-zA-Z.]*))?")
+_TERM = r"[a-zA-Z]*(?:\.{3}[a-zA-Z]*)?"
+_EINSUM = re.compile(f"{_TERM},{_TERM}(?:->{_TERM})?")
 
 
 def is_factor(value: Any) -> bool:
@@ -31,20 +32,21 @@ def takes(operands: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     return kwargs.keys() <= {"casting", "dtype"} and all(map(is_factor, operands))
 
 
-def in_kernel(name: str, a: NDArray, b: NDArray, dtype: DType) -> NDArray | None:
-    """Return ``a @ b``, summed in float32 and rounded to `dtype`, if the kernel takes it."""
-    if not (NATIVE and (is_narrow(a) or is_narrow(b))):
-        return None
-    product = native.product(name, a, b, dtype)
-    return None if product is NotImplemented else np.asarray(product)
+def _entered(dtype: DType, array: NDArray) -> NDArray:
+    return round_to(array, dtype) if array.dtype.type in FORMATS else array.astype(dtype)
+
+
+def matmul(name: str, a: NDArray, b: NDArray, wide: DType, final: DType) -> NDArray:
+    """Return ``a @ b`` in `wide`, or, if the kernel can save the caller that pass, in `final`."""
+    if NATIVE and wide == FLOAT32 and (is_narrow(a) or is_narrow(b)):
+        product = native.product(name, a, b, final)
+        if product is not NotImplemented:
+            return np.asarray(product)
+    return twins.product(a, b, functools.partial(_entered, wide))
 
 
 def multiply(name: str, a: NDArray, b: NDArray, dtype: DType) -> NDArray:
     """Return the result of `matmul`, `matvec`, `vecmat` or `vecdot`, computed in a wide `dtype`."""
-
-    def enter(array: NDArray) -> NDArray:
-        return round_to(array, dtype) if array.dtype.type in FORMATS else array.astype(dtype)
-
     a, b = np.asarray(a), np.asarray(b)
     if name == "vecdot" and min(a.ndim, b.ndim) == 1:
         name, (a, b) = "matmul", (a, b) if b.ndim == 1 else (b, a)
@@ -52,10 +54,9 @@ def multiply(name: str, a: NDArray, b: NDArray, dtype: DType) -> NDArray:
         return multiply("matmul", a, b[..., None], dtype)[..., 0]
     if name == "vecmat" and b.ndim > 1:
         return multiply("matmul", a[..., None, :], b, dtype)[..., 0, :]
-    if name != "matmul":
-        return np.asarray(getattr(np, name)(enter(a), enter(b)))
-    product = in_kernel(name, a, b, dtype) if dtype == FLOAT32 else None
-    return twins.product(a, b, enter) if product is None else product
+    if name == "matmul":
+        return matmul(name, a, b, dtype, dtype)
+    return np.asarray(getattr(np, name)(_entered(dtype, a), _entered(dtype, b)))
 
 
 def contract(a: NDArray, left: Labels, b: NDArray, right: Labels, result: Labels, **kw: Any) -> Any:
@@ -85,41 +86,22 @@ def contract(a: NDArray, left: Labels, b: NDArray, right: Labels, result: Labels
 
 
 def _tensordot(a: NDArray, b: NDArray, axes: Any = 2) -> Any:
-    if isinstance(axes, int):
-        axes = (range(-axes, 0), range(axes)) if axes > 0 else ((), ())
     try:
-        first, second = (
-            np.lib.array_utils.normalize_axis_tuple(chosen, array.ndim)
-            for chosen, array in zip(axes, (a, b), strict=True)
-        )
-        shared = dict(zip(second, first, strict=True))
+        (left, right), result = of_tensordot(axes, a.ndim, b.ndim)
     except (TypeError, ValueError):
         return NotImplemented
-    left = range(a.ndim)
-    right = [shared.get(axis, a.ndim + axis) for axis in range(b.ndim)]
-    return contract(a, left, b, right, [x for x in (*left, *right) if x not in first])
-
-
-def labels_of(term: str, ndim: int) -> list[Hashable]:
-    """Spell out an ellipsis as negative numbers, which line up as broadcasting does."""
-    before, dots, after = term.partition("...")
-    return [*before, *(range(len(before + after) - ndim, 0) if dots else ()), *after]
+    return contract(a, left, b, right, result)
 
 
 def _einsum(subscripts: Any, a: NDArray, b: NDArray, **kwargs: Any) -> Any:
-    match = isinstance(subscripts, str) and _EINSUM.fullmatch(subscripts.replace(" ", ""))
     kwargs.pop("optimize", None)
-    if not match or set(kwargs) - {"dtype"} or "." in match[0].replace("...", ""):
+    is_usual = isinstance(subscripts, str) and _EINSUM.fullmatch(subscripts.replace(" ", ""))
+    if not is_usual or set(kwargs) - {"dtype"}:
         return NotImplemented
-    left, right = labels_of(match[1], a.ndim), labels_of(match[2], b.ndim)
-    letters = (match[1] + match[2]).replace(".", "")
-    output = match[3]
-    if output is None:
-        output = "..." + "".join(sorted(x for x in letters if letters.count(x) == 1))
-    broadcast = len({x for x in (*left, *right) if isinstance(x, int)})
-    if broadcast and "..." not in output:
+    try:
+        (left, right), result = of_einsum(subscripts, (a.ndim, b.ndim))
+    except ValueError:
         return NotImplemented
-    result = labels_of(output, len(output.replace(".", "")) + broadcast)
     return contract(a, left, b, right, result, **kwargs)
 
 

@@ -39,11 +39,8 @@ class DistributedVariable(Variable):
         if len(set(map(id, self._copies))) < len(copies):
             raise ValueError("got one variable twice, so it would be updated twice: pass copies")
         first = self._copies[0]
-        self._name, self._trainable, self._constraint = (
-            first.name,
-            first.trainable,
-            first.constraint,
-        )
+        self._name, self._trainable = first.name, first.trainable
+        self._constraint = first.constraint
         self._synchronization, self._aggregation = first.synchronization, first.aggregation
 
     @property

@@ -46,10 +46,12 @@ class Policy:
 
     @property
     def compute_dtype(self) -> DType:
+        """The dtype of activations, and of reads of the weights."""
         return as_dtype(_MIXED.get(self.name, self.name))
 
     @property
     def variable_dtype(self) -> DType:
+        """The dtype of the masters."""
         return FLOAT32 if self.name in _MIXED else self.compute_dtype
 
     def cast_to_compute(self, nest: Any) -> Any:
@@ -61,6 +63,7 @@ class Policy:
         return enable_auto_cast_variables(self.compute_dtype)
 
     def get_config(self) -> dict[str, str]:
+        """Return a dict that can be JSON, of which `from_config` makes an equal policy."""
         return {"name": self.name}
 
     @classmethod

@@ -32,6 +32,7 @@ class Reference:
     _variable: "Variable"
 
     def deref(self) -> "Variable":
+        """Return the variable."""
         return self._variable
 
     def __eq__(self, other: object) -> bool:
@@ -178,14 +179,17 @@ class Variable(Viewable):
 
     @property
     def constraint(self) -> Callable[..., Any] | None:
+        """What an optimizer applies to the value after each update, if anything."""
         return self._constraint
 
     @property
     def synchronization(self) -> str:
+        """When copies combine: ``"on_write"``, ``"on_read"``, ``"auto"`` or ``"none"``."""
         return self._synchronization
 
     @property
     def aggregation(self) -> str:
+        """How copies combine: ``"sum"``, ``"mean"``, ``"only_first_replica"`` or ``"none"``."""
         return self._aggregation
 
     @property
@@ -209,6 +213,7 @@ class Variable(Viewable):
         return self.dtype if dtype is None else dtype
 
     def get_shape(self) -> tuple[int, ...]:
+        """Keras's other way to ask for `shape`."""
         return self.shape
 
     def set_shape(self, shape: Any) -> None:

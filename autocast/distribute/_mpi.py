@@ -1,8 +1,8 @@
 """Collectives among MPI ranks, which end in an error where MPI alone would hang.
 
 Before any data moves, the ranks reduce a header of fixed size. It shows whether all have reached
-the same collective of the same step with the same signature,
- and whether one has failed or is exiting.
+the same collective of the same step with the same signature, and whether one has failed or is
+exiting.
 """
 
 from __future__ import annotations

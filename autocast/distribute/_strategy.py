@@ -53,6 +53,7 @@ class Strategy:
 
     @property
     def num_replicas_in_sync(self) -> int:
+        """How many replicas there are, in all processes together."""
         return self._collectives.size
 
     @property

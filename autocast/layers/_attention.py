@@ -1,5 +1,6 @@
 """Attention layers. Scores and their softmax are in float32, so cannot overflow."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, ClassVar
@@ -138,13 +139,9 @@ class Attention(_SingleHead):
 
     def build(self, input_shape: Any) -> None:
         super().build(input_shape)
-        self.scale, self.concat_score_weight = (
-            self.add_weight(name, (), initializer="ones") if wanted else None
-            for name, wanted in (
-                ("scale", self.use_scale),
-                ("concat_score_weight", self.score_mode == "concat"),
-            )
-        )
+        one = functools.partial(self.add_weight, initializer="ones")
+        self.scale = one("scale") if self.use_scale else None
+        self.concat_score_weight = one("concat_score_weight") if self.score_mode != "dot" else None
 
     def _weights(self) -> list[Any]:
         return [1.0 if self.scale is None else self.scale, self.concat_score_weight]

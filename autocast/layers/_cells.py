@@ -155,12 +155,7 @@ class SimpleRNNCell(Cell):
 
 class _GatedCell(Cell):
     def __init__(
-        self,
-        units: int,
-        activation: Any = "tanh",
-        recurrent_activation: Any = "sigmoid",
-        use_bias: bool = True,
-        **options: Any,
+        self, units: int, activation: Any, recurrent_activation: Any, use_bias: bool, **options: Any
     ) -> None:
         super().__init__(units, activation, use_bias, **options)
         self.recurrent_activation = activations._get(recurrent_activation)
@@ -178,8 +173,17 @@ class GRUCell(_GatedCell):
 
     _gates = 3
 
-    def __init__(self, units: int, *args: Any, reset_after: bool = True, **options: Any) -> None:
-        super().__init__(units, *args, **options)
+    def __init__(
+        self,
+        units: int,
+        activation: Any = "tanh",
+        recurrent_activation: Any = "sigmoid",
+        use_bias: bool = True,
+        *,
+        reset_after: bool = True,
+        **options: Any,
+    ) -> None:
+        super().__init__(units, activation, recurrent_activation, use_bias, **options)
         self.reset_after = bool(reset_after)
 
     def _add_bias(self, width: int) -> Any:
@@ -211,8 +215,17 @@ class LSTMCell(_GatedCell):
 
     _gates, _state_count = 4, 2
 
-    def __init__(self, units: int, *args: Any, unit_forget_bias: bool = True, **options: Any):
-        super().__init__(units, *args, **options)
+    def __init__(
+        self,
+        units: int,
+        activation: Any = "tanh",
+        recurrent_activation: Any = "sigmoid",
+        use_bias: bool = True,
+        *,
+        unit_forget_bias: bool = True,
+        **options: Any,
+    ) -> None:
+        super().__init__(units, activation, recurrent_activation, use_bias, **options)
         self.unit_forget_bias = bool(unit_forget_bias)
 
     def _add_bias(self, width: int) -> Any:
@@ -246,12 +259,12 @@ class ConvLSTM2DCell(LSTMCell, Windowed):
         dilation_rate: Any = 1,
         activation: Any = "tanh",
         recurrent_activation: Any = "hard_sigmoid",
-        *args: Any,
+        use_bias: bool = True,
         **options: Any,
     ) -> None:
         filters = _arguments.integer("filters", filters)
         options["data_format"] = data_format
-        super().__init__(filters, activation, recurrent_activation, *args, **options)
+        super().__init__(filters, activation, recurrent_activation, use_bias, **options)
         self.kernel_size = self._sides("kernel_size", kernel_size)
         self._set_windows(self.kernel_size, strides, dilation_rate, padding, ("valid", "same"))
 

@@ -99,6 +99,7 @@ class _IndexLookup(Encoder):
     # The vocabulary
 
     def get_vocabulary(self, include_special_tokens: bool = True) -> list[Any]:
+        """Return the tokens by their ids. The special ones are the mask's and the unknown ones'."""
         tokens = self._vocabulary.tokens if self._vocabulary else []
         return [*self._special, *tokens] if include_special_tokens else list(tokens)
 
@@ -228,10 +229,8 @@ class _IndexLookup(Encoder):
                 f"layer {self.name!r} has no vocabulary: call its adapt or set_vocabulary first"
             )
         if self.invert:
-            ids, table = (
-                _tokens.as_integers(array),
-                np.array([*self.get_vocabulary(), self.oov_token]),
-            )
+            ids = _tokens.as_integers(array)
+            table = np.array([*self.get_vocabulary(), self.oov_token])
             return table[np.where((ids < 0) | (ids >= len(table)), -1, ids)]
         if vocabulary and not is_trial:
             numbers = vocabulary.numbers
@@ -300,10 +299,8 @@ class StringLookup(_IndexLookup):
         }
 
     def _unpacked(self, tables: Mapping[str, NDArray]) -> list[Any]:
-        text, lengths = (
-            tables["text"].tobytes(),
-            _tokens.as_integers(tables["lengths"]).ravel().tolist(),
-        )
+        text = tables["text"].tobytes()
+        lengths = _tokens.as_integers(tables["lengths"]).ravel().tolist()
         if min(lengths, default=0) < 0 or sum(lengths) != len(text):
             raise ValueError("the lengths of its tokens do not fit their text")
         ends = itertools.accumulate(lengths, initial=0)

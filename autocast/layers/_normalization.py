@@ -1,7 +1,7 @@
 """Normalisation. Statistics and arithmetic are in float32, and the result is rounded once."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -127,7 +127,9 @@ class _Normalization(Layer):
             shift, slope = population.means(count, g, g * unit)
             return (g - population.within(shift + unit * slope)) * inverse
 
-        of_gamma: Callable[[NDArray], Any] = lambda g: np.multiply(*standard(g))  # noqa: E731
+        def of_gamma(g: NDArray) -> Any:
+            return np.multiply(*standard(g))
+
         pairs = [(x, of_inputs), (gamma, of_gamma), (beta, lambda g: g)]
         return record(in_dtype(result, x.dtype), pairs)
 
@@ -218,14 +220,10 @@ class BatchNormalization(_Normalization):
         """Return renormalisation's r and d, through which no gradient flows."""
         usual, limits = self._spread(self.renorm_stddev), self.renorm_clipping
         usual = np.maximum(usual, math.sqrt(self.epsilon))
-        r, d = (
-            np.sqrt(variance + self.epsilon) / usual,
-            (mean - self._spread(self.renorm_mean)) / usual,
-        )
-        dmax = limits.get("dmax", np.inf)
-        return np.clip(r, limits.get("rmin", 0), limits.get("rmax", np.inf)), np.clip(
-            d, -dmax, dmax
-        )
+        r = np.sqrt(variance + self.epsilon) / usual
+        d = (mean - self._spread(self.renorm_mean)) / usual
+        rmax, dmax = limits.get("rmax", np.inf), limits.get("dmax", np.inf)
+        return np.clip(r, limits.get("rmin", 0), rmax), np.clip(d, -dmax, dmax)
 
     def _update(self, mean: NDArray, variance: NDArray, count: Any) -> None:
         def move(average: Any, value: NDArray, momentum: float) -> None:

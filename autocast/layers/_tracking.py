@@ -74,10 +74,12 @@ class Holder:
 
     @property
     def trainable_weights(self) -> list[Variable]:
+        """The `weights` that are trainable, and in no layer that is frozen."""
         return [variable for _, variable, trains in self._entries() if trains]
 
     @property
     def non_trainable_weights(self) -> list[Variable]:
+        """The other `weights`."""
         return [variable for _, variable, trains in self._entries() if not trains]
 
     variables, trainable_variables = weights, trainable_weights

@@ -96,6 +96,7 @@ class Weighted(Holder):
 
     @property
     def compute_dtype(self) -> DType:
+        """The policy's, or during an audit the audit's."""
         dtype, observer = self._policy.compute_dtype, OBSERVER.get()
         return observer.dtype if observer and dtype.type in FORMATS else dtype
 
@@ -177,6 +178,7 @@ class Weighted(Holder):
         return sorted([*added.items(), *others], key=lambda pair: not pair[1].trainable)
 
     def count_params(self) -> int:
+        """Return how many values the `weights` hold."""
         self._require_built("count its parameters")
         return sum(variable.size for variable in self.weights)
 

@@ -33,7 +33,7 @@ def changed(gradient: Any, change: Callable[[NDArray], NDArray]) -> Any:
     return None if gradient is None else change(gradient)
 
 
-def in_one_pass(formula: Callable[..., Any], operands: list[Any], results: int) -> list[Any]:
+def in_one_pass(formula: Callable[..., Any], operands: list[Any], results: int) -> list[NDArray]:
     """Return the `results` of a formula of ufuncs, in float32 unless the first operand is wider."""
     dtype = accumulator_of(operands[0].dtype)
     found = fused("the step", formula, operands, [dtype] * results) if dtype == FLOAT32 else None

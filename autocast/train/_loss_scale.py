@@ -94,6 +94,7 @@ class Scaling:
 
     @property
     def skipped_steps(self) -> int:
+        """How many steps so far had gradients that were not finite."""
         return int(self._state["skipped_steps"])
 
     @property

@@ -70,6 +70,7 @@ class Model(Layer):
         return list({id(layer): layer for _, layer in self._members(Layer)}.values())
 
     def get_layer(self, name: str | None = None, index: int | None = None) -> Layer:
+        """Return one of `layers`, by its name or by its place."""
         if (name is None) == (index is None):
             raise ValueError("get_layer takes a name or an index: give one of them")
         named = {layer.name: layer for layer in self.layers}
@@ -122,10 +123,8 @@ class Model(Layer):
                     f"{type(self).__name__} defines {name}, which would not be called: write your "
                     "own loop with value_and_grad, and rename it"
                 )
-        strategy, optimizer = (
-            self._current_strategy(),
-            _arguments.named("optimizer", optimizer, _optimizers.BY_NAME),
-        )
+        strategy = self._current_strategy()
+        optimizer = _arguments.named("optimizer", optimizer, _optimizers.BY_NAME)
         if not isinstance(optimizer, Optimizer | LossScaleOptimizer):
             raise TypeError(
                 f"expected an optimizer of autocast.train or its name, got {optimizer!r}"
@@ -312,10 +311,8 @@ class Model(Layer):
         callbacks: Sequence[Callback] | None = None,
     ) -> Any:
         """Return the outputs for all of `x`, in the dtype that the model gives them."""
-        strategy, batches = (
-            self._current_strategy(),
-            self._make_batches((x, None, None), batch_size, steps),
-        )
+        strategy = self._current_strategy()
+        batches = self._make_batches((x, None, None), batch_size, steps)
         parts: list[Any] = []
 
         def step(batch: _data.Batch) -> None:
@@ -323,9 +320,11 @@ class Model(Layer):
             # Copied, since they may be views of a buffer that the next batch reuses.
             parts.append(_nest.map_leaves(np.copy, strategy.gather(outputs, 0)))
 
+        def latest() -> dict[str, Any]:
+            return {"outputs": parts[-1]}
+
         with Loop(self, strategy, callbacks, verbose, epochs=1, steps=batches.steps) as loop:
             loop.call("predict_begin", {})
-            latest = lambda: {"outputs": parts[-1]}  # noqa: E731
             loop.epoch("predict", batches.epoch(False), step, latest, self._steps_per_execution)
             loop.call("predict_end", {})
         joined = map(np.concatenate, zip(*map(_nest.leaves, parts), strict=True))

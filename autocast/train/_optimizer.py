@@ -163,7 +163,7 @@ class Optimizer(Stepper):
         if isinstance(gradient, IndexedSlices) and not slots and not decays:
             self._subtract(variable, changed(gradient, lambda x: self._descent(x, {}, rate)), place)
             return
-        state = [slot.read_value() for slot in slots.values()]
+        state, new_state = [slot.read_value() for slot in slots.values()], []
         # Other kinds of variable, and stochastic rounding, have their own ways to subtract.
         is_direct = is_plain(variable) and variable.dtype.type not in NARROW
 
@@ -175,15 +175,15 @@ class Optimizer(Stepper):
             return [w - descent if is_direct else descent, *values.values()]
 
         def advance(w: Any) -> NDArray:
-            operands = [np.asarray(gradient), w, *state]
-            result, *state[:] = in_one_pass(formula, operands, len(state) + 1)
-            return result  # type: ignore[no-any-return]
+            result, *rest = in_one_pass(formula, [np.asarray(gradient), w, *state], len(state) + 1)
+            new_state.extend(rest)
+            return result
 
         if is_direct:
             variable._replace(advance)
         else:
             self._subtract(variable, advance(variable.read_value() if decays else 0), place)
-        for slot, value in zip(slots.values(), state, strict=True):
+        for slot, value in zip(slots.values(), new_state, strict=True):
             slot._replace(lambda _, value=value: value)  # type: ignore[misc]
 
     def _step(self, pairs: Pairs) -> bool:

@@ -56,10 +56,8 @@ class RMSprop(Optimizer):
         **options: Any,
     ) -> None:
         super().__init__(learning_rate, **options)
-        self.rho, self.momentum = (
-            number("rho", rho, "[0, 1)"),
-            number("momentum", momentum, "[0, 1]"),
-        )
+        self.rho = number("rho", rho, "[0, 1)")
+        self.momentum = number("momentum", momentum, "[0, 1]")
         self.epsilon, self.centered = number("epsilon", epsilon, "[1e-37, inf)"), bool(centered)
 
     def _slot_names(self) -> list[str]:
@@ -92,10 +90,8 @@ class Adam(Optimizer):
         **options: Any,
     ) -> None:
         super().__init__(learning_rate, **options)
-        self.beta_1, self.beta_2 = (
-            number("beta_1", beta_1, "[0, 1)"),
-            number("beta_2", beta_2, "[0, 1)"),
-        )
+        self.beta_1 = number("beta_1", beta_1, "[0, 1)")
+        self.beta_2 = number("beta_2", beta_2, "[0, 1)")
         self.epsilon, self.amsgrad = number("epsilon", epsilon, "[1e-37, inf)"), bool(amsgrad)
 
     def _slot_names(self) -> list[str]:

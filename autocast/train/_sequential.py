@@ -28,6 +28,7 @@ class Sequential(Model):
         self._extend([layers] if isinstance(layers, Layer) else list(layers or ()))
 
     def add(self, layer: Layer) -> None:
+        """Append a layer, and build it if the input's shape is known."""
         self._extend([layer])
 
     def _extend(self, layers: list[Layer]) -> None:
@@ -64,6 +65,7 @@ class Sequential(Model):
 
     @property
     def output_shape(self) -> Any:
+        """The shape of the output for `input_shape`. This runs the model on zeros."""
         self._require_built("tell its output's shape")
         specs = _shapes.output_specs(self, self._declared or self._input_specs)
         return _shapes.shapes_in(specs[id(self)])

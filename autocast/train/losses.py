@@ -172,6 +172,7 @@ class Loss:
         self.name = _arguments.label("name", name or _arguments.snake_case(type(self).__name__))
 
     def call(self, y_true: Any, y_pred: Any) -> Any:
+        """Return a value for each sample. The predictions arrive in float32 or wider."""
         raise NotImplementedError(f"{type(self).__name__} must define call(y_true, y_pred)")
 
     def _counted(self, y_true: Any) -> Any:

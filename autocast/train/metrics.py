@@ -75,12 +75,15 @@ class Metric:
         return [x for x in _nest.leaves(vars(self)) if isinstance(x, Metric)]
 
     def update_state(self, *args: Any, **kwargs: Any) -> None:
+        """Add a batch. `fit` passes ``y_true`` and ``y_pred``, and any ``sample_weight``."""
         raise NotImplementedError(f"{type(self).__name__} must define update_state")
 
     def result(self) -> Any:
+        """Return the value for all batches since the last `reset_state`."""
         raise NotImplementedError(f"{type(self).__name__} must define result")
 
     def reset_state(self) -> None:
+        """Give the `variables` their first values again, as `fit` does before each epoch."""
         for variable, first in self._state:
             variable.assign(first)
         for part in self._parts():

@@ -129,7 +129,7 @@ def scalar(name: str, data: Any, step: Any = None) -> bool:
         value, step = np.asarray(value_of(read(data))), read(step() if callable(step) else step)
     if value.size != 1 or not (value.dtype.type in FORMATS or value.dtype.kind in "biu"):
         raise ValueError(f"the summary {name!r} must be a single number, got {data!r:.60}")
-    step = _arguments.integer("step", np.asarray(step)[()], -(2**63))
+    step = _arguments.integer("step", step, -(2**63))
     if records := should_record_summaries():
         writer._write(_arguments.label("a summary's name", name), float(value.item()), step)
     return records

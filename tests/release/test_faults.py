@@ -1,6 +1,8 @@
 """Processes that die, fork and spawn, threads that race, and Ctrl-C."""
 
+import errno
 import json
+import os
 import subprocess
 import sys
 import time
@@ -27,6 +29,28 @@ for step in itertools.count():
             saver.kill()
         step = int(autocast.load_metadata(path)["step"])
         assert [np.unique(x).tolist() for x in autocast.load(path).values()] == [[step]] * 2
+
+
+@pytest.mark.large
+def test_a_full_disk_leaves_the_earlier_file(tmp_path):
+    """The disk is one of 1 MB, which only the child can see."""
+    code = """
+import os, numpy, autocast
+autocast.save("weights", [numpy.ones(100_000)])
+try:
+    autocast.save("weights", [numpy.zeros(100_000)])
+except OSError as error:
+    print(error)
+print(os.listdir(), autocast.load("weights")["0"].sum())
+"""
+    shell = 'mount -t tmpfs -o size=1m none "$0" && cd "$0" && exec "$@"'
+    command = ["unshare", "--map-root-user", "--mount", "sh", "-c", shell, tmp_path, sys.executable]
+    done = subprocess.run([*command, "-c", code], capture_output=True, text=True, timeout=120)
+    assert done.returncode == 0, done.stderr
+    error, after = done.stdout.splitlines()
+    assert error.startswith("cannot save to 'weights'")
+    assert os.strerror(errno.ENOSPC) in error
+    assert after == "['weights'] 100000.0"
 
 
 WORKERS = """

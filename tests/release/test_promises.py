@@ -18,6 +18,24 @@ def test_public_names_and_signatures():
     assert public_api.listing() == public_api.RECORD.read_text().splitlines()
 
 
+@pytest.mark.parametrize(
+    ("optimizer", "slots"),
+    [
+        (train.SGD(momentum=0.5), "velocity"),
+        (train.RMSprop(momentum=0.5, centered=True), "square mean velocity"),
+        (train.Adam(amsgrad=True), "mean square largest_square"),
+    ],
+)
+def test_the_order_of_an_optimizers_state(optimizer, slots):
+    """`autocast.save` names the items of a list by their places."""
+    optimizer = train.LossScaleOptimizer(optimizer)
+    optimizer.build(autocast.as_variables({"w": np.ones(1), "b": np.ones(1)}))
+    scale = "scale min_scale growth_steps good_steps skipped_steps skipped_at_floor".split()
+    state = [f"{name}.{slot}" for name in "wb" for slot in slots.split()]
+    assert [x.name for x in optimizer.variables] == [*scale, "iterations", *state]
+    assert [x.name for x in train.LossScale().variables] == scale
+
+
 class Everything(train.Model):
     """Has each kind of entry, and each layer whose weights or tables have paths of their own."""
 
