@@ -14,6 +14,7 @@ from pathlib import Path
 
 import ml_dtypes
 import numpy as np
+import pytest
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
@@ -161,6 +162,9 @@ def in_threads(*jobs):
             return [future.result(120) for future in [pool.submit(job) for job in jobs]]
     finally:
         sys.setswitchinterval(interval)
+
+
+uses_fix = pytest.mark.filterwarnings("ignore:numpy.fix is deprecated")  # since NumPy 2.5
 
 
 def run_python(code, check=True, **environment):

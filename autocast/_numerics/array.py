@@ -1,6 +1,7 @@
 """`Array`: the ndarray subclass that carries the rules."""
 
 import functools
+import re
 from collections.abc import Callable, Iterable
 from typing import Any, SupportsIndex
 
@@ -180,7 +181,8 @@ class Array(np.ndarray[Any, np.dtype[Any]]):
 
     def __repr__(self) -> str:
         text = "Array" + repr(np.asarray(self)).removeprefix("array")
-        return text.replace(f"dtype=dtype({self.dtype.name})", f"dtype={self.dtype.name}")
+        name = self.dtype.name  # which NumPy's versions spell in three ways
+        return re.sub(rf"dtype=(dtype\({name}\)|'{name}')", f"dtype={name}", text)
 
     def __str__(self) -> str:
         return str(np.asarray(self))

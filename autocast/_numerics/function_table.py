@@ -51,7 +51,7 @@ _TABLE = {
             multi_dot norm outer pinv qr slogdet solve svd svdvals tensorinv tensorsolve trace
             vecdot vector_norm
         """,
-        "numpy.polynomial.polynomial": "polygrid2d polyval2d",
+        "numpy.polynomial.polynomial": "polygrid2d polyval2d polyvalnd",
     },
     Kind.PRODUCT: {"numpy": "dot einsum inner tensordot", "numpy.linalg": "tensordot"},
     Kind.THROUGH: {

@@ -37,7 +37,7 @@ _TABLE = {
     Role.STEP: "nextafter spacing",
     Role.WIDE: "float_power",
     Role.NOT_FOR_FLOATS: """
-        bitwise_and bitwise_count bitwise_or bitwise_xor gcd invert isnat lcm left_shift
+        bitwise_and bitwise_count bitwise_or bitwise_xor gcd imag invert isnat lcm left_shift real
         right_shift
 
         count endswith find index isalnum isalpha isdecimal isdigit islower isnumeric isspace

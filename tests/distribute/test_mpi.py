@@ -45,6 +45,7 @@ def test_what_every_strategy_does(file, ranks, tmp_path):
         ranks,
         *f"-m pytest -qx -p no:cacheprovider tests/{file}.py".split(),
         AUTOCAST_TEST_MPI_FOLDER=str(tmp_path),
+        PYTEST_DEBUG_TEMPROOT=str(tmp_path),  # or the ranks race to clear old runs' folders
         HYPOTHESIS_PROFILE="quick",  # seeded, so that all ranks draw the same examples
     )
     assert (status, output.count(" passed")) == (0, ranks), output

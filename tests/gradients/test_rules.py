@@ -10,7 +10,7 @@ from finite_differences import check_gradients, traced_gradients
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
-from support import BF16, F16, F32, assert_rounded, astype, seeds
+from support import BF16, F16, F32, assert_rounded, astype, seeds, uses_fix
 from test_tracer import writing_functions
 
 import autocast
@@ -355,6 +355,7 @@ def test_ufunc(name, data):
 
 
 @pytest.mark.parametrize("name", CASES)
+@uses_fix
 @FEW
 @given(data=st.data())
 def test_function(name, data):
@@ -370,6 +371,7 @@ def test_a_function_with_many_forms(name, data):
     check_gradients(function, *arrays)
 
 
+@uses_fix
 def test_every_rule_has_a_case(monkeypatch):
     used = set()
 

@@ -18,6 +18,7 @@ from support import (
     peak_bytes,
     quiet,
     scope,
+    uses_fix,
     wide,
     wrapper,
 )
@@ -95,6 +96,7 @@ CALLS = {
     "w, v": "searchsorted",
     "v, w, w": "interp clip",
     "v, w, m": "polynomial.polynomial.polygrid2d polynomial.polynomial.polyval2d",
+    "(v, w), m": "polynomial.polynomial.polyvalnd",
     "v, w, 1": "polyfit",
     "m, v": "linalg.solve linalg.lstsq linalg.matmul linalg.tensorsolve",
     "m, m": "tensordot linalg.tensordot",
@@ -166,6 +168,7 @@ def check(call, dtype):
 
 @pytest.mark.parametrize("call", [*cases(CALLS)])
 @quiet
+@uses_fix
 def test_function(call):
     for dtype in MAIN:
         check(call, dtype)
