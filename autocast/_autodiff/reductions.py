@@ -126,7 +126,7 @@ _enter(_std, True, np.std)
 def _cumsum(a: Any, axis: Any = None, dtype: Any = None) -> Pairs:
     shape, along = shape_of(a), axis or 0
 
-    def pullback(g: NDArray) -> NDArray:
+    def pullback(g: NDArray) -> Any:
         return np.flip(np.cumsum(np.flip(wide(g)[0], along), along), along).reshape(shape)
 
     return [(a, pullback)]

@@ -37,7 +37,8 @@ class IndexedSlices:
 
     @property
     def dtype(self) -> DType:
-        return np.asarray(self.values).dtype
+        values: NDArray = np.asarray(self.values)
+        return values.dtype
 
     @property
     def shape(self) -> Shape:

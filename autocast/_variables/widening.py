@@ -1,5 +1,6 @@
 """`full_precision`."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar, overload
@@ -21,46 +22,45 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 
-def _codes(array: NDArray) -> NDArray:
-    return np.asarray(array).view(f"u{array.itemsize}")
+@dataclasses.dataclass
+class _Loan:
+    """A float32 `copy` of a writeable narrow array."""
 
+    original: NDArray
+    copy: NDArray
 
-class _Arguments:
-    """Lends float32 copies of narrow arguments, and passes on what is written to those."""
+    def __post_init__(self) -> None:
+        self._before = self._codes()
 
-    def __init__(self) -> None:
-        self._arrays: list[list[Any]] = []  # an argument, its copy, and the codes that it was of
-        self._tracked: list[tuple[Tracked, Tracked]] = []
-
-    def widen(self, argument: Any) -> Any:
-        if isinstance(argument, ArrayLike | Tracked) and argument.dtype.type in NARROW:
-            with CASTING_OFF:
-                wide: Any = cast(argument, FLOAT32)
-            if isinstance(argument, Tracked):
-                self._tracked.append((argument, wide))
-            elif isinstance(wide, np.ndarray):
-                wide.flags.writeable = False  # as any read of a variable is
-            return wide
-        wide = widen(argument)
-        is_array = isinstance(argument, np.ndarray) and not hasattr(argument, "_is_scalar")
-        if (
-            is_array
-            and is_narrow(argument)
-            and argument.flags.writeable
-            and not is_special(argument)
-        ):
-            self._arrays.append([argument, wide, convert(wide, argument.dtype)[0]])
-        return wide
+    def _codes(self) -> NDArray:
+        return convert(self.copy, self.original.dtype)[0].view(f"u{self.original.itemsize}")
 
     def write_back(self) -> None:
-        """Only what has changed is written, since the argument may have been written to as well."""
-        for lent in self._arrays:
-            argument, wide, before = lent
-            now = lent[2] = convert(wide, argument.dtype)[0]
-            if now.tobytes() != before.tobytes():
-                np.copyto(wrap(argument), wide, where=_codes(now) != _codes(before))
-        for traced, copy in self._tracked:
-            traced._take_writes(copy)
+        """Only what has changed is written, since the original may have been written to as well."""
+        before, self._before = self._before, self._codes()
+        if (changed := before != self._before).any():
+            np.copyto(wrap(self.original), self.copy, where=changed)
+
+
+def _can_be_written(value: Any) -> bool:
+    is_array = isinstance(value, np.ndarray) and not hasattr(value, "_is_scalar")
+    return is_array and value.flags.writeable and not is_special(value)
+
+
+def _lend(write_backs: list[Callable[[], None]], argument: Any) -> Any:
+    """Return a narrow argument in float32, and note how to pass on what is written to that."""
+    if isinstance(argument, ArrayLike | Tracked) and argument.dtype.type in NARROW:
+        with CASTING_OFF:
+            wide: Any = cast(argument, FLOAT32)
+        if isinstance(argument, Tracked):
+            write_backs.append(functools.partial(argument._take_writes, wide))
+        elif isinstance(wide, np.ndarray):
+            wide.flags.writeable = False  # as any read of a variable is
+        return wide
+    wide = widen(argument)
+    if is_narrow(argument) and _can_be_written(argument):
+        write_backs.append(_Loan(argument, wide).write_back)
+    return wide
 
 
 @overload
@@ -88,16 +88,18 @@ def full_precision(function: Any = None, /, *, cast_back: bool = True) -> Any:
 
     def begin(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         report_widening(FLOAT32)
-        dtype, arguments = current_dtype() if cast_back else None, _Arguments()
+        dtype = current_dtype() if cast_back else None
+        write_backs: list[Callable[[], None]] = []
 
         def cast_result(x: Any) -> Any:
             return cast(x, dtype) if is_float(x) or isinstance(x, Tracked) else x
 
         def finish(results: Any) -> Any:
-            arguments.write_back()
+            for write_back in write_backs:
+                write_back()
             return results if dtype is None else _nest.substitute(cast_result, results)
 
-        args, kwargs = _nest.substitute(arguments.widen, (args, kwargs))
+        args, kwargs = _nest.substitute(functools.partial(_lend, write_backs), (args, kwargs))
         return Call(CASTING_OFF._frame(), args, kwargs, finish)
 
     return decorate(function, begin)

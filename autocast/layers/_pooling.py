@@ -149,7 +149,7 @@ class GlobalMaxPool3D(_GlobalPooling):
 
 
 @in_float32
-def _masked_mean(x: Any, mask: NDArray, keepdims: bool) -> Any:
+def _masked_mean(x: Any, mask: NDArray, keepdims: Any) -> Any:
     counts = np.maximum(mask.sum(1, keepdims=keepdims), 1).astype(x.dtype)
     return np.sum(x, 1, keepdims=keepdims, where=mask) / counts
 

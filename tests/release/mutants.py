@@ -26,8 +26,8 @@ FAULTS = {
     ),
     "_variables/widening.py": (
         "variables/test_scope.py",
-        ("full_precision loses writes", "arguments.write_back()", "pass"),
-        ("full_precision undoes other writes", ", where=_codes(now) != _codes(before)", ""),
+        ("full_precision loses writes", "in write_backs:", "in ():"),
+        ("full_precision undoes other writes", ", where=changed", ""),
         ("full_precision always casts back", " if cast_back else None", ""),
         ("full_precision keeps arguments", "wide = widen(argument)", "wide = argument"),
         (
