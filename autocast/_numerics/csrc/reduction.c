@@ -35,21 +35,27 @@ ALWAYS_INLINE const float *squares_of(const float *values, ptrdiff_t count, cons
     return buffer;
 }
 
+/* Not inlined, or each level of fold_range would have these buffers on its stack. */
+static __attribute__((noinline)) int fold_block(const Reduction *job, ptrdiff_t start,
+                                                ptrdiff_t count, const float *centre, float *total)
+{
+    _Alignas(64) float buffer[BLOCK], squares[BLOCK];
+    int status = 0;
+    const float *values = view_load(&job->input, start, count, buffer, false);
+    if (centre)
+        values = squares_of(values, count, centre, 0, squares, &status);
+    *total = job->initial;
+    return status | fold(job, total, values, count);
+}
+
 static int fold_range(const Reduction *job, ptrdiff_t start, ptrdiff_t count, const float *centre,
                       float *total)
 {
-    int status = 0;
-    if (count <= BLOCK) {
-        _Alignas(64) float buffer[BLOCK], squares[BLOCK];
-        const float *values = view_load(&job->input, start, count, buffer, false);
-        if (centre)
-            values = squares_of(values, count, centre, 0, squares, &status);
-        *total = job->initial;
-        return status | fold(job, total, values, count);
-    }
+    if (count <= BLOCK)
+        return fold_block(job, start, count, centre, total);
     float right;
     ptrdiff_t half = left_half(count);
-    status |= fold_range(job, start, half, centre, total);
+    int status = fold_range(job, start, half, centre, total);
     status |= fold_range(job, start + half, count - half, centre, &right);
     return status | fold(job, total, &right, 1);
 }
