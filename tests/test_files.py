@@ -227,6 +227,7 @@ def test_shards(sharded, encoding):
     ("shard", "error", "message"),
     [
         ("part-3.safetensors", FileNotFoundError, "'part-3.safetensors' is missing"),
+        pytest.param("9" * 5000, FileNotFoundError, "is missing", id="too long"),
         ("part-2.safetensors", ValueError, "'a'.*lacks it"),
         *(
             (shard, ValueError, "no file in its folder")

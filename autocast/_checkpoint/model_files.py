@@ -89,7 +89,7 @@ def open_model(location: str | os.PathLike[str]) -> Iterator[Model]:
         shards = _read_index(path)
         files = {}
         for shard in dict.fromkeys(shards.values()):
-            if not (path.parent / shard).is_file():
+            if not os.path.isfile(path.parent / shard):  # Path.is_file raises if it is too long
                 raise FileNotFoundError(
                     f"cannot load '{path}': its shard {shard!r} is missing. Download it too."
                 )

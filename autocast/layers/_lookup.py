@@ -15,6 +15,15 @@ from autocast.layers import _shapes, _tokens
 from autocast.layers._encoding import Encoder
 
 
+def _as_weights(idf_weights: Any) -> NDArray | None:
+    if idf_weights is None:
+        return None
+    weights = _tokens.as_numbers(idf_weights).astype(FLOAT64)
+    if not (finite := np.isfinite(weights)).all():
+        raise ValueError(f"idf_weights must be finite, got {weights[~finite][0]}")
+    return weights
+
+
 class _IndexLookup(Encoder):
     """The numbers go to the mask token, the slots for unknown tokens, and then the vocabulary.
 
@@ -135,7 +144,7 @@ class _IndexLookup(Encoder):
         tokens = self._as_tokens(self._read(vocabulary) if is_path else _listed(vocabulary))
         if (idf_weights is None) == (self.output_mode == "tf_idf"):
             raise ValueError("idf_weights go with output_mode='tf_idf': give both or neither")
-        weights = None if idf_weights is None else _tokens.as_numbers(idf_weights).astype(FLOAT64)
+        weights = _as_weights(idf_weights)
         if weights is not None and weights.shape != (len(tokens),):
             raise ValueError(f"expected idf_weights for {len(tokens)} tokens, got {weights.shape}")
         if tuple(tokens[: len(self._special)]) == self._special:
@@ -203,7 +212,7 @@ class _IndexLookup(Encoder):
         if not tables:
             self._vocabulary = None
             return
-        tokens, weights = self._unpacked(tables), tables.get("idf_weights")
+        tokens, weights = self._unpacked(tables), _as_weights(tables.get("idf_weights"))
         size = len(self._special) + len(tokens)
         shape = (size,) if self.output_mode == "tf_idf" else None
         if tables["slots"].tolist() != self._slots() or getattr(weights, "shape", None) != shape:

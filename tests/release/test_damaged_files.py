@@ -181,6 +181,18 @@ def test_checkpoints(folder, model, content):
         assert state_of(model, folder / "state") == before
 
 
+@pytest.mark.parametrize("dtype", ["complex64", "float64"])
+def test_tables_of_another_dtype_or_of_nan_are_refused(folder, model, dtype):
+    arrays = autocast.load(test_promises.CHECKPOINT)
+    metadata = autocast.load_metadata(test_promises.CHECKPOINT)
+    tables = [name for name in arrays if name.startswith("tables.")]
+    assert len(tables) == 7
+    for name in tables:
+        damaged = np.full(arrays[name].shape, np.nan if dtype == "float64" else 1j, dtype)
+        autocast.save(folder / "tables", arrays | {name: damaged}, metadata=metadata)
+        assert not result_of(model.load_weights, folder / "tables"), name
+
+
 def test_the_stated_limits(folder):
     path = folder / "large"
     with path.open("wb") as file:
