@@ -26,7 +26,7 @@ test-peers: .venv/has-test .venv/has-gpt2
 	$(PIP) torch==2.13.0 jax
 	$(PYTEST) -m peers
 
-test-keras: .venv/has-test .venv/has-keras
+test-keras: .venv/has-test .venv/has-test-keras
 	$(BIN)/python -m pytest --quiet tests/keras/test_keras.py
 
 test-large: .venv/has-test

@@ -1,11 +1,16 @@
 """Nests: dicts, lists and tuples in any arrangement. Everything else is a leaf."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 CONTAINERS = (dict, list, tuple)
 MAX_DEPTH = 100  # of what is named by paths
+
+
+def opened(nest: Any) -> Any:
+    """Return a mapping that is no dict, such as an .npz file, as a dict, and all else as it is."""
+    return dict(nest) if isinstance(nest, Mapping) and not isinstance(nest, dict) else nest
 
 
 def _items(container: Any) -> Any:

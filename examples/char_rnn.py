@@ -70,7 +70,7 @@ def train(dtype, epochs=80):
                     weights, ids[:-1], ids[1:], state, scaling.loss_scale
                 )
                 losses.append(loss)
-                if (gradients := scaling.unscale(gradients)) is None:  # before the clip
+                if (gradients := scaling.unscale_and_update(gradients)) is None:  # before the clip
                     continue
                 for w, gradient, memory in zip(weights, gradients, memories, strict=True):
                     np.clip(gradient, -5, 5, out=gradient)

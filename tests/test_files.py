@@ -32,7 +32,7 @@ from support import (
     wrapper,
 )
 
-from autocast import Variable, as_variables, load, load_metadata, restore, save
+from autocast import Variable, as_variables, cast, load, load_metadata, restore, save
 from autocast.distribute import DistributedVariable
 
 stored_dtypes = st.sampled_from([F16, BF16, F32, F64, E4M3, E5M2])
@@ -266,7 +266,7 @@ def test_folders(sharded):
         ({"a": object()}, None, TypeError, "object"),
         ({"a": np.ones(1, "float8_e3m4")}, None, TypeError, "float8_e3m4"),
         ({"a": np.ones(3, "float4_e2m1fn")}, None, ValueError, "pairs"),
-        (np.ones(1), None, TypeError, "give it a name"),
+        (np.ones(1), None, TypeError, "give an array a name.*save_weights"),
         ({"a": 1.0}, {"step": 1}, TypeError, "strings"),
     ],
 )
@@ -348,8 +348,19 @@ def test_numpy_does_not_save_a_rounded_master(tmp_path):
     v, path = wrapper([1.001]), tmp_path / "v.npz"
     with scope(F16), pytest.raises(TypeError, match="rounded cast"):
         np.savez(path, v=v.T)
+    for write in (v.tofile, v.dump):
+        with scope(F16), pytest.raises(TypeError, match="rounded cast"):
+            write(path)
     assert not path.exists()
     with scope(F64):
-        np.savez(path, v=v, n=Variable(1))
+        np.savez(path, out=v, n=Variable(1))
     with np.load(path) as saved:
-        assert saved["v"] == np.float32(1.001)
+        assert saved["out"] == np.float32(1.001)
+
+
+def test_an_npz_file_is_a_nest(path, tmp_path):
+    np.savez(tmp_path / "w.npz", w=[1.001])
+    with np.load(tmp_path / "w.npz") as saved:
+        assert_same(cast(saved, F16)["w"], np.float16([1.001]))
+        save(path, saved)
+    assert load(path) == {"w": 1.001}

@@ -13,7 +13,7 @@ from autocast import _nest
 from autocast._autodiff.tape import Tape
 from autocast._numerics.formats import DType
 from autocast._numerics.function_table import Kind, kind_of, parameters_of, respell
-from autocast._numerics.operands import NUMPY_VALUES, is_float
+from autocast._numerics.operands import NUMPY_VALUES, is_float, is_scalar
 from autocast._numerics.state import Readable, Tracked, read
 from autocast._numerics.ufunc_table import Role, role_of
 from autocast._variables.array_like import refuse_change
@@ -98,7 +98,7 @@ def _operators(name: str, key: str) -> tuple[Function, Function, Function]:
     function, ufunc = getattr(operator, name), getattr(np, key)
 
     def in_place(self: "Traced", other: Any) -> Any:
-        if not isinstance(self._value, np.ndarray) or hasattr(self._value, "_is_scalar"):
+        if is_scalar(self._value):
             return NotImplemented  # as NumPy's scalars, it is replaced and not changed
         return ufunc(self, other, out=(self,))
 
@@ -167,9 +167,8 @@ class Traced(Tracked):
         asks = kind_of(function) in _ASKING_KINDS or function in _ASKING_FUNCTIONS
         return dispatch(function, function, args, kwargs, asks)
 
-    def _take_writes(self, copy: Any) -> None:
-        if type(copy) is Traced and copy._written and self._value.flags.writeable:
-            self[...] = copy
+    def _array(self) -> Any:
+        return self._value
 
     def _converted(self, convert: Function, limit: float | None) -> Any:
         def cast(x: Any, limit: float | None) -> Any:

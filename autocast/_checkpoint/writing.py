@@ -20,10 +20,11 @@ from autocast._variables.scope import CASTING_OFF
 
 def named_leaves(nest: Any) -> dict[str, Any]:
     """Return the leaves of `nest`, other than None, by their names in a file."""
-    if not isinstance(nest, _nest.CONTAINERS):
+    if not isinstance(nest := _nest.opened(nest), _nest.CONTAINERS):
         raise TypeError(
             f"expected a dict, list or tuple of arrays or variables, got {type(nest).__name__}: "
-            "give it a name, as in {'weights': value}"
+            "give an array a name, as in {'weights': value}. A model has save_weights and "
+            "load_weights."
         )
     named = {}
     for name, leaf in _nest.leaves_with_paths(nest):

@@ -11,7 +11,7 @@ from autocast import _nest
 from autocast._numerics import functions, shortcuts, ufuncs
 from autocast._numerics.formats import FORMATS, NARROW, NDArray
 from autocast._numerics.function_table import METHODS, respell
-from autocast._numerics.operands import NUMPY_VALUES, is_special
+from autocast._numerics.operands import NUMPY_VALUES, is_scalar, is_special
 from autocast._numerics.promotion import require_castable, storable
 from autocast._numerics.rounding import report_widening, widen
 from autocast._numerics.state import OBSERVER, read
@@ -131,7 +131,9 @@ class Array(np.ndarray[Any, np.dtype[Any]]):
             raise ValueError(f"some {self.dtype} values change in {dtype}: use casting='unsafe'")
         if not subok:
             return result
-        return self if result is source and dtype == self.dtype else wrap(result)
+        if result is source and dtype == self.dtype:
+            return self
+        return wrap(result[()] if is_scalar(self) and not dtype.hasobject else result)
 
     def view(self, *args: Any, **kwargs: Any) -> Any:
         view = _view(self, *args, **kwargs)
@@ -214,7 +216,7 @@ def _in_place(name: str) -> Callable[[Array, Any], Any]:
     inherited = getattr(np.ndarray, name)
 
     def method(self: Array, other: Any) -> Any:
-        if not self.ndim and hasattr(self, "_is_scalar"):
+        if is_scalar(self):
             return NotImplemented  # so `total += x` makes a new value, as it does of a scalar
         return inherited(self, other)
 

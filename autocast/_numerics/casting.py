@@ -11,7 +11,7 @@ from autocast import _nest
 from autocast._numerics import shortcuts
 from autocast._numerics.array import wrap
 from autocast._numerics.formats import FLOAT32, FORMATS, NARROW, DType, NDArray, as_float_dtype
-from autocast._numerics.operands import is_float, refuse_masked
+from autocast._numerics.operands import is_float, is_scalar, refuse_masked
 from autocast._numerics.rounding import convert, report_rounding, report_widening
 from autocast._numerics.state import Readable, Tracked, read
 from autocast._numerics.stochastic import round_stochastically
@@ -87,7 +87,8 @@ def cast(
     if target.type not in NARROW:
         report_widening(FLOAT32)
 
-    return _nest.map_leaves(functools.partial(_cast_leaf, target, bool(saturate), generator), x)
+    cast_leaf = functools.partial(_cast_leaf, target, bool(saturate), generator)
+    return _nest.map_leaves(cast_leaf, _nest.opened(x))
 
 
 def _cast_leaf(target: DType, saturate: bool, rng: np.random.Generator | None, leaf: Any) -> Any:
@@ -105,4 +106,4 @@ def _cast_leaf(target: DType, saturate: bool, rng: np.random.Generator | None, l
         key = int(rng.integers(2**64, dtype=np.uint64))
         result, overflowed = round_stochastically(array, target, saturate, key)
     report_rounding(array, result, overflowed, "cast")
-    return wrap(result if isinstance(leaf, np.ndarray) else result[()])
+    return wrap(result[()] if is_scalar(leaf) else result)

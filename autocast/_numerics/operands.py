@@ -18,6 +18,11 @@ def is_narrow(value: Any) -> bool:
     return isinstance(value, NUMPY_VALUES) and value.dtype.type in NARROW
 
 
+def is_scalar(value: Any) -> bool:
+    """Return whether `value` is no array, or is an Array that stands where a scalar would."""
+    return not isinstance(value, np.ndarray) or (not value.ndim and hasattr(value, "_is_scalar"))
+
+
 def is_special(value: Any) -> bool:
     """Return whether `value` is an array that means more than its values, such as a masked one."""
     return isinstance(value, np.ndarray) and value.__array_priority__ > 0

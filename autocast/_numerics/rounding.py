@@ -11,7 +11,7 @@ import numpy as np
 from autocast._numerics import twins
 from autocast._numerics.backend import NATIVE, native
 from autocast._numerics.formats import FLOAT32, NARROW, DType, NDArray
-from autocast._numerics.operands import is_float, is_special
+from autocast._numerics.operands import is_float, is_scalar, is_special
 from autocast._numerics.state import OBSERVER
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -69,4 +69,4 @@ def widen(value: Any) -> Any:
     if is_special(value):
         return value.astype(FLOAT32)
     wide = convert(np.asarray(value), FLOAT32)[0]
-    return wide if isinstance(value, np.ndarray) else wide[()]
+    return wide[()] if is_scalar(value) else wide

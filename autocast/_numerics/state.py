@@ -67,8 +67,8 @@ class Tracked:
         """Return ``convert(its array)``, a cast that clamps to `limit` if that is not None."""
         raise NotImplementedError
 
-    def _take_writes(self, copy: Any) -> None:
-        """Take the values of a cast of it, if that has been written to."""
+    def _array(self) -> Any:
+        """Return its values, which are another object after each write."""
         raise NotImplementedError
 
 

@@ -33,8 +33,12 @@ def read_key(key: Any) -> Any:
     return tuple(map(read, key)) if isinstance(key, tuple) else read(key)
 
 
-def _is_rounded(variable: "ArrayLike") -> bool:
-    return variable.cast_dtype != variable.dtype and not holds(variable.cast_dtype, variable.dtype)
+def _require_unrounded(variable: "ArrayLike", how: str) -> None:
+    if variable.cast_dtype != variable.dtype and not holds(variable.cast_dtype, variable.dtype):
+        raise TypeError(
+            f"{how} of a variable in this scope would store its rounded cast, not its master. Use "
+            "autocast.save, or the variable's numpy()."
+        )
 
 
 def _unary(function: Callable[[Any], T]) -> Callable[["ArrayLike"], T]:
@@ -64,6 +68,8 @@ def _named(method: Callable[..., Any], name: str, doc: str) -> Callable[..., Any
 
 def _method(name: str) -> Callable[..., Any]:
     def method(self: "ArrayLike", /, *args: Any, **kwargs: Any) -> Any:
+        if name in ("tofile", "dump"):
+            _require_unrounded(self, f"{name}()")
         args, kwargs = _nest.map_leaves(read, (args, kwargs))
         return getattr(self.read_value(), name)(*args, **kwargs)
 
@@ -170,16 +176,13 @@ class ArrayLike(Readable):
         args, kwargs = respell(function, args, kwargs)
         arguments = arguments_of(function, args, kwargs)
         first, kind = next(iter(arguments.values()), None), kind_of(function)
-        if isinstance(kwargs.get("out"), Readable):
+        if isinstance(kwargs.get("out"), Readable) and kind is not Kind.SAVE:
             refuse_change("out=")
         variables = [x for x in _nest.leaves([args, kwargs]) if isinstance(x, ArrayLike)]
         if not variables:
             return wrap(functions.apply(function, args, kwargs))  # called with like=
-        if kind is Kind.SAVE and any(map(_is_rounded, variables)):
-            raise TypeError(
-                f"np.{function.__name__} of a variable in this scope would store its rounded cast, "
-                "not its master. Use autocast.save, or pass the variable's numpy()."
-            )
+        for variable in variables if kind is Kind.SAVE else ():
+            _require_unrounded(variable, f"np.{function.__name__}")
 
         def with_first() -> Callable[[Any], Any]:
             """Return the call less its first argument. It reads nothing, so is safe in a lock."""

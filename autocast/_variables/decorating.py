@@ -25,6 +25,7 @@ class Call:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     finish: Callable[[Any], Any] = _unchanged
+    after_step: Callable[[], None] = lambda: None  # however the step ends
 
     def step(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Run a part of the body. No scope is held across a suspension, so none can leak."""
@@ -35,6 +36,7 @@ class Call:
         finally:
             self.frame = SCOPE.get()
             SCOPE.set(callers)
+            self.after_step()
 
     def _steps(self, body: Any, on_yield: Callable[[Any], Any]) -> Generator[Any, Any, Any]:
         """``yield from body``, with each resumption a `step`."""

@@ -4,7 +4,6 @@ import copy
 import inspect
 import types
 from collections import ChainMap
-from collections.abc import Mapping
 from typing import Any, SupportsIndex
 
 import numpy as np
@@ -107,9 +106,7 @@ def as_variables(nest: Any, *, dtype: Any = "float32", aggregation: str = "none"
     >>> params["dense"][1].name, params["heads"]
     ('dense.1', 12)
     """
-    dtype = as_float_dtype(dtype)
-    if isinstance(nest, Mapping) and not isinstance(nest, dict):
-        nest = dict(nest)  # such as an .npz file
+    dtype, nest = as_float_dtype(dtype), _nest.opened(nest)
     if not isinstance(nest, (*_nest.CONTAINERS, np.ndarray, Variable)):
         raise TypeError(
             f"expected an array, or a dict, list or tuple of them, got {type(nest).__name__}: for "

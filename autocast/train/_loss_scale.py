@@ -1,6 +1,6 @@
 """A loss scale: its state, and how it grows and shrinks."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, MappingView
 from typing import Any
 
 import numpy as np
@@ -38,10 +38,10 @@ class Scaling:
 
     def __init__(
         self,
+        *,
         dynamic: bool = True,
         initial_scale: float | None = None,
         dynamic_growth_steps: int | None = None,
-        *,
         min_scale: float | None = None,
     ) -> None:
         if not isinstance(dynamic, bool):
@@ -99,8 +99,8 @@ class Scaling:
 
     @property
     def variables(self) -> list[Variable]:
-        """All state, for `autocast.save` and `autocast.restore`."""
-        return list(self._state.values())
+        """The state, for `autocast.save` and `autocast.restore`. A fixed scale has only counts."""
+        return [x for name, x in self._state.items() if self._dynamic or "skipped" in name]
 
     def _unscaled(self, gradients: Any) -> Any:
         scale = self.loss_scale
@@ -131,11 +131,12 @@ class Scaling:
         if self._dynamic and scale > self.min_scale:
             state["scale"].assign(max(scale / 2, self.min_scale))
         elif state["skipped_at_floor"].assign_add(1) >= _PATIENCE:
+            example = f" (as that of {culprit!r})" if culprit else ""
             raise FloatingPointError(
-                f"{_PATIENCE} steps in a row had gradients that were not finite, as that of "
-                f"{culprit!r}, at the lowest loss scale, {scale:g}. The weights are unharmed. "
-                "Look for NaN in the data or an overflow in the forward pass, lower min_scale or a "
-                "fixed scale, or use bfloat16."
+                f"{_PATIENCE} steps in a row had gradients that were not finite{example} at the "
+                f"lowest loss scale, {scale:g}. The weights are unharmed. Look for NaN in the data "
+                "or an overflow in the forward pass, lower min_scale or a fixed scale, or use "
+                "bfloat16."
             )
 
 
@@ -145,22 +146,25 @@ class LossScale(Scaling):
     Multiply the loss, or the first gradient of the backward pass, by `loss_scale`.
 
     >>> scaling = LossScale(initial_scale=1024)
-    >>> scaling.unscale([np.float16([512])]), scaling.unscale([np.float16([np.inf])])
-    ([array([0.5], dtype=float32)], None)
+    >>> [scaling.unscale_and_update(np.float16([x])) for x in (512, np.inf)]
+    [array([0.5], dtype=float32), None]
     >>> float(scaling.loss_scale), scaling.skipped_steps
     (512.0, 1)
     """
 
-    def unscale(self, grads: Any) -> Any:
+    def unscale_and_update(self, grads: Any) -> Any:
         """Return a nest of gradients divided by the scale, or None if the step is to be skipped.
 
-        Call it once for each step, and before any clipping: it also moves the scale.
+        It also moves the scale, so call it once for each step, from one thread, with all the
+        gradients, and before any clipping.
         """
         if (replica := REPLICA.get()) is not None and replica.num_replicas_in_sync > 1:
             raise ValueError(
                 "a LossScale cannot be moved by each of several replicas: sum the gradients with "
                 "strategy.reduce and unscale them outside run, or use LossScaleOptimizer"
             )
+        if isinstance(grads, Iterator | MappingView):
+            raise TypeError(f"expected a nest of gradients, got {grads!r:.60}: make a list of it")
         if all(leaf is None for leaf in _nest.leaves(grads)):
             raise ValueError(f"got no gradient in {grads!r:.60}: pass those of the whole step")
         unscaled = self._unscaled(grads)

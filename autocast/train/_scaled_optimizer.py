@@ -40,7 +40,12 @@ class LossScaleOptimizer(Scaling, Stepper):
             raise ValueError(
                 "this optimizer is already wrapped: use that wrapper, or a new optimizer"
             )
-        super().__init__(dynamic, initial_scale, dynamic_growth_steps, min_scale=min_scale)
+        super().__init__(
+            dynamic=dynamic,
+            initial_scale=initial_scale,
+            dynamic_growth_steps=dynamic_growth_steps,
+            min_scale=min_scale,
+        )
         self._inner, self._awaits_unscaling = inner_optimizer, False
         inner_optimizer._wrapper = self
 
@@ -50,7 +55,7 @@ class LossScaleOptimizer(Scaling, Stepper):
 
     @property
     def variables(self) -> list[Variable]:
-        """The scale with its floor and its counts, and then the inner optimizer's state."""
+        """The state of the scale, and then the inner optimizer's state."""
         return [*super().variables, *self._inner.variables]
 
     def __getattr__(self, name: str) -> Any:

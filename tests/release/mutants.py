@@ -24,12 +24,17 @@ FAULTS = {
         ("integers cast", "as_float_dtype(dtype) if floating", "as_dtype(dtype) if dtype"),
         ("any scope is narrow", " and self._dtype.type in NARROW", ""),
     ),
+    "_variables/lending.py": (
+        "variables/test_full_precision.py",
+        ("full_precision undoes other writes", ", where=self._before != self._now", ""),
+        ("full_precision keeps arguments", "copy = widen(argument)", "copy = argument"),
+        ("an argument is copied twice", "if id(argument) in self._copies:", "if False:"),
+        ("a copied dict keeps its changes", "in self._containers:", "in ():"),
+    ),
     "_variables/widening.py": (
-        "variables/test_scope.py",
-        ("full_precision loses writes", "in write_backs:", "in ():"),
-        ("full_precision undoes other writes", ", where=changed", ""),
+        "variables/test_full_precision.py",
+        ("full_precision loses writes", ", lender.write_back)", ")"),
         ("full_precision always casts back", " if cast_back else None", ""),
-        ("full_precision keeps arguments", "wide = widen(argument)", "wide = argument"),
         (
             "full_precision keeps the scope",
             "Call(CASTING_OFF._frame(),",
@@ -42,7 +47,7 @@ FAULTS = {
         ),
     ),
     "_variables/decorating.py": (
-        "variables/test_scope.py",
+        "variables/test_scope.py variables/test_full_precision.py",
         ("a generator's scope leaks", "SCOPE.set(callers)", "pass"),
         ("a generator forgets its scopes", "self.frame = SCOPE.get()", "pass"),
         (

@@ -34,6 +34,8 @@ def test_the_order_of_an_optimizers_state(optimizer, slots):
     state = [f"{name}.{slot}" for name in "wb" for slot in slots.split()]
     assert [x.name for x in optimizer.variables] == [*scale, "iterations", *state]
     assert [x.name for x in train.LossScale().variables] == scale
+    fixed = train.LossScale(dynamic=False, initial_scale=8)
+    assert [x.name for x in fixed.variables] == scale[-2:]
 
 
 class Everything(train.Model):

@@ -381,7 +381,7 @@ def test_a_scale_by_itself(gradients):
     scaling = train.LossScale(initial_scale=4, dynamic_growth_steps=2)
     scale, good = 4, 0
     for gradient in gradients:
-        found = scaling.unscale({"w": np.float16([gradient]), "unused": None})
+        found = scaling.unscale_and_update({"w": np.float16([gradient]), "unused": None})
         if gradient == 3:
             assert_same(found["w"], np.float32([3 / scale]))
             scale, good = (scale * 2, 0) if good else (scale, 1)
@@ -395,7 +395,18 @@ def test_a_scale_by_itself(gradients):
 def test_a_scale_by_itself_refuses_misuse():
     scaling = train.LossScale()
     with pytest.raises(ValueError, match="no gradient"):
-        scaling.unscale([None])
+        scaling.unscale_and_update([None])
+    with pytest.raises(TypeError, match="make a list"):
+        scaling.unscale_and_update({"w": np.ones(1)}.values())
     with pytest.raises(ValueError, match="several replicas"):
-        autocast.distribute.MirroredStrategy(2).run(scaling.unscale, [np.ones(1)])
+        autocast.distribute.MirroredStrategy(2).run(scaling.unscale_and_update, [np.ones(1)])
     assert (scaling.dynamic_counter, SGD().loss_scale) == (0, 1)
+
+
+def test_a_fixed_scale_and_a_dynamic_one_do_not_take_each_others_state(tmp_path):
+    fixed, dynamic = train.LossScale(dynamic=False, initial_scale=8), train.LossScale()
+    for saved, other in ((fixed, dynamic), (dynamic, fixed)):
+        autocast.save(tmp_path / "scale", saved.variables)
+        with pytest.raises(ValueError, match="no variable was changed"):
+            autocast.restore(tmp_path / "scale", other.variables)
+    assert (fixed.loss_scale, dynamic.loss_scale, dynamic.min_scale) == (8, 32768, 1)

@@ -3,6 +3,7 @@
 import collections
 import copy
 import io
+import itertools
 import math
 import pickle
 
@@ -180,6 +181,10 @@ def test_single_values_are_arrays_that_act_as_scalars(dtype):
     single = x[0]
     single += 1
     assert x[0] == 1.5
+    for convert, target in itertools.product((autocast.cast, Array.astype), (F32, BF16)):
+        other = same = convert(x[0], target)
+        other += 1
+        assert (same, other) == (1.5, 2.5)
     assert np.array([x[0], x[1]]).tolist() == [1.5, 1]
     with pytest.raises(TypeError, match=r"np\.round"):
         round(x)

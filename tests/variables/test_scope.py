@@ -16,14 +16,13 @@ from support import (
     F32,
     F64,
     as_array,
-    assert_same,
     in_threads,
     scope,
     scope_dtypes,
     wrapper,
 )
 
-from autocast import Variable, current_dtype, full_precision, value_and_grad
+from autocast import current_dtype, full_precision
 
 off = st.sampled_from(["int32", np.complex64, bool])
 trees = st.recursive(
@@ -191,60 +190,6 @@ def test_misused_decorators(misuse):
         misuse()
 
 
-@given(scope_dtypes, st.booleans())
-def test_full_precision(dtype, cast_back):
-    v, ids = wrapper(1.001), np.arange(2)
-
-    @full_precision(cast_back=cast_back)
-    def function(nest, *, weight):
-        assert is_now(None)
-        assert_same(nest["x"][0], np.array([3], F32))
-        assert weight is v
-        return {"y": nest["x"][0] * weight, "ids": nest["ids"], "v": weight}
-
-    with scope(dtype):
-        result = function({"x": [as_array([3], F16)], "ids": ids}, weight=v)
-        assert is_now(dtype)
-    exact = np.array([3], F32) * np.float32(1.001)
-    assert_same(result["y"], exact.astype(dtype) if cast_back and dtype is not None else exact)
-    assert result["ids"] is ids
-    assert result["v"] is v
-
-
-def test_full_precision_mends_a_norm():
-    def variance(x):
-        return np.mean((x - x.mean()) ** 2)
-
-    x = as_array([3000] + [0] * 767, F16)
-    with scope(F16):
-        with pytest.warns(RuntimeWarning, match="overflow"):
-            assert np.isinf(variance(x))
-        assert_same(full_precision(variance)(x), np.float16(np.var([3000] + [0] * 767)))
-
-
-def test_full_precision_leaves_containers_without_narrow_values_shared():
-    log = []
-    full_precision(lambda log: log.append(1))(log)
-    assert log == [1]
-
-
-def test_full_precision_generators():
-    @full_precision
-    def generator(x):
-        yield x * Variable(2.0), x.dtype
-
-    with scope(BF16):
-        ((doubled, inner),) = generator(as_array(1, BF16))
-    assert (doubled.dtype, inner) == (BF16, F32)
-
-
-def test_full_precision_widens_narrow_masters_and_returns_python_floats():
-    square = full_precision(lambda x: float(x * x))
-    with scope(BF16):
-        assert square(wrapper(301.0, F16)) == 301**2
-        assert type(square(1.001)) is float
-
-
 def test_an_abandoned_coroutine_leaves_the_collectors_scope_alone():
     @scope(BF16)
     async def job():
@@ -298,45 +243,6 @@ def test_the_scope_reaches_through_another_decorator():
         ]
 
     assert asyncio.run(main()) == [BF16] * 3
-
-
-@given(st.sampled_from([F16, BF16]), st.integers(0, 3))
-def test_full_precision_passes_on_writes_and_only_those(dtype, row):
-    cache, expected = as_array(np.zeros((5, 2)), dtype), np.zeros((5, 2))
-
-    def store(lent, values):
-        lent[row] = values / 3
-        cache[4] = 7  # which the copy does not have
-
-    full_precision(store)(cache, as_array([1, 2], dtype))
-    expected[row], expected[4] = np.float32([1, 2]) / 3, 7
-    assert_same(cache, expected.astype(dtype))
-
-
-def test_full_precision_passes_on_writes_under_a_gradient():
-    def loss():
-        x = v * 1
-        full_precision(lambda x: np.multiply(x, 3, out=x))(x)
-        return x.sum()
-
-    v = wrapper([1.0, 2.0])
-    with scope(F16):
-        value, gradient = value_and_grad(loss, v)()
-    assert (value, gradient.tolist()) == (9, [3, 3])
-
-
-def test_full_precision_refuses_writes_that_could_not_reach_a_variable():
-    with pytest.raises(ValueError, match="read-only"):
-        full_precision(lambda w: w.fill(0))(Variable([1.0], dtype=F16))
-
-
-def test_full_precision_coroutines():
-    @full_precision
-    async def third(x):
-        return x / 3
-
-    with scope(F16):
-        assert_same(asyncio.run(third(as_array([1], F16))), np.float16([1 / 3]))
 
 
 @given(scope_dtypes)

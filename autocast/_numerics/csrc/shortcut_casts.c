@@ -1,11 +1,11 @@
-/* Casts of one array. An overflow is left to the general path, which reports it. */
+/* Casts of one array. The general path reports an overflow, and keeps a scalar a scalar. */
 #include "shortcut.h"
 
 static PyObject *cast(PyObject *array, PyArray_Descr *dtype)
 {
     Elementwise job;
     job.saturate = false;
-    if (!view_of((PyArrayObject *)array, job.views))
+    if (!view_of((PyArrayObject *)array, job.views) || job.views->ndim == 0)
         Py_RETURN_NOTIMPLEMENTED;
     bool overflowed = false;
     PyObject *result = call_convert(&job, &(Result){dtype, known.array, "cast"}, &overflowed);
