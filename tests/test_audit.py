@@ -234,16 +234,14 @@ def test_a_model_of_any_policy(policy, replicas):
     with autocast.distribute.MirroredStrategy(replicas).scope():
         options = {"kernel_initializer": layers.initializers.Constant(30), "dtype": policy}
         model = train.Sequential([layers.Dense(4, name=name, **options) for name in "abc"])
-    x, before = X.astype(F32), model(np.ones((1, 4), F32) / 1000)
+    x = np.stack([X[0], -X[0]]).astype(F32)  # replicas race, so each row must overflow in "b"
+    before = model(np.ones((1, 4), F32) / 1000)
     for fn in (model, lambda x: model.predict(x, verbose=0)):
         first = audit(fn, x).findings[0]
         assert (first.kind, first.layer, first.filename) == ("overflow", "b", __file__)
     report = audit(model, x, dtype="bfloat16")
-    assert (report.findings, len(report.variables), 0 < report.relative_error < 0.02) == (
-        [],
-        6,
-        True,
-    )
+    assert (report.findings, len(report.variables)) == ([], 6)
+    assert 0 < report.relative_error < 0.02
     assert_same(model(np.ones((1, 4), F32) / 1000), before)
 
 
