@@ -27,6 +27,10 @@ def rebuild(container: Any, children: list[Any]) -> Any:
         for key, child in zip(container, children, strict=True):
             rebuilt[key] = child
         return rebuilt
+    if isinstance(container, list):
+        listed = copy.copy(container)
+        listed[:] = children
+        return listed
     if type(container) is not tuple and hasattr(container, "_fields"):
         return container._make(children)
     return type(container)(children)

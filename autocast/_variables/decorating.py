@@ -6,11 +6,14 @@ import inspect
 import sys
 import types
 from collections.abc import AsyncGenerator, Callable, Generator
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar, cast
 
 from autocast._numerics.state import SCOPE, Frame
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+_NOTHING = nullcontext()
 
 
 def _unchanged(value: Any) -> Any:
@@ -25,18 +28,18 @@ class Call:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     finish: Callable[[Any], Any] = _unchanged
-    after_step: Callable[[], None] = lambda: None  # however the step ends
+    around_steps: AbstractContextManager[None] = _NOTHING
 
     def step(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Run a part of the body. No scope is held across a suspension, so none can leak."""
         callers = SCOPE.get()
-        SCOPE.set(self.frame)
-        try:
-            return function(*args, **kwargs)
-        finally:
-            self.frame = SCOPE.get()
-            SCOPE.set(callers)
-            self.after_step()
+        with self.around_steps:
+            SCOPE.set(self.frame)
+            try:
+                return function(*args, **kwargs)
+            finally:
+                self.frame = SCOPE.get()
+                SCOPE.set(callers)
 
     def _steps(self, body: Any, on_yield: Callable[[Any], Any]) -> Generator[Any, Any, Any]:
         """``yield from body``, with each resumption a `step`."""

@@ -1,9 +1,16 @@
-"""Lends float32 copies of narrow arguments, and passes on what is written to the copies."""
+"""Lends float32 copies of narrow arguments, and passes on what is written to the copies.
 
+Every copy is read-only, or has a loan. A loan can `refresh` its copy from the original, tell
+whether the copy `is_written` since then, and `write_back`.
+"""
+
+import collections
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
 from autocast import _nest
 from autocast._numerics.array import wrap
@@ -15,84 +22,115 @@ from autocast._numerics.state import Tracked
 from autocast._variables.array_like import ArrayLike
 from autocast._variables.scope import CASTING_OFF
 
+# Other subclasses may have state besides their items, which a copy would part from.
+_OPENED = (dict, list, tuple, collections.OrderedDict, collections.defaultdict)
 
-def _aliasing(cause: str) -> ValueError:
+
+def _conflict(cause: str = "was also changed in another way") -> ValueError:
     return ValueError(
-        f"a function under full_precision wrote to the float32 copy of an argument {cause}, so its "
-        "result may be wrong. Reach the array by one argument alone, and slice it in the function."
+        f"a function under full_precision changed its float32 copy of an argument that {cause}, so "
+        "its result may be wrong. Reach that data by one argument alone."
     )
 
 
 class _ArrayLoan:
     def __init__(self, original: NDArray, copy: NDArray) -> None:
         self.memory, self._copy = np.asarray(original), copy.view()  # whose shape cannot be set
-        self._before = self._now = self._rounded()
+        self._before = self._codes()
 
-    def _rounded(self) -> NDArray:
+    def _codes(self) -> NDArray:
         return convert(self._copy, self.memory.dtype)[0].view(f"u{self.memory.itemsize}")
 
+    def refresh(self) -> None:
+        self._copy[...] = widen(self.memory)
+        self._before = self._codes()
+
     def is_written(self) -> bool:
-        self._now = self._rounded()
-        return not np.array_equal(self._before, self._now)
+        return bool((self._codes() != self._before).any())
 
     def write_back(self) -> None:
         """Only what has changed is written, since the original may have been written to as well."""
-        np.copyto(wrap(self.memory), self._copy, where=self._before != self._now)
-
-    def settle(self) -> None:
-        self._before = self._now
+        np.copyto(wrap(self.memory), self._copy, where=self._codes() != self._before)
 
 
 class _TrackedLoan:
     """Equal values can have different gradients, so a copy that was written goes back whole."""
 
-    def __init__(self, original: Any, copy: Tracked) -> None:
+    def __init__(self, original: Any, copy: Any) -> None:
         self._original, self._copy = original, copy
-        self.memory, self._copied, self._is_stale = original._array(), copy._array(), False
+        self.memory, self._before = original._array(), copy._array()
+
+    def refresh(self) -> None:
+        if self._original._array() is not self.memory:
+            self._copy[...] = self._original
+            self.memory, self._before = self._original._array(), self._copy._array()
 
     def is_written(self) -> bool:
-        self._is_stale |= self._original._array() is not self.memory
-        if (written := self._copy._array() is not self._copied) and self._is_stale:
-            raise _aliasing("that was also written to in another way")
+        written = self._copy._array() is not self._before
+        if written and self._original._array() is not self.memory:
+            raise _conflict()
         return written
 
     def write_back(self) -> None:
         self._original[...] = self._copy
 
-    def settle(self) -> None:
-        self.memory, self._copied = self._original._array(), self._copy._array()
+
+def _contents(container: Any) -> list[Any]:
+    return [*container, *container.values()] if isinstance(container, dict) else list(container)
+
+
+def _are_same(a: list[Any], b: list[Any]) -> bool:
+    return len(a) == len(b) and all(map(operator.is_, a, b))
+
+
+def _refill(target: Any, source: Any, change: Callable[[Any], Any]) -> None:
+    if isinstance(source, dict):
+        target.clear()
+        target.update({key: change(value) for key, value in source.items()})
+    else:
+        target[:] = map(change, source)
 
 
 class _ContainerLoan:
     """A dict or list is copied if it holds something narrow."""
 
     def __init__(self, original: Any, copy: Any) -> None:
-        self._original, self._copy, self._before = original, copy, self._items(copy)
+        self._original, self._copy = original, copy
+        self._seen, self._before = _contents(original), _contents(copy)
 
-    @staticmethod
-    def _items(container: Any) -> dict[Any, Any]:
-        return {key: container[key] for key in _nest.keys(container)}
+    def refresh(self, lend: Callable[[Any], Any]) -> None:
+        if not _are_same(_contents(self._original), self._seen):
+            _refill(self._copy, self._original, lend)
+        self._seen, self._before = _contents(self._original), _contents(self._copy)
+
+    def is_written(self) -> bool:
+        written = not _are_same(_contents(self._copy), self._before)
+        if written and not _are_same(_contents(self._original), self._seen):
+            raise _conflict()
+        return written
 
     def write_back(self, originals: dict[int, Any]) -> None:
-        before, now = self._before, self._items(self._copy)
-        changed = [key for key in now if key not in before or now[key] is not before[key]]
-        removed = before.keys() - now.keys()
-        if isinstance(self._original, dict):
-            for key in removed:
-                self._original.pop(key, None)
-            for key in changed:
-                self._original[key] = originals.get(id(now[key]), now[key])
-        elif changed or removed:
-            self._original[:] = [originals.get(id(x), x) for x in self._copy]
-        self._before = now
+        _refill(self._original, self._copy, lambda x: originals.get(id(x), x))
 
 
-def _is_read_only(array: NDArray) -> bool:
-    return bool(array.__array_interface__["data"][1])  # `flags` warns of broadcast_arrays' results
+def _can_be_written(array: NDArray) -> bool:
+    is_read_only = array.__array_interface__["data"][1]  # `flags` warns of some broadcast arrays
+    return not (is_read_only or is_special(array))
+
+
+def _overlap(written: list[NDArray], arrays: list[NDArray]) -> bool:
+    """Return whether one of `written`, which are among `arrays`, shares memory with another."""
+    starts, ends = np.array([*map(byte_bounds, arrays)], np.uint64).T
+    for array in written:
+        start, end = byte_bounds(array)
+        near = np.flatnonzero((starts < end) & (ends > start))
+        if sum(np.shares_memory(array, arrays[i]) for i in near) > 1:
+            return True
+    return False
 
 
 class Lender:
-    """Serves one call. An argument that is given twice gets one copy."""
+    """Serves one call, and is entered for each stretch in which the function runs."""
 
     def __init__(self) -> None:
         self._copies: dict[int, Any] = {}  # by the id of the original
@@ -100,55 +138,70 @@ class Lender:
         self._arrays: list[_ArrayLoan | _TrackedLoan] = []
         self._containers: list[_ContainerLoan] = []
         self._read_only: list[NDArray] = []
+        self._has_run = False
 
     def lend(self, argument: Any) -> Any:
-        """Return a nest with float32 in place of all that is narrow."""
-        if id(argument) in self._copies:
-            return self._copies[id(argument)]
-        copy = self._copy_of(argument)
-        if copy is not argument:
-            self._copies[id(argument)], self._originals[id(copy)] = copy, argument
-        return copy
+        """Return a nest with float32 in place of all that is narrow, one copy for each object."""
+        key = id(argument)
+        if key not in self._copies:
+            self._copies[key] = argument  # for a container that holds itself
+            copy = self._copies[key] = self._copy_of(argument)
+            self._originals[id(copy)] = argument
+        return self._copies[key]
 
     def _copy_of(self, argument: Any) -> Any:
-        if isinstance(argument, _nest.CONTAINERS):
+        is_named_tuple = isinstance(argument, tuple) and hasattr(argument, "_fields")
+        if type(argument) in _OPENED or is_named_tuple:
             return self._copy_of_container(argument)
-        if isinstance(argument, ArrayLike | Tracked) and argument.dtype.type in NARROW:
-            with CASTING_OFF:
-                copy: Any = cast(argument, FLOAT32)
-            if isinstance(argument, Tracked) and isinstance(copy, Tracked):
-                self._arrays.append(_TrackedLoan(argument, copy))
-            elif isinstance(copy, np.ndarray):
-                copy.flags.writeable = False  # as any read of a variable is
+        if not isinstance(argument, ArrayLike | Tracked) or argument.dtype.type not in NARROW:
+            return self._copy_of_array(argument) if is_narrow(argument) else argument
+        with CASTING_OFF:
+            copy: Any = cast(argument, FLOAT32)
+        if isinstance(argument, ArrayLike):
+            values = copy._array() if isinstance(copy, Tracked) else copy
+            values.setflags(write=False)  # as any read of a variable is
+        elif isinstance(copy, Tracked):
+            self._arrays.append(_TrackedLoan(argument, copy))
+        else:  # it has outlived its gradient call
+            return self._copy_of_array(argument._array())
+        return copy
+
+    def _copy_of_array(self, array: Any) -> Any:
+        copy = widen(array)
+        if is_scalar(array):
             return copy
-        copy = widen(argument)
-        if is_narrow(argument) and not is_scalar(argument) and not is_special(argument):
-            if _is_read_only(argument):
-                copy.flags.writeable = False
-                self._read_only.append(np.asarray(argument))
-            else:
-                self._arrays.append(_ArrayLoan(argument, copy))
+        if _can_be_written(array):
+            self._arrays.append(_ArrayLoan(array, copy))
+        else:
+            copy.setflags(write=False)
+            self._read_only.append(array)
         return copy
 
     def _copy_of_container(self, container: Any) -> Any:
         children = [container[key] for key in _nest.keys(container)]
-        lent = [*map(self.lend, children)]
-        if all(map(operator.is_, lent, children)):
+        if _are_same(lent := [*map(self.lend, children)], children):
             return container
         copy = _nest.rebuild(container, lent)
         if not isinstance(copy, tuple):
             self._containers.append(_ContainerLoan(container, copy))
         return copy
 
-    def write_back(self) -> None:
-        written = [loan for loan in self._arrays if loan.is_written()]
-        for loan in written:
-            others = [x.memory for x in self._arrays if x is not loan] + self._read_only
-            if any(np.shares_memory(np.asarray(loan.memory), np.asarray(x)) for x in others):
-                raise _aliasing("that overlaps another")
-        for loan in written:
+    def __enter__(self) -> None:
+        if self._has_run:
+            for loan in self._arrays:
+                loan.refresh()
+            for container in self._containers:
+                container.refresh(self.lend)
+        self._has_run = True
+
+    def __exit__(self, *exception: object) -> None:
+        arrays = [loan for loan in self._arrays if loan.is_written()]
+        containers = [loan for loan in self._containers if loan.is_written()]
+        if arrays:
+            everything = [*(loan.memory for loan in self._arrays), *self._read_only]
+            if _overlap([np.asarray(x.memory) for x in arrays], [*map(np.asarray, everything)]):
+                raise _conflict("overlaps another")
+        for loan in arrays:
             loan.write_back()
-        for loan in self._arrays:
-            loan.settle()
-        for container in self._containers:
+        for container in containers:
             container.write_back(self._originals)

@@ -53,6 +53,6 @@ def full_precision(function: Any = None, /, *, cast_back: bool = True) -> Any:
 
         args = tuple(map(lender.lend, args))
         kwargs = {name: lender.lend(value) for name, value in kwargs.items()}
-        return Call(CASTING_OFF._frame(), args, kwargs, finish, lender.write_back)
+        return Call(CASTING_OFF._frame(), args, kwargs, finish, lender)
 
     return decorate(function, begin)

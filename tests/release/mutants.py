@@ -26,14 +26,15 @@ FAULTS = {
     ),
     "_variables/lending.py": (
         "variables/test_full_precision.py",
-        ("full_precision undoes other writes", ", where=self._before != self._now", ""),
-        ("full_precision keeps arguments", "copy = widen(argument)", "copy = argument"),
-        ("an argument is copied twice", "if id(argument) in self._copies:", "if False:"),
-        ("a copied dict keeps its changes", "in self._containers:", "in ():"),
+        ("full_precision undoes other writes", ", where=self._codes() != self._before", ""),
+        ("full_precision keeps arguments", "copy = widen(array)", "copy = array"),
+        ("an argument is copied twice", "if key not in self._copies:", "if True:"),
+        ("a copied dict keeps its changes", "in containers:", "in ():"),
+        ("a resumed copy is stale", "if self._has_run:", "if False:"),
     ),
     "_variables/widening.py": (
         "variables/test_full_precision.py",
-        ("full_precision loses writes", ", lender.write_back)", ")"),
+        ("full_precision loses writes", ", finish, lender)", ", finish)"),
         ("full_precision always casts back", " if cast_back else None", ""),
         (
             "full_precision keeps the scope",

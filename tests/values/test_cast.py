@@ -200,3 +200,13 @@ def test_stochastic_draws_are_independent():
     )
     for other in (second, *(np.roll(first, 1 << k) for k in range(17))):
         assert abs(np.mean(first * other)) < 5 / np.sqrt(x.size)
+
+
+def test_a_list_subclass_keeps_its_items_and_attributes():
+    class Window(list):
+        def __init__(self, size, items=()):
+            super().__init__(items)
+            self.size = size
+
+    found = cast(Window(5, [1.001, 2]), "float16")
+    assert (type(found), found.size, found) == (Window, 5, [np.float16(1.001), 2])

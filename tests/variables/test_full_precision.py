@@ -1,6 +1,7 @@
 """A function under full_precision does what it did without, in float32."""
 
 import asyncio
+import collections
 import contextlib
 
 import numpy as np
@@ -92,8 +93,10 @@ def test_full_precision_passes_on_writes_under_a_gradient():
 
 
 def test_full_precision_refuses_writes_that_could_not_reach_a_variable():
-    with pytest.raises(ValueError, match="read-only"):
-        full_precision(lambda w: w.fill(0))(Variable([1.0], dtype=F16))
+    clear, w = full_precision(lambda w: w.fill(0)), Variable([1.0], dtype=F16)
+    for call in (clear, value_and_grad(clear, w)):
+        with pytest.raises(ValueError, match="read-only"):
+            call(w)
 
 
 def test_full_precision_coroutines():
@@ -201,7 +204,52 @@ def is_written_to_between_yields(wide, h):
     return h
 
 
+def refills_between_yields(wide, h):
+    def steps(x, seen):
+        for _ in range(3):
+            x[0] = 1
+            seen.append(x.sum())
+            yield
+
+    seen = [h[1]]
+    for _ in wide(steps)(h, seen):
+        h *= 2
+        seen.append(h[0])
+    return np.stack(seen)
+
+
+def reorders_a_dict(wide, h):
+    cache = collections.OrderedDict(a=h[:1], b=h[1:])
+    wide(lambda cache: cache.move_to_end("a"))(cache)
+    return np.concatenate(list(cache.values()))
+
+
+def has_state_beside_its_items(wide, h):
+    class Cache(dict):
+        length = 0
+
+        @wide
+        def push(self, x):
+            self["keys"][self.length] = x * x
+            self.length += 1
+
+    cache = Cache(keys=np.zeros_like(h))
+    for x in h:
+        cache.push(x)
+    return cache["keys"]
+
+
+def takes_a_cycle(wide, h):
+    tree = {"value": h}
+    tree["child"] = {"parent": tree}
+    return wide(lambda tree: tree["value"] * 2)(tree)
+
+
 PROGRAMS = [
+    refills_between_yields,
+    reorders_a_dict,
+    has_state_beside_its_items,
+    takes_a_cycle,
     rebinds_a_scalar,
     takes_an_array_twice,
     writes_to_interleaved_views,
@@ -260,9 +308,43 @@ def test_a_traced_argument_that_is_written_in_two_ways_is_refused():
         value_and_grad(loss, w)()
 
 
+def test_a_list_that_is_changed_in_two_ways_is_refused():
+    def both(lent):
+        lent.append(1)
+        items.append(2)
+
+    items = [as_array([1], F16)]
+    with pytest.raises(ValueError, match="in another way"):
+        full_precision(both)(items)
+    assert items[1:] == [2]
+
+
+def test_tasks_share_a_list():
+    @full_precision
+    async def append(items, i):
+        await asyncio.sleep(0)
+        items.append(i)
+
+    async def main():
+        await asyncio.gather(*(append(items, i) for i in range(3)))
+
+    items = [as_array([1], F16)]
+    asyncio.run(main())
+    assert items[1:] == [0, 1, 2]
+
+
+def test_a_traced_value_that_has_outlived_its_call_is_an_array():
+    w, kept = wrapper([1.0, 2.0]), []
+    with scope(F16):
+        value_and_grad(lambda: kept.append(w * 1) or kept[0].sum(), w)()
+    full_precision(lambda x: np.multiply(x, 3, out=x))(kept[0])
+    assert kept[0].tolist() == [3, 6]
+
+
 def test_read_only_arguments_stay_so():
     h = as_array([1, 2], F16)
-    for x in (np.broadcast_to(h, (2, 2)), np.broadcast_arrays(h, np.ones((2, 2)))[0]):
+    masked = np.ma.array(np.float16([2, 4, 8]), mask=[0, 0, 1])
+    for x in (np.broadcast_to(h, (2, 2)), np.broadcast_arrays(h, np.ones((2, 2)))[0], masked):
         assert full_precision(np.sum)(x) == 6
         with pytest.raises(ValueError, match="read-only"):
             full_precision(lambda x: x.fill(0))(x)
