@@ -20,6 +20,7 @@ from support import (
     F64,
     FLOATS,
     MAIN,
+    ROOT,
     arrays,
     as_array,
     assert_same_values,
@@ -29,6 +30,7 @@ from support import (
     narrow_dtypes,
     plain_arrays,
     quiet,
+    run_python,
     scope,
     wide,
 )
@@ -280,7 +282,7 @@ def test_the_usual_calls_run_none_of_our_python(dtype):
     assert called == []
 
 
-def test_a_million_operations_leak_nothing():
+def check_a_million_operations():
     x, v, *_ = operands = usual_operands(F16)
     wide, other = np.ones(4, F32), as_array(np.ones(4), "float8_e4m3fn")
     declined = [
@@ -313,6 +315,19 @@ def test_a_million_operations_leak_nothing():
             assert tracemalloc.get_traced_memory()[0] < 20_000
         finally:
             tracemalloc.stop()
+
+
+def test_a_million_operations_leak_nothing():
+    """In a process of its own, where no other test's memory can be freed during the count."""
+    run_python(
+        f"""
+        import sys, warnings
+        sys.path.insert(0, {str(ROOT / "tests")!r})
+        import test_shortcuts
+        warnings.simplefilter("error")
+        test_shortcuts.check_a_million_operations()
+        """
+    )
 
 
 def test_shortcuts_pass_for_the_methods_that_they_stand_before():
