@@ -22,6 +22,9 @@ def _items(container: Any) -> Any:
 
 
 def rebuild(container: Any, children: list[Any]) -> Any:
+    """Return a container like this one with `children`, a list that it may keep."""
+    if type(container) is list:
+        return children
     if isinstance(container, dict):
         rebuilt = copy.copy(container)  # keeps a subclass's state, such as a default factory
         for key, child in zip(container, children, strict=True):
@@ -40,7 +43,7 @@ def keys(container: Any) -> list[Any]:
     return list(container if isinstance(container, dict) else range(len(container)))
 
 
-def _children(container: Any) -> Any:
+def children_of(container: Any) -> Any:
     return container.values() if isinstance(container, dict) else container
 
 
@@ -48,7 +51,7 @@ def leaves(nest: Any) -> list[Any]:
     if not isinstance(nest, CONTAINERS):
         return [nest]
     found: list[Any] = []
-    for child in _children(nest):
+    for child in children_of(nest):
         if isinstance(child, CONTAINERS):
             found += leaves(child)
         else:
@@ -62,9 +65,9 @@ def map_leaves(function: Callable[[Any], Any], nest: Any) -> Any:
         return function(nest)
     children = [
         map_leaves(function, child) if isinstance(child, CONTAINERS) else function(child)
-        for child in _children(nest)
+        for child in children_of(nest)
     ]
-    return children if type(nest) is list else rebuild(nest, children)
+    return rebuild(nest, children)
 
 
 def substitute(function: Callable[[Any], Any], nest: Any) -> Any:
@@ -72,7 +75,7 @@ def substitute(function: Callable[[Any], Any], nest: Any) -> Any:
     if not isinstance(nest, CONTAINERS):
         return function(nest)
     children, same = [], True
-    for child in _children(nest):
+    for child in children_of(nest):
         new = substitute(function, child) if isinstance(child, CONTAINERS) else function(child)
         children.append(new)
         same = same and new is child

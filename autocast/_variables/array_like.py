@@ -1,5 +1,6 @@
 """Makes something that can be read act, in every use, as the array that it reads as."""
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Collection, Iterator
@@ -68,12 +69,21 @@ def _named(method: Callable[..., Any], name: str, doc: str) -> Callable[..., Any
 
 def _method(name: str) -> Callable[..., Any]:
     def method(self: "ArrayLike", /, *args: Any, **kwargs: Any) -> Any:
-        if name in ("tofile", "dump"):
-            _require_unrounded(self, f"{name}()")
         args, kwargs = _nest.map_leaves(read, (args, kwargs))
         return getattr(self.read_value(), name)(*args, **kwargs)
 
     return _named(method, name, f"`ndarray.{name}` of the value that is read.")
+
+
+def _file_writer(name: str) -> Callable[..., Any]:
+    write = _method(name)
+
+    @functools.wraps(write)
+    def method(self: "ArrayLike", /, *args: Any, **kwargs: Any) -> Any:
+        _require_unrounded(self, f"{name}()")
+        return write(self, *args, **kwargs)
+
+    return method
 
 
 def _function(name: str) -> Callable[..., Any]:
@@ -264,8 +274,9 @@ class ArrayLike(Readable):
     ravel, flatten, squeeze = map(_method, ("ravel", "flatten", "squeeze"))
     swapaxes, diagonal, view = map(_method, ("swapaxes", "diagonal", "view"))
     astype, copy, byteswap, getfield = map(_method, ("astype", "copy", "byteswap", "getfield"))
-    item, tolist, tobytes, tofile = map(_method, ("item", "tolist", "tobytes", "tofile"))
-    dump, dumps, to_device = map(_method, ("dump", "dumps", "to_device"))
+    item, tolist, tobytes = map(_method, ("item", "tolist", "tobytes"))
+    dumps, to_device = map(_method, ("dumps", "to_device"))
+    tofile, dump = map(_file_writer, ("tofile", "dump"))
 
     fill, put, sort, partition = map(_refused, ("fill", "put", "sort", "partition"))
     resize, setfield, setflags = map(_refused, ("resize", "setfield", "setflags"))

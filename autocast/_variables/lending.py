@@ -1,10 +1,11 @@
 """Lends float32 copies of narrow arguments, and passes on what is written to the copies.
 
-Every copy is read-only, or has a loan. A loan can `refresh` its copy from the original, tell
-whether the copy `is_written` since then, and `write_back`.
+Every copy is read-only, or has a loan. A loan can `refresh` its copy from the original. If the copy
+has changed since then, its `pending_write` is a function that passes that on.
 """
 
 import collections
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -21,6 +22,8 @@ from autocast._numerics.rounding import convert, widen
 from autocast._numerics.state import Tracked
 from autocast._variables.array_like import ArrayLike
 from autocast._variables.scope import CASTING_OFF
+
+_Write = Callable[[], None]
 
 # Other subclasses may have state besides their items, which a copy would part from.
 _OPENED = (dict, list, tuple, collections.OrderedDict, collections.defaultdict)
@@ -45,12 +48,11 @@ class _ArrayLoan:
         self._copy[...] = widen(self.memory)
         self._before = self._codes()
 
-    def is_written(self) -> bool:
-        return bool((self._codes() != self._before).any())
-
-    def write_back(self) -> None:
+    def pending_write(self) -> _Write | None:
         """Only what has changed is written, since the original may have been written to as well."""
-        np.copyto(wrap(self.memory), self._copy, where=self._codes() != self._before)
+        if not (changed := self._codes() != self._before).any():
+            return None
+        return functools.partial(np.copyto, wrap(self.memory), self._copy, where=changed)
 
 
 class _TrackedLoan:
@@ -65,14 +67,12 @@ class _TrackedLoan:
             self._copy[...] = self._original
             self.memory, self._before = self._original._array(), self._copy._array()
 
-    def is_written(self) -> bool:
-        written = self._copy._array() is not self._before
-        if written and self._original._array() is not self.memory:
+    def pending_write(self) -> _Write | None:
+        if self._copy._array() is self._before:
+            return None
+        if self._original._array() is not self.memory:
             raise _conflict()
-        return written
-
-    def write_back(self) -> None:
-        self._original[...] = self._copy
+        return functools.partial(operator.setitem, self._original, ..., self._copy)
 
 
 def _contents(container: Any) -> list[Any]:
@@ -103,14 +103,12 @@ class _ContainerLoan:
             _refill(self._copy, self._original, lend)
         self._seen, self._before = _contents(self._original), _contents(self._copy)
 
-    def is_written(self) -> bool:
-        written = not _are_same(_contents(self._copy), self._before)
-        if written and not _are_same(_contents(self._original), self._seen):
+    def pending_write(self, originals: dict[int, Any]) -> _Write | None:
+        if _are_same(_contents(self._copy), self._before):
+            return None
+        if not _are_same(_contents(self._original), self._seen):
             raise _conflict()
-        return written
-
-    def write_back(self, originals: dict[int, Any]) -> None:
-        _refill(self._original, self._copy, lambda x: originals.get(id(x), x))
+        return lambda: _refill(self._original, self._copy, lambda x: originals.get(id(x), x))
 
 
 def _can_be_written(array: NDArray) -> bool:
@@ -178,7 +176,7 @@ class Lender:
         return copy
 
     def _copy_of_container(self, container: Any) -> Any:
-        children = [container[key] for key in _nest.keys(container)]
+        children = list(_nest.children_of(container))
         if _are_same(lent := [*map(self.lend, children)], children):
             return container
         copy = _nest.rebuild(container, lent)
@@ -195,13 +193,11 @@ class Lender:
         self._has_run = True
 
     def __exit__(self, *exception: object) -> None:
-        arrays = [loan for loan in self._arrays if loan.is_written()]
-        containers = [loan for loan in self._containers if loan.is_written()]
+        arrays = {loan: write for loan in self._arrays if (write := loan.pending_write())}
+        containers = [loan.pending_write(self._originals) for loan in self._containers]
         if arrays:
             everything = [*(loan.memory for loan in self._arrays), *self._read_only]
             if _overlap([np.asarray(x.memory) for x in arrays], [*map(np.asarray, everything)]):
                 raise _conflict("overlaps another")
-        for loan in arrays:
-            loan.write_back()
-        for container in containers:
-            container.write_back(self._originals)
+        for write in (*arrays.values(), *filter(None, containers)):
+            write()

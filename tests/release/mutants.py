@@ -26,10 +26,10 @@ FAULTS = {
     ),
     "_variables/lending.py": (
         "variables/test_full_precision.py",
-        ("full_precision undoes other writes", ", where=self._codes() != self._before", ""),
+        ("full_precision undoes other writes", ", where=changed", ""),
         ("full_precision keeps arguments", "copy = widen(array)", "copy = array"),
         ("an argument is copied twice", "if key not in self._copies:", "if True:"),
-        ("a copied dict keeps its changes", "in containers:", "in ():"),
+        ("a copied dict keeps its changes", "filter(None, containers)", "()"),
         ("a resumed copy is stale", "if self._has_run:", "if False:"),
     ),
     "_variables/widening.py": (
