@@ -4,9 +4,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
 PYTEST := $(BIN)/python -m pytest --quiet --numprocesses=auto --maxprocesses=4 --dist=worksteal
-ON_TWINS := tests/values tests/variables tests/test_files.py tests/test_kernels.py \
+ON_REFERENCE := tests/values tests/variables tests/test_files.py tests/test_kernels.py \
 	tests/gradients/test_tracer.py tests/layers/test_catalogue.py
-BUILD_INPUTS := pyproject.toml setup.py $(wildcard autocast/_numerics/csrc/*)
+BUILD_INPUTS := pyproject.toml setup.py $(wildcard autocast/_numerics/csrc/*/*)
 
 .PHONY: demo gpt2 lint docs bench test test-peers test-keras test-large test-sanitized test-arm \
 	test-installs test-mutants
@@ -19,7 +19,7 @@ gpt2: .venv/has-gpt2
 
 test: .venv/has-test
 	AUTOCAST_KERNELS= $(PYTEST)
-	AUTOCAST_KERNELS=numpy $(PYTEST) $(ON_TWINS)
+	AUTOCAST_KERNELS=numpy $(PYTEST) $(ON_REFERENCE)
 	AUTOCAST_KERNELS=portable $(PYTEST) tests/values tests/test_kernels.py
 
 test-peers: .venv/has-test .venv/has-gpt2

@@ -11,9 +11,9 @@ setup(
     ext_modules=[
         Extension(
             "autocast._numerics._native",
-            sources=sorted(glob(f"{SOURCES}/*.c")),
-            depends=sorted(glob(f"{SOURCES}/*.h")),
-            include_dirs=[numpy.get_include()],
+            sources=sorted(glob(f"{SOURCES}/*/*.c")),
+            depends=sorted(glob(f"{SOURCES}/*/*.h")),
+            include_dirs=[SOURCES, numpy.get_include()],
             libraries=["m"],
             # No -march: the instruction set is chosen at run time. No contraction: the source says
             # which products are fused with a sum.

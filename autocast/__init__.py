@@ -11,22 +11,23 @@ Array([[4096, 4096]], dtype=bfloat16)
 """
 
 from autocast import distribute, layers, train
-from autocast._audit.running import audit
+from autocast._audit.audit import audit
 from autocast._autodiff.custom import custom_gradient
 from autocast._autodiff.gradients import stop_gradient, value_and_grad
 from autocast._checkpoint.reading import load, load_metadata, restore
 from autocast._checkpoint.writing import save
-from autocast._numerics.array import Array
-from autocast._numerics.casting import cast
-from autocast._numerics.config import get_num_threads, set_num_threads, show_config
+from autocast._numerics.config import show_config
+from autocast._numerics.dispatch.array import Array
+from autocast._numerics.dispatch.casting import cast
 from autocast._numerics.formats import is_floating
+from autocast._numerics.kernels.threads import get_num_threads, set_num_threads
 from autocast._variables.factory import as_variables, create_autocast_variable
+from autocast._variables.full_precision import full_precision
 from autocast._variables.policy import Policy, global_policy, set_global_policy
 from autocast._variables.scope import current_dtype, enable_auto_cast_variables
 from autocast._variables.sparse import IndexedSlices
 from autocast._variables.values import convert_to_array
 from autocast._variables.variable import Variable
-from autocast._variables.widening import full_precision
 from autocast._variables.wrapper import AutoCastVariable
 
 __version__ = "0.1.0"

@@ -23,8 +23,8 @@ from support import (
 )
 
 import autocast
-from autocast._numerics import backend, stochastic, twins
-from autocast._numerics.backend import native
+from autocast._numerics.kernels import backend, reference, stochastic
+from autocast._numerics.kernels.backend import native
 
 DEFAULTS = {"AUTOCAST_KERNELS": None, "OMP_NUM_THREADS": None}
 linux = pytest.mark.skipif(not os.path.isdir("/proc/self/task"), reason="counts threads in /proc")
@@ -83,7 +83,7 @@ def test_casts_agree_with_their_twin(x, dtype, saturate):
     x = np.require(x, x.dtype.type, "A")
     (values, overflow), expected = (
         backend.native.convert(x, dtype, saturate),
-        twins.convert(x, dtype, saturate),
+        reference.convert(x, dtype, saturate),
     )
     assert_same_values(values, expected[0])
     assert overflow == expected[1]
@@ -221,7 +221,8 @@ def test_stochastic_rounding_has_its_twins_bits_on_any_threads(dtype, saturate):
         for array, threads in itertools.product(arrays, (1, 3)):
             native.set_threads(threads, False)
             found, expected = (
-                f(array, dtype, saturate, 2**63 + 5) for f in (native.stochastic, stochastic.twin)
+                f(array, dtype, saturate, 2**63 + 5)
+                for f in (native.stochastic, stochastic.reference)
             )
             assert_same_values(found[0], expected[0])
             assert found[1] == expected[1]

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from autocast import _nest
+from autocast._numerics.dispatch.operands import is_float
+from autocast._numerics.dispatch.rounding import widen
+from autocast._numerics.dispatch.value import read
 from autocast._numerics.formats import FLOAT64, FORMATS, DType, NDArray
-from autocast._numerics.operands import is_float
-from autocast._numerics.rounding import convert, widen
-from autocast._numerics.state import read
+from autocast._numerics.kernels.conversion import convert
 from autocast._variables.sparse import IndexedSlices
 
 EXPONENTS = range(-150, 151)  # of the binades that a histogram counts; its ends take what is beyond

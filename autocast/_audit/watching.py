@@ -14,10 +14,11 @@ from autocast import _nest
 from autocast._audit import measures
 from autocast._audit.findings import DIVISION, Key, Ledger
 from autocast._audit.sites import Site, users_line
+from autocast._context import SCOPE
+from autocast._numerics.dispatch.operands import is_float, is_narrow
+from autocast._numerics.dispatch.rounding import widen
 from autocast._numerics.formats import FLOAT32, FORMATS, DType, NDArray
-from autocast._numerics.operands import is_float, is_narrow
-from autocast._numerics.rounding import convert, widen
-from autocast._numerics.state import SCOPE
+from autocast._numerics.kernels.conversion import convert
 from autocast._variables.wrapper import AutoCastVariable, unwrap
 
 _HARMFUL_ERROR = 0.03  # of an array's norm, lost below the normal range

@@ -1,5 +1,5 @@
-"""Reverse-mode gradients of plain NumPy. Importing the rules enters them in `HANDLERS`."""
+"""Reverse-mode gradients of plain NumPy."""
 
-from autocast._autodiff import elementwise, formulas, moves, products, reductions, writes
+from autocast._autodiff import rules
 
-__all__ = ["elementwise", "formulas", "moves", "products", "reductions", "writes"]
+__all__ = ["rules"]

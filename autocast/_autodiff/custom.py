@@ -9,10 +9,10 @@ import numpy as np
 from autocast import _nest
 from autocast._autodiff.recording import keep, record_jointly, shape_of
 from autocast._autodiff.traced import is_live, live_in, value_of, values_of
-from autocast._numerics.array import wrap
-from autocast._numerics.operands import is_float
-from autocast._numerics.state import SCOPE, read
-from autocast._variables.hooks import setting
+from autocast._context import SCOPE, setting
+from autocast._numerics.dispatch.array import wrap
+from autocast._numerics.dispatch.operands import is_float
+from autocast._numerics.dispatch.value import read
 
 P = ParamSpec("P")
 

@@ -10,11 +10,11 @@ import numpy as np
 from autocast import _nest
 from autocast._autodiff.tape import NOWHERE, Edge, Tape
 from autocast._autodiff.traced import Traced, is_live, live_in, value_of, values_of, would_drop
+from autocast._context import TRACER, setting
+from autocast._numerics.dispatch.operands import NUMPY_VALUES, is_float
+from autocast._numerics.dispatch.value import read
 from autocast._numerics.formats import FLOAT32, FORMATS
-from autocast._numerics.operands import NUMPY_VALUES, is_float
-from autocast._numerics.state import read
 from autocast._variables.distributed import DistributedVariable
-from autocast._variables.hooks import TRACER, setting
 from autocast._variables.scope import CASTING_OFF
 from autocast._variables.variable import Reference, Variable
 from autocast._variables.wrapper import unwrap

@@ -33,13 +33,13 @@ from autocast._autodiff.traced import (
     values_of,
     would_drop,
 )
+from autocast._context import OBSERVER, TRACER, setting
+from autocast._numerics.dispatch.fusing import Symbol
+from autocast._numerics.dispatch.operands import NUMPY_VALUES, is_float, is_special
+from autocast._numerics.dispatch.promotion import as_array
+from autocast._numerics.dispatch.rounding import round_to, widen
 from autocast._numerics.formats import FLOAT32, NARROW, DType, NDArray
-from autocast._numerics.fusing import Symbol
-from autocast._numerics.operands import NUMPY_VALUES, is_float, is_special
-from autocast._numerics.promotion import as_array
-from autocast._numerics.rounding import convert, round_to, widen
-from autocast._numerics.state import OBSERVER
-from autocast._variables.hooks import TRACER, setting
+from autocast._numerics.kernels.conversion import convert
 from autocast._variables.updates import Shape
 
 Pairs = Iterable[tuple[Any, Pullback]]

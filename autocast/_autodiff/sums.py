@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from autocast._numerics.array import wrap
+from autocast._numerics.dispatch.array import wrap
+from autocast._numerics.dispatch.rounding import round_to, widen
 from autocast._numerics.formats import FLOAT32, NARROW, DType, NDArray
-from autocast._numerics.rounding import round_to, widen
 from autocast._variables.sparse import IndexedSlices, distinct_rows
 from autocast._variables.updates import Shape
 

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from autocast._autodiff.sums import Patch, Sum
-from autocast._numerics.array import wrap
+from autocast._context import OBSERVER
+from autocast._numerics.dispatch.array import wrap
 from autocast._numerics.formats import DType, NDArray
-from autocast._numerics.state import OBSERVER
 from autocast._variables.updates import Shape
 
 # Takes the gradient of a result, and returns an operand's. It must not change its argument.

@@ -11,11 +11,11 @@ import numpy as np
 
 from autocast import _nest
 from autocast._autodiff.tape import Tape
+from autocast._numerics.dispatch.function_table import Kind, kind_of, parameters_of, respell
+from autocast._numerics.dispatch.operands import NUMPY_VALUES, is_float, is_scalar
+from autocast._numerics.dispatch.ufunc_table import Role, role_of
+from autocast._numerics.dispatch.value import Readable, Tracked, read
 from autocast._numerics.formats import DType
-from autocast._numerics.function_table import Kind, kind_of, parameters_of, respell
-from autocast._numerics.operands import NUMPY_VALUES, is_float, is_scalar
-from autocast._numerics.state import Readable, Tracked, read
-from autocast._numerics.ufunc_table import Role, role_of
 from autocast._variables.array_like import refuse_change
 from autocast._variables.updates import Shape
 

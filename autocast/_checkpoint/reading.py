@@ -5,7 +5,7 @@ from typing import Any
 
 from autocast._checkpoint.model_files import Model, open_model
 from autocast._checkpoint.writing import named_leaves
-from autocast._numerics.array import wrap
+from autocast._numerics.dispatch.array import wrap
 from autocast._numerics.formats import FORMATS, DType, NDArray, as_float_dtype
 from autocast._variables.undoing import assign_together
 from autocast._variables.values import replacement

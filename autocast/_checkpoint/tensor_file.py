@@ -10,8 +10,9 @@ import numpy as np
 
 from autocast._checkpoint.dtypes import DTYPES, FLOAT4, unpack_float4
 from autocast._nest import MAX_DEPTH
+from autocast._numerics.dispatch.rounding import report_overflow
 from autocast._numerics.formats import FORMATS, DType, NDArray
-from autocast._numerics.rounding import convert, report_overflow
+from autocast._numerics.kernels.conversion import convert
 
 MAX_JSON_BYTES = 100_000_000  # safetensors' limit for a header, and ours for an index
 _BLOCK = 1 << 18  # values read and cast at a time

@@ -11,10 +11,10 @@ import numpy as np
 
 from autocast import _nest
 from autocast._checkpoint.dtypes import DTYPES, FLOAT4, pack_float4
+from autocast._context import STRATEGY
+from autocast._numerics.dispatch.operands import refuse_masked
+from autocast._numerics.dispatch.value import read
 from autocast._numerics.formats import NDArray, as_dtype
-from autocast._numerics.operands import refuse_masked
-from autocast._numerics.state import read
-from autocast._variables.hooks import STRATEGY
 from autocast._variables.scope import CASTING_OFF
 
 

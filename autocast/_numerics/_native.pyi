@@ -28,17 +28,17 @@ def register_rules(
 def register_variables(wrapper: type, plain: type, view: type, tracer: ContextVar[Any], /) -> None:
     """Name the classes whose cached casts shortcuts may read."""
 
-class Shortcut:
+class FastPath:
     """Makes an attempt of shortcut.h, and if that declines calls `general`, unless it is None."""
 
-    def __new__(cls, attempt: str, detail: Any, general: Any, /) -> Shortcut: ...
+    def __new__(cls, attempt: str, detail: Any, general: Any, /) -> FastPath: ...
     def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
 
 def convert(array: NDArray, dtype: DType, saturate: bool, /) -> tuple[NDArray, bool]:
-    """As `twins.convert`."""
+    """As `reference.convert`."""
 
 def stochastic(array: NDArray, dtype: DType, saturate: bool, key: int, /) -> tuple[NDArray, bool]:
-    """As `stochastic.twin`, for float32 and narrow arrays."""
+    """As `stochastic.reference`, for float32 and narrow arrays."""
 
 def product(name: str, a: NDArray, b: NDArray, dtype: DType, /) -> Any:
     """``a @ b`` in float32, rounded to `dtype`. Declines what BLAS does faster."""

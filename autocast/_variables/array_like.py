@@ -9,16 +9,11 @@ from typing import Any, NoReturn, TypeVar
 import numpy as np
 
 from autocast import _nest
-from autocast._numerics import functions
-from autocast._numerics.array import wrap
+from autocast._numerics.dispatch import functions
+from autocast._numerics.dispatch.array import wrap
+from autocast._numerics.dispatch.function_table import Kind, arguments_of, kind_of, respell
+from autocast._numerics.dispatch.value import Readable, read
 from autocast._numerics.formats import DType, NDArray, holds
-from autocast._numerics.function_table import (
-    Kind,
-    arguments_of,
-    kind_of,
-    respell,
-)
-from autocast._numerics.state import Readable, read
 
 T = TypeVar("T")
 

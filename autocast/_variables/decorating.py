@@ -9,7 +9,7 @@ from collections.abc import AsyncGenerator, Callable, Generator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar, cast
 
-from autocast._numerics.state import SCOPE, Frame
+from autocast._context import SCOPE, Frame
 
 F = TypeVar("F", bound=Callable[..., Any])
 

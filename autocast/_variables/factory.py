@@ -9,8 +9,8 @@ from typing import Any, SupportsIndex
 import numpy as np
 
 from autocast import _nest
+from autocast._numerics.dispatch.operands import is_float
 from autocast._numerics.formats import as_float_dtype, is_floating
-from autocast._numerics.operands import is_float
 from autocast._variables.distributed import DistributedVariable
 from autocast._variables.variable import Variable
 from autocast._variables.wrapper import AutoCastVariable, Delegated, delegated_method, unwrap

@@ -14,12 +14,13 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from autocast import _nest
-from autocast._numerics.array import wrap
-from autocast._numerics.casting import cast
+from autocast._numerics.dispatch.array import wrap
+from autocast._numerics.dispatch.casting import cast
+from autocast._numerics.dispatch.operands import is_narrow, is_scalar, is_special
+from autocast._numerics.dispatch.rounding import widen
+from autocast._numerics.dispatch.value import Tracked
 from autocast._numerics.formats import FLOAT32, NARROW, NDArray
-from autocast._numerics.operands import is_narrow, is_scalar, is_special
-from autocast._numerics.rounding import convert, widen
-from autocast._numerics.state import Tracked
+from autocast._numerics.kernels.conversion import convert
 from autocast._variables.array_like import ArrayLike
 from autocast._variables.scope import CASTING_OFF
 

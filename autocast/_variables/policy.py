@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from autocast._numerics.casting import cast
+from autocast._numerics.dispatch.casting import cast
 from autocast._numerics.formats import FLOAT32, DType, as_dtype, is_floating
 from autocast._variables.scope import enable_auto_cast_variables
 from autocast._variables.values import storable_dtype

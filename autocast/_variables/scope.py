@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
+from autocast._context import SCOPE, Frame
 from autocast._numerics.formats import FORMATS, NARROW, DType, as_dtype, as_float_dtype
-from autocast._numerics.state import SCOPE, Frame
 from autocast._variables.decorating import Call, decorate
 
 P = ParamSpec("P")

@@ -7,9 +7,9 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from autocast._numerics.array import wrap
+from autocast._numerics.dispatch.array import wrap
+from autocast._numerics.dispatch.rounding import round_to, widen
 from autocast._numerics.formats import DType, NDArray
-from autocast._numerics.rounding import round_to, widen
 from autocast._variables.updates import Shape, as_indices, check_coordinates
 
 

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from autocast._numerics.array import wrap
+from autocast._context import OBSERVER
+from autocast._numerics.dispatch.array import wrap
+from autocast._numerics.dispatch.rounding import report_overflow
 from autocast._numerics.formats import DType, NDArray
-from autocast._numerics.rounding import convert, report_overflow
-from autocast._numerics.state import OBSERVER
+from autocast._numerics.kernels.conversion import convert
 
 WHOLE = object()
 

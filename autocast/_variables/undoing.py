@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
+from autocast._context import BEFORE_WRITE, setting
 from autocast._numerics.formats import NDArray
-from autocast._variables.hooks import BEFORE_WRITE, setting
 from autocast._variables.storage import Storage, commit
 from autocast._variables.updates import Update
 from autocast._variables.variable import Variable

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from autocast._numerics.array import wrap
+from autocast._numerics.dispatch.array import wrap
+from autocast._numerics.dispatch.rounding import round_to, widen
+from autocast._numerics.dispatch.value import read
 from autocast._numerics.formats import NDArray
-from autocast._numerics.rounding import round_to, widen
-from autocast._numerics.state import read
 from autocast._variables.storage import WHOLE
 
 Shape = tuple[int, ...]

@@ -5,7 +5,11 @@ from typing import Any
 import numpy as np
 
 from autocast import _nest
-from autocast._numerics.array import Array, wrap
+from autocast._numerics.dispatch.array import Array, wrap
+from autocast._numerics.dispatch.operands import refuse_masked
+from autocast._numerics.dispatch.promotion import as_array
+from autocast._numerics.dispatch.rounding import round_to
+from autocast._numerics.dispatch.value import Tracked, read
 from autocast._numerics.formats import (
     FLOAT32,
     FLOAT64,
@@ -17,10 +21,6 @@ from autocast._numerics.formats import (
     as_float_dtype,
     holds,
 )
-from autocast._numerics.operands import refuse_masked
-from autocast._numerics.promotion import as_array
-from autocast._numerics.rounding import round_to
-from autocast._numerics.state import Tracked, read
 
 
 def storable_dtype(dtype: Any) -> DType:

@@ -8,12 +8,11 @@ from typing import Any, TypeVar
 import numpy as np
 
 from autocast import _arguments
-from autocast._numerics.casting import cast
+from autocast._context import BEFORE_WRITE, OBSERVER, SCOPE, STRATEGY, TRACER, Distributor, setting
+from autocast._numerics.dispatch.casting import cast
 from autocast._numerics.formats import DType, NDArray
-from autocast._numerics.state import OBSERVER, SCOPE
 from autocast._variables import updates, values
 from autocast._variables.array_like import read_key
-from autocast._variables.hooks import BEFORE_WRITE, STRATEGY, TRACER, Distributor, setting, traced
 from autocast._variables.sparse import IndexedSlices
 from autocast._variables.storage import WHOLE, Storage, commit
 from autocast._variables.updates import split_coordinates
@@ -40,6 +39,14 @@ class Reference:
 
     def __hash__(self) -> int:
         return id(self._variable)
+
+
+def traced(variable: Any, value: NDArray) -> NDArray:
+    """Return the result of a read of `variable` that found `value`."""
+    if (observer := OBSERVER.get()) is not None:
+        observer.read(variable)
+    tracer = TRACER.get()
+    return value if tracer is None else tracer.read(variable, value)
 
 
 def _in_place(ufunc: np.ufunc) -> Callable[[V, Any], V]:

@@ -5,13 +5,12 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from autocast._numerics import shortcuts
-from autocast._numerics.backend import NATIVE, native
+from autocast._context import SCOPE, TRACER
+from autocast._numerics.dispatch import fast_paths
 from autocast._numerics.formats import FORMATS, DType, NDArray
-from autocast._numerics.state import SCOPE
-from autocast._variables.hooks import TRACER, traced
+from autocast._numerics.kernels.backend import NATIVE, native
 from autocast._variables.storage import Storage
-from autocast._variables.variable import Variable
+from autocast._variables.variable import Variable, traced
 from autocast._variables.views import VariableView
 
 
@@ -131,5 +130,5 @@ for _name in _WRITES.split():
 
 if NATIVE:
     native.register_variables(AutoCastVariable, Variable, VariableView, TRACER)
-shortcuts.install(AutoCastVariable, shortcuts.OPERATORS | {"__getitem__": ("select", None)})
-shortcuts.install(VariableView, shortcuts.OPERATORS)
+fast_paths.install(AutoCastVariable, fast_paths.OPERATORS | {"__getitem__": ("select", None)})
+fast_paths.install(VariableView, fast_paths.OPERATORS)

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from autocast import _nest
+from autocast._numerics.dispatch.rounding import round_to, widen
+from autocast._numerics.dispatch.value import read
 from autocast._numerics.formats import FORMATS, DType, NDArray
-from autocast._numerics.rounding import round_to, widen
-from autocast._numerics.state import read
 from autocast._variables.updates import ItemUpdate, Scatter, Update
 from autocast.distribute._collectives import Collectives, describe
 

@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from autocast._numerics.dispatch.rounding import widen
 from autocast._numerics.formats import FLOAT32, FLOAT64, FORMATS, DType, NDArray
-from autocast._numerics.rounding import convert, widen
+from autocast._numerics.kernels.conversion import convert
 
 # Pauses the replicas of this process, calls merge(their values) once, and gives each the result.
 Meet = Callable[[str, Any, Callable[[list[Any]], Any]], Any]  # (label, value, merge)

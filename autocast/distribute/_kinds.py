@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from autocast._context import STRATEGY
 from autocast._numerics.formats import NDArray
 from autocast._variables.distributed import DistributedVariable
-from autocast._variables.hooks import STRATEGY
 from autocast._variables.storage import Storage, commit
 from autocast._variables.updates import Update
 from autocast._variables.variable import Variable

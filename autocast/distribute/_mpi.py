@@ -23,9 +23,9 @@ from mpi4py import MPI
 from mpi4py.util import pkl5
 
 from autocast._interrupts import uninterrupted
-from autocast._numerics.config import limit_threads
+from autocast._numerics.dispatch.rounding import report_overflow
 from autocast._numerics.formats import DType, NDArray
-from autocast._numerics.rounding import report_overflow
+from autocast._numerics.kernels.threads import limit_threads
 from autocast.distribute import _mpi_sum
 from autocast.distribute._collectives import (
     END_OF_STEP,

@@ -13,8 +13,9 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 from mpi4py import MPI
 
+from autocast._numerics.dispatch.rounding import widen
 from autocast._numerics.formats import FLOAT32, DType, NDArray
-from autocast._numerics.rounding import convert, widen
+from autocast._numerics.kernels.conversion import convert
 from autocast.distribute._collectives import add_up, sum_dtype
 
 Wait = Callable[[MPI.Request], None]

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from autocast import _nest
-from autocast._numerics.operands import NUMPY_VALUES
+from autocast._numerics.dispatch.operands import NUMPY_VALUES
 from autocast.distribute._collectives import Collectives, describe
 
 

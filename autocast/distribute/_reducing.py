@@ -8,11 +8,11 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from autocast import _nest
-from autocast._numerics.array import wrap
+from autocast._numerics.dispatch.array import wrap
+from autocast._numerics.dispatch.operands import refuse_masked
+from autocast._numerics.dispatch.rounding import round_to, widen
+from autocast._numerics.dispatch.value import read
 from autocast._numerics.formats import FORMATS, DType, NDArray
-from autocast._numerics.operands import refuse_masked
-from autocast._numerics.rounding import round_to, widen
-from autocast._numerics.state import read
 from autocast.distribute._collectives import Collectives, describe, sum_dtype
 
 

@@ -13,9 +13,9 @@ from autocast import _nest
 from autocast._autodiff.gradients import open_trace
 from autocast._autodiff.recording import record_jointly
 from autocast._autodiff.traced import live_in, values_of, would_drop
+from autocast._context import STRATEGY, TRACER, setting
+from autocast._numerics.dispatch.value import read
 from autocast._numerics.formats import NDArray
-from autocast._numerics.state import read
-from autocast._variables.hooks import STRATEGY, TRACER, setting
 from autocast.distribute import _reducing
 from autocast.distribute._collectives import Meet
 from autocast.distribute._per_replica import regroup, split

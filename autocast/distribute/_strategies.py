@@ -3,8 +3,8 @@
 from typing import Any
 
 from autocast import _arguments
+from autocast._context import STRATEGY
 from autocast._numerics.formats import as_dtype
-from autocast._variables.hooks import STRATEGY
 from autocast.distribute._kinds import AggregatingVariable, MirroredVariable
 from autocast.distribute._replica import REPLICA, ReplicaContext
 from autocast.distribute._strategy import Strategy

@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from autocast import _nest
+from autocast._context import STRATEGY
 from autocast._numerics.formats import DType
 from autocast._variables.distributed import DistributedVariable
-from autocast._variables.hooks import STRATEGY
 from autocast._variables.variable import Variable
 from autocast._variables.wrapper import AutoCastVariable
 from autocast.distribute import _reducing

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from autocast._numerics.config import get_num_threads, limit_threads
+from autocast._numerics.dispatch.rounding import report_overflow
 from autocast._numerics.formats import DType, NDArray
-from autocast._numerics.rounding import report_overflow
+from autocast._numerics.kernels.threads import get_num_threads, limit_threads
 from autocast.distribute._collectives import (
     END_OF_STEP,
     Collectives,

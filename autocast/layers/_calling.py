@@ -10,8 +10,8 @@ import numpy as np
 
 from autocast import _nest
 from autocast._autodiff.traced import Traced, value_of
-from autocast._numerics.operands import refuse_masked
-from autocast._numerics.state import read
+from autocast._numerics.dispatch.operands import refuse_masked
+from autocast._numerics.dispatch.value import read
 from autocast.layers._notes import mask_of, note, notes_of
 
 # The `training` of the innermost call, or None outside any.

@@ -17,9 +17,9 @@ import numpy as np
 from autocast._autodiff.recording import keep, record
 from autocast._autodiff.sums import accumulator_of
 from autocast._autodiff.traced import is_live, value_of
+from autocast._numerics.dispatch.products import contract
+from autocast._numerics.dispatch.rounding import round_to
 from autocast._numerics.formats import DType, NDArray
-from autocast._numerics.products import contract
-from autocast._numerics.rounding import round_to
 from autocast.layers._precision import as_value, in_dtype
 from autocast.layers._windows import Sides, Windows
 

@@ -7,10 +7,10 @@ from typing import Any
 
 from autocast import _arguments, _nest
 from autocast._autodiff.traced import Traced
+from autocast._context import BEFORE_WRITE, OBSERVER, STRATEGY, TRACER, setting
+from autocast._numerics.dispatch.operands import is_float
+from autocast._numerics.dispatch.value import read
 from autocast._numerics.formats import FORMATS
-from autocast._numerics.operands import is_float
-from autocast._numerics.state import OBSERVER, read
-from autocast._variables.hooks import BEFORE_WRITE, STRATEGY, TRACER, setting
 from autocast._variables.scope import enable_auto_cast_variables
 from autocast.distribute._replica import REPLICA
 from autocast.layers import _calling, _shapes, regularizers

@@ -11,8 +11,8 @@ from autocast import _arguments
 from autocast._autodiff.recording import keep, record, wide
 from autocast._autodiff.sums import accumulator_of
 from autocast._autodiff.traced import is_live, value_of
+from autocast._context import TRACER, setting
 from autocast._numerics.formats import DType, NDArray
-from autocast._variables.hooks import TRACER, setting
 from autocast._variables.scope import CASTING_OFF
 from autocast.distribute._replica import REPLICA
 from autocast.layers._layer import Layer

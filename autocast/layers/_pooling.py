@@ -8,8 +8,8 @@ import numpy as np
 
 from autocast._autodiff.recording import keep, only, record, wide
 from autocast._autodiff.traced import is_live, value_of
+from autocast._numerics.dispatch.rounding import widen
 from autocast._numerics.formats import NDArray
-from autocast._numerics.rounding import widen
 from autocast.layers._precision import in_dtype, in_float32
 from autocast.layers._windows import Sides, Spatial, Windowed
 

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from autocast import _nest
-from autocast._autodiff.formulas import as_one_step
+from autocast._autodiff.rules.formulas import as_one_step
 from autocast._autodiff.traced import Traced
-from autocast._numerics.array import wrap
-from autocast._numerics.casting import cast
+from autocast._numerics.dispatch.array import wrap
+from autocast._numerics.dispatch.casting import cast
+from autocast._numerics.dispatch.rounding import widen
+from autocast._numerics.dispatch.value import read
 from autocast._numerics.formats import FLOAT32, FORMATS, NARROW, DType
-from autocast._numerics.rounding import widen
-from autocast._numerics.state import read
 from autocast._variables.scope import CASTING_OFF
 
 

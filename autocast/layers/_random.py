@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from autocast import _arguments
-from autocast._variables.hooks import setting
+from autocast._context import setting
 from autocast._variables.variable import Variable
 from autocast.distribute._replica import REPLICA
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from autocast import _nest
 from autocast._autodiff.gradients import stop_gradient
-from autocast._numerics.state import OBSERVER
+from autocast._context import OBSERVER
 from autocast.distribute._strategies import get_strategy
 from autocast.layers import _cells, _shapes
 from autocast.layers._layer import Layer

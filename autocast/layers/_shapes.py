@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from autocast import _arguments, _nest
+from autocast._context import TRACER, setting
 from autocast._numerics.formats import FLOAT32, DType
-from autocast._variables.hooks import TRACER, setting
 from autocast._variables.undoing import writes_undone
 
 Shape = tuple[int | None, ...]

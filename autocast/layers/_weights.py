@@ -14,17 +14,17 @@ import numpy as np
 
 from autocast import _arguments
 from autocast._autodiff.gradients import key_of
+from autocast._context import OBSERVER, STRATEGY, TRACER, setting
+from autocast._numerics.dispatch.rounding import widen
+from autocast._numerics.dispatch.value import read
 from autocast._numerics.formats import FORMATS, DType, NDArray, as_dtype
-from autocast._numerics.rounding import widen
-from autocast._numerics.state import OBSERVER, read
 from autocast._variables.factory import create_autocast_variable
-from autocast._variables.hooks import STRATEGY, TRACER, setting
+from autocast._variables.full_precision import full_precision
 from autocast._variables.policy import Policy, global_policy
 from autocast._variables.scope import CASTING_OFF
 from autocast._variables.undoing import assign_together
 from autocast._variables.values import replacement
 from autocast._variables.variable import Variable
-from autocast._variables.widening import full_precision
 from autocast.layers import _shapes, constraints, initializers, regularizers
 from autocast.layers._tracking import Holder
 

@@ -9,9 +9,9 @@ import numpy as np
 from autocast import _arguments
 from autocast._autodiff.recording import keep, only, record, wide
 from autocast._autodiff.traced import is_live, value_of
-from autocast._numerics.casting import cast
+from autocast._numerics.dispatch.casting import cast
+from autocast._numerics.dispatch.rounding import widen
 from autocast._numerics.formats import NDArray
-from autocast._numerics.rounding import widen
 from autocast.layers import _gaussian
 from autocast.layers._notes import note
 from autocast.layers._precision import as_floats, in_float32

@@ -9,9 +9,9 @@ import numpy as np
 
 from autocast._autodiff.gradients import key_of
 from autocast._autodiff.sums import accumulator_of
+from autocast._numerics.dispatch.fusing import fused
+from autocast._numerics.dispatch.rounding import round_to, widen
 from autocast._numerics.formats import FLOAT32, FORMATS, NDArray
-from autocast._numerics.fusing import fused
-from autocast._numerics.rounding import round_to, widen
 from autocast._variables.scope import CASTING_OFF
 from autocast._variables.sparse import IndexedSlices, distinct_rows
 from autocast._variables.values import operand

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from autocast import _nest
-from autocast._variables.hooks import STRATEGY, setting
+from autocast._context import STRATEGY, setting
 from autocast.distribute._per_replica import PerReplica
 from autocast.distribute._replica import is_first
 from autocast.distribute._strategy import Strategy

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from autocast import _arguments, _nest
+from autocast._numerics.dispatch.fusing import fused
+from autocast._numerics.dispatch.operands import is_float
 from autocast._numerics.formats import FLOAT32
-from autocast._numerics.fusing import fused
-from autocast._numerics.operands import is_float
 from autocast._variables.scope import CASTING_OFF
 from autocast._variables.variable import Variable
 from autocast.distribute._replica import REPLICA

@@ -10,7 +10,7 @@ import numpy as np
 
 from autocast import _arguments, _nest
 from autocast._autodiff.gradients import trainable_but
-from autocast._variables.hooks import STRATEGY, setting
+from autocast._context import STRATEGY, setting
 from autocast.distribute._kinds import SyncOnReadVariable
 from autocast.distribute._strategies import _default_strategy
 from autocast.distribute._strategy import Strategy

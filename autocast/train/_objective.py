@@ -10,7 +10,7 @@ import numpy as np
 
 from autocast import _arguments, _nest
 from autocast._autodiff.traced import value_of
-from autocast._variables.hooks import TRACER, setting
+from autocast._context import TRACER, setting
 from autocast._variables.scope import CASTING_OFF
 from autocast.distribute._replica import once
 from autocast.distribute._strategies import get_replica_context

@@ -9,10 +9,10 @@ import numpy as np
 from autocast import _arguments
 from autocast._autodiff.gradients import key_of, variables_in
 from autocast._autodiff.sums import accumulator_of
-from autocast._numerics.casting import cast
+from autocast._context import setting
+from autocast._numerics.dispatch.casting import cast
+from autocast._numerics.dispatch.rounding import widen
 from autocast._numerics.formats import NARROW, NDArray, is_floating
-from autocast._numerics.rounding import widen
-from autocast._variables.hooks import setting
 from autocast._variables.sparse import IndexedSlices
 from autocast._variables.variable import Reference, Variable
 from autocast._variables.wrapper import is_plain

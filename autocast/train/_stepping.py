@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from autocast._autodiff.gradients import Watch, among, tracing, trainable_but, variables_in
+from autocast._context import STRATEGY, TRACER, setting
 from autocast._interrupts import uninterrupted
-from autocast._variables.hooks import STRATEGY, TRACER, setting
 from autocast._variables.scope import CASTING_OFF
 from autocast._variables.variable import Variable
 from autocast.distribute._kinds import AGREED

@@ -10,7 +10,7 @@ import numpy as np
 
 from autocast import _arguments
 from autocast._autodiff.traced import value_of
-from autocast._variables.hooks import STRATEGY
+from autocast._context import STRATEGY
 from autocast._variables.scope import CASTING_OFF
 from autocast.layers import activations
 from autocast.layers._normalization import unit_length

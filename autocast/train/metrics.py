@@ -7,8 +7,8 @@ import numpy as np
 
 from autocast import _arguments, _nest
 from autocast._autodiff.traced import values_of
+from autocast._context import STRATEGY, TRACER, setting
 from autocast._numerics.formats import FLOAT64, NDArray
-from autocast._variables.hooks import STRATEGY, TRACER, setting
 from autocast._variables.scope import CASTING_OFF
 from autocast._variables.variable import Variable
 from autocast.layers import activations, initializers

@@ -16,9 +16,9 @@ import numpy as np
 
 from autocast import _arguments
 from autocast._autodiff.traced import value_of
+from autocast._context import setting
+from autocast._numerics.dispatch.value import read
 from autocast._numerics.formats import FORMATS, as_dtype
-from autocast._numerics.state import read
-from autocast._variables.hooks import setting
 from autocast._variables.scope import CASTING_OFF
 from autocast.distribute._replica import is_first
 from autocast.layers import _shapes

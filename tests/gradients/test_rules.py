@@ -14,7 +14,8 @@ from support import BF16, F16, F32, assert_rounded, astype, seeds, uses_fix
 from test_tracer import writing_functions
 
 import autocast
-from autocast._autodiff import elementwise, traced
+from autocast._autodiff import traced
+from autocast._autodiff.rules import elementwise
 
 FEW = settings(max_examples=max(12, settings().max_examples // 5))
 sliding_window_view = np.lib.stride_tricks.sliding_window_view

@@ -24,8 +24,8 @@ from support import (
 )
 
 import autocast
-from autocast._numerics import function_table, ufunc_table
-from autocast._numerics.function_table import Kind
+from autocast._numerics.dispatch import function_table, ufunc_table
+from autocast._numerics.dispatch.function_table import Kind
 
 # NumPy lists a function only once its module has been imported.
 for module in "char fft lib.recfunctions lib.scimath linalg ma polynomial rec strings".split():

@@ -1,0 +1,188 @@
+"""The derivative rules of products, and of linear algebra."""
+
+import functools
+import math
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from autocast._autodiff.recording import (
+    Pairs,
+    handles,
+    keep,
+    record,
+    rounded_dtype,
+    rule_for,
+    shape_of,
+    wide,
+)
+from autocast._autodiff.sums import accumulator_of
+from autocast._autodiff.traced import Function, is_live, value_of
+from autocast._numerics.dispatch.labels import Labels, of_einsum, of_tensordot
+from autocast._numerics.dispatch.products import contract, matmul
+from autocast._numerics.formats import DType, NDArray
+from autocast._variables.updates import Shape
+
+
+def _rows(array: NDArray) -> NDArray:
+    return array.reshape(math.prod(array.shape[:-1]), array.shape[-1])
+
+
+def _times(a: NDArray, b: NDArray, g: NDArray, shape: Shape, dtype: DType) -> NDArray:
+    """Return ``a @ b``, the part of `g` that goes to an operand of this `shape` and `dtype`."""
+    final = rounded_dtype(dtype, is_whole=shape[:-2] in ((), g.shape[:-2]))
+    is_folded = b.ndim == 2 < a.ndim  # into one large product, in place of one for each batch
+    part = matmul("the gradient", _rows(a) if is_folded else a, b, accumulator_of(g.dtype), final)
+    return part.reshape(*a.shape[:-1], b.shape[-1]) if is_folded else part
+
+
+def _as_matrices(g: NDArray, left: Shape, right: Shape) -> NDArray:
+    """Return a product's gradient with the axes that vector operands leave out."""
+    g = np.asarray(g)[..., None] if len(right) == 1 else np.asarray(g)
+    return g[..., None, :] if len(left) == 1 else g
+
+
+def _by_left(b: NDArray, shape: Shape, dtype: DType, g: NDArray) -> NDArray:
+    g, b = _as_matrices(g, shape, b.shape), b[:, None] if b.ndim == 1 else b
+    is_shared = len(shape) <= 2 < g.ndim  # by all batches, which are then summed inside the product
+    factors = (_rows(g.mT).T, _rows(b.mT)) if is_shared else (g, b.mT)
+    part = _times(*factors, g, shape, dtype)
+    return part[0] if len(shape) == 1 else part
+
+
+def _by_right(a: NDArray, shape: Shape, dtype: DType, g: NDArray) -> NDArray:
+    g, a = _as_matrices(g, a.shape, shape), a[None] if a.ndim == 1 else a
+    factors = (_rows(a).T, _rows(g)) if len(shape) <= 2 else (a.mT, g)
+    part = _times(*factors, g, shape, dtype)
+    return part[:, 0] if len(shape) == 1 else part
+
+
+@rule_for("matmul", np.linalg.matmul)
+def _matmul(a: Any, b: Any, dtype: Any = None, casting: Any = None) -> Pairs:
+    if is_live(a):
+        yield a, functools.partial(_by_left, np.asarray(keep(b)), a.shape, a.dtype)
+    if is_live(b):
+        yield b, functools.partial(_by_right, np.asarray(keep(a)), b.shape, b.dtype)
+
+
+def _contracted(operands: Sequence[NDArray], terms: Sequence[Labels], result: Labels) -> Any:
+    if len(operands) == 2:
+        product = contract(operands[0], terms[0], operands[1], terms[1], result)
+        if product is not NotImplemented:
+            return product
+    number = {x: i for i, x in enumerate(dict.fromkeys(x for term in terms for x in term))}
+    arguments: list[Any] = [x for pair in zip(operands, terms, strict=True) for x in pair]
+    arguments[1::2] = [[number[x] for x in term] for term in terms]
+    return np.einsum(*arguments, [number[x] for x in result], optimize=len(operands) > 2)
+
+
+def _by_factor(
+    others: list[Any], terms: list[Labels], own: Labels, shape: Shape, g: NDArray
+) -> NDArray:
+    """Return the gradient of the factor `own`. `terms` label the result and then the `others`."""
+    sizes = dict(zip(own, shape, strict=True))
+    # An axis of length one may have been broadcast, and one that only it has was summed over.
+    kept = [x for x in sizes if sizes[x] != 1 and any(x in term for term in terms)]
+    part = _contracted(wide(g, *others), terms, kept)
+    part = part[(*(slice(None) if x in kept else None for x in sizes), ...)]
+    if len(sizes) == len(own):
+        return part  # type: ignore[no-any-return]
+    whole, labels = np.zeros(shape, part.dtype), list(sizes)
+    diagonal = np.einsum(whole, [labels.index(x) for x in own], range(len(labels)))
+    diagonal[...] = part
+    return whole
+
+
+def _sum_of_products(operands: Sequence[Any], terms: Sequence[Labels], result: Labels) -> Pairs:
+    for i, operand in enumerate(operands):
+        if is_live(operand):
+            others = [keep(x) for j, x in enumerate(operands) if j != i]
+            labels = [result, *terms[:i], *terms[i + 1 :]]
+            yield operand, functools.partial(_by_factor, others, labels, terms[i], operand.shape)
+
+
+def _spelled(sublist: Any) -> str:
+    """Return one of einsum's lists of axes as subscripts."""
+    return "".join("..." if x is ... else chr(x + (65 if x < 26 else 71)) for x in sublist)
+
+
+@rule_for(np.einsum)
+def _einsum(
+    *args: Any, optimize: Any = None, dtype: Any = None, order: Any = None, casting: Any = None
+) -> Pairs:
+    if isinstance(args[0], str):
+        subscripts, operands = args[0], args[1:]
+    else:
+        operands = args[: len(args) // 2 * 2 : 2]
+        subscripts = ",".join(map(_spelled, args[1::2]))
+        subscripts += f"->{_spelled(args[-1])}" if len(args) % 2 else ""
+    return _sum_of_products(operands, *of_einsum(subscripts, [len(shape_of(x)) for x in operands]))
+
+
+@rule_for(np.tensordot, np.linalg.tensordot)
+def _tensordot(a: Any, b: Any, axes: Any = 2) -> Pairs:
+    return _sum_of_products((a, b), *of_tensordot(axes, len(shape_of(a)), len(shape_of(b))))
+
+
+@rule_for(np.dot)
+def _dot(a: Any, b: Any) -> Pairs:
+    if not shape_of(a) or not shape_of(b):
+        return _tensordot(a, b, 0)
+    return _matmul(a, b) if len(shape_of(b)) <= 2 else _tensordot(a, b, (-1, -2))
+
+
+@rule_for(np.inner)
+def _inner(a: Any, b: Any) -> Pairs:
+    return _tensordot(a, b, (-1, -1) if shape_of(a) and shape_of(b) else 0)
+
+
+@rule_for("vecdot", np.linalg.vecdot)
+def _vecdot(a: Any, b: Any, axis: int = -1, dtype: Any = None) -> Pairs:
+    ranks = [len(shape_of(x)) - 1 for x in (a, b)]
+    terms: list[list[Hashable]] = [[*range(-rank, 0)] for rank in ranks]
+    for term in terms:
+        term.insert(axis % (len(term) + 1), "summed")
+    return _sum_of_products((a, b), terms, range(-max(ranks), 0))
+
+
+rule_for("matvec")(lambda a, b, dtype=None: _einsum("...ij,...j->...i", a, b))
+rule_for("vecmat")(lambda a, b, dtype=None: _einsum("...i,...ij->...j", a, b))
+
+
+@rule_for(np.linalg.inv)
+def _inv(a: Any) -> Pairs:
+    kept = keep(a)
+
+    def pullback(g: NDArray) -> Any:
+        g, x = wide(g, kept)
+        inverse = np.linalg.inv(x).mT
+        return -inverse @ g @ inverse
+
+    return [(a, pullback)]
+
+
+@rule_for(np.linalg.solve)
+def _solve(a: Any, b: Any) -> Pairs:
+    kept = keep(a), keep(b)
+
+    def pullback(of_matrix: bool, g: NDArray) -> Any:
+        g, matrix, right = wide(g, *kept)
+        vector = right.ndim == 1
+        part = np.linalg.solve(matrix.mT, g[..., None] if vector else g)
+        if of_matrix:
+            return -part @ np.linalg.solve(matrix, right[:, None] if vector else right).mT
+        return part[..., 0] if vector else part
+
+    return [(a, functools.partial(pullback, True)), (b, functools.partial(pullback, False))]
+
+
+@handles(np.linalg.slogdet)
+def _slogdet(function: Function, a: Any) -> Any:
+    result, kept = function(value_of(a)), keep(a)
+
+    def pullback(g: NDArray) -> Any:
+        g, x = wide(g, kept)
+        return g[..., None, None] * np.linalg.inv(x).mT
+
+    return result._replace(logabsdet=record(result.logabsdet, [(a, pullback)]))

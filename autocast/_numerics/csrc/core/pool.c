@@ -1,0 +1,193 @@
+#ifndef _GNU_SOURCE
+#define _GNU_SOURCE
+#endif
+#include "core/pool.h"
+
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <stdint.h>
+#include <time.h>
+
+enum {
+    MAX_WORKERS = 255,
+    /* Waking a thread costs as much as a small product, so a worker stays awake for about the
+       time that a model's Python code takes between two of them. */
+    AWAKE_NANOSECONDS = 500 * 1000
+};
+
+/* Held by whoever runs a job or starts or stops workers. */
+static pthread_mutex_t owner = PTHREAD_MUTEX_INITIALIZER;
+static pthread_t workers[MAX_WORKERS];
+static int worker_count;
+static atomic_int wanted_threads = 1;
+static bool limit_to_affinity;
+
+/* The current job. It is stable for any thread that has claimed a task and not finished it. */
+static Task job_task;
+static const void *job_data;
+static _Alignas(64) atomic_ptrdiff_t unclaimed;
+static atomic_ptrdiff_t last_taken; /* by a worker */
+static _Alignas(64) atomic_ptrdiff_t unfinished;
+static atomic_int job_status;
+
+static pthread_mutex_t sleep_lock = PTHREAD_MUTEX_INITIALIZER;
+static pthread_cond_t wake = PTHREAD_COND_INITIALIZER;
+static atomic_int sleepers;
+static atomic_bool stopping;
+
+static int64_t nanoseconds(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
+}
+
+/* One turn of a wait. Now and then it offers the core to others, BLAS's workers above all. */
+static void relax(unsigned turn)
+{
+    if (turn % 64 == 63)
+        sched_yield();
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#endif
+}
+
+/* The caller takes tasks from the start, and workers from the end. So from one job to the next,
+   each tends to meet the values that are in its own cache. */
+static void run_unclaimed_tasks(bool is_caller)
+{
+    ptrdiff_t left = unclaimed, next = 0;
+    while (left > 0) {
+        if (!atomic_compare_exchange_weak(&unclaimed, &left, left - 1))
+            continue;
+        int status = job_task(job_data, is_caller ? next++ : --last_taken);
+        if (status)
+            job_status |= status;
+        unfinished--;
+        left = unclaimed;
+    }
+}
+
+static bool needed(void) { return unclaimed > 0 || stopping; }
+
+static void *work(void *unused)
+{
+    (void)unused;
+    while (!stopping) {
+        run_unclaimed_tasks(false);
+        int64_t deadline = nanoseconds() + AWAKE_NANOSECONDS;
+        for (unsigned turn = 0; !needed(); turn++) {
+            relax(turn);
+            if (turn % 64 == 0 && nanoseconds() > deadline) {
+                pthread_mutex_lock(&sleep_lock);
+                sleepers++;
+                if (!needed())
+                    pthread_cond_wait(&wake, &sleep_lock);
+                sleepers--;
+                pthread_mutex_unlock(&sleep_lock);
+                break;
+            }
+        }
+    }
+    return NULL;
+}
+
+static void wake_workers(void)
+{
+    if (sleepers == 0)
+        return;
+    pthread_mutex_lock(&sleep_lock);
+    pthread_cond_broadcast(&wake);
+    pthread_mutex_unlock(&sleep_lock);
+}
+
+static void stop_workers(void)
+{
+    stopping = true;
+    wake_workers();
+    while (worker_count > 0)
+        pthread_join(workers[--worker_count], NULL);
+    stopping = false;
+}
+
+/* If the system refuses a thread, jobs run on those there are. */
+static void keep_workers(int count)
+{
+    if (worker_count > count)
+        stop_workers();
+    if (worker_count == count)
+        return;
+    sigset_t all, previous; /* workers inherit the mask, and signals belong to Python's threads */
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &previous);
+    while (worker_count < count && pthread_create(&workers[worker_count], NULL, work, NULL) == 0)
+        worker_count++;
+    pthread_sigmask(SIG_SETMASK, &previous, NULL);
+}
+
+static int usable_threads(void)
+{
+    int threads = wanted_threads > MAX_WORKERS ? MAX_WORKERS + 1 : wanted_threads;
+#if defined(__linux__)
+    cpu_set_t cpus;
+    if (limit_to_affinity && sched_getaffinity(0, sizeof cpus, &cpus) == 0 &&
+        CPU_COUNT(&cpus) < threads)
+        threads = CPU_COUNT(&cpus);
+#endif
+    return threads;
+}
+
+/* A process forks with no workers, and each side starts its own when it next needs them. */
+static void before_fork(void)
+{
+    pthread_mutex_lock(&owner);
+    stop_workers();
+}
+
+static void after_fork(void) { pthread_mutex_unlock(&owner); }
+
+int pool_init(void)
+{
+    static bool registered;
+    if (registered)
+        return 0;
+    registered = true;
+    return pthread_atfork(before_fork, after_fork, after_fork);
+}
+
+void pool_configure(int threads, bool within_affinity)
+{
+    pthread_mutex_lock(&owner);
+    wanted_threads = threads;
+    limit_to_affinity = within_affinity;
+    stop_workers();
+    pthread_mutex_unlock(&owner);
+}
+
+int pool_threads(void) { return wanted_threads; }
+
+int pool_run(Task task, const void *job, ptrdiff_t count, bool parallel)
+{
+    int status = 0;
+    if (parallel && count > 1 && pthread_mutex_trylock(&owner) == 0) {
+        keep_workers(usable_threads() - 1);
+        job_task = task;
+        job_data = job;
+        last_taken = count;
+        job_status = 0;
+        unfinished = count;
+        unclaimed = count;
+        wake_workers();
+        run_unclaimed_tasks(true);
+        for (unsigned turn = 0; unfinished > 0; turn++)
+            relax(turn);
+        status = job_status;
+        pthread_mutex_unlock(&owner);
+        return status;
+    }
+    for (ptrdiff_t index = 0; index < count; index++)
+        status |= task(job, index);
+    return status;
+}

@@ -1,0 +1,191 @@
+#include "core/view.h"
+
+#include "core/isa.h"
+#include "core/status.h"
+
+ptrdiff_t view_size(const View *view)
+{
+    ptrdiff_t size = 1;
+    for (int axis = 0; axis < view->ndim; axis++)
+        size *= view->shape[axis];
+    return size;
+}
+
+void view_simplify(View *view)
+{
+    int kept = 0;
+    for (int axis = 0; axis < view->ndim; axis++) {
+        ptrdiff_t length = view->shape[axis], stride = view->strides[axis];
+        if (length == 1)
+            continue;
+        if (kept > 0 && view->strides[kept - 1] == length * stride)
+            length *= view->shape[--kept];
+        view->shape[kept] = length;
+        view->strides[kept++] = stride;
+    }
+    if (kept == 0) {
+        view->shape[0] = 1;
+        view->strides[kept++] = 0;
+    }
+    view->ndim = kept;
+}
+
+/* The address of a position, and its index on each axis. */
+static char *locate(const View *view, ptrdiff_t position, ptrdiff_t *index)
+{
+    char *address = view->data;
+    for (int axis = view->ndim - 1; axis > 0; axis--) {
+        index[axis] = position % view->shape[axis];
+        position /= view->shape[axis];
+        address += index[axis] * view->strides[axis];
+    }
+    index[0] = position;
+    return address + position * view->strides[0];
+}
+
+char *view_run(const View *view, ptrdiff_t start, ptrdiff_t count)
+{
+    int last = view->ndim - 1;
+    if (count > 1 && view->strides[last] != view->format->size)
+        return NULL;
+    ptrdiff_t index[MAX_DIMS];
+    char *address = locate(view, start, index);
+    return index[last] + count <= view->shape[last] ? address : NULL;
+}
+
+ALWAYS_INLINE void copy_run(size_t size, bool store, char *restrict strided, ptrdiff_t stride,
+                            char *restrict packed, ptrdiff_t count)
+{
+    if (stride == (ptrdiff_t)size)
+        memcpy(store ? strided : packed, store ? packed : strided, (size_t)count * size);
+    else if (store)
+        for (ptrdiff_t i = 0; i < count; i++)
+            memcpy(strided + i * stride, packed + i * (ptrdiff_t)size, size);
+    else if (stride == 0)
+        for (ptrdiff_t i = 0; i < count; i++)
+            memcpy(packed + i * (ptrdiff_t)size, strided, size);
+    else
+        for (ptrdiff_t i = 0; i < count; i++)
+            memcpy(packed + i * (ptrdiff_t)size, strided + i * stride, size);
+}
+
+/* Copies unconverted values from the view to `packed`, or with `store` the other way. */
+static void transfer(const View *view, ptrdiff_t start, ptrdiff_t count, char *packed, bool store)
+{
+    const int last = view->ndim - 1, size = view->format->size;
+    const ptrdiff_t stride = view->strides[last];
+    ptrdiff_t index[MAX_DIMS];
+    char *address = locate(view, start, index);
+    for (;;) {
+        ptrdiff_t run = lesser(count, view->shape[last] - index[last]);
+        switch (size) {
+        case 1: copy_run(1, store, address, stride, packed, run); break;
+        case 2: copy_run(2, store, address, stride, packed, run); break;
+        case 4: copy_run(4, store, address, stride, packed, run); break;
+        default: copy_run(8, store, address, stride, packed, run); break;
+        }
+        packed += run * size;
+        if ((count -= run) == 0)
+            return;
+        int axis = last;
+        do {
+            address -= index[axis] * view->strides[axis];
+            index[axis--] = 0;
+        } while (index[axis] + 1 == view->shape[axis]);
+        index[axis]++;
+        address += view->strides[axis];
+    }
+}
+
+#define CONVERT(type, expression)                  \
+    for (ptrdiff_t i = 0; i < count; i++) {        \
+        type value = ((const type *)packed)[i];    \
+        values[i] = (float)(expression);           \
+    }                                              \
+    return
+
+#define CONVERT_INTEGERS(sign)                     \
+    switch (format->size) {                        \
+    case 1: CONVERT(sign##8_t, value);             \
+    case 2: CONVERT(sign##16_t, value);            \
+    case 4: CONVERT(sign##32_t, value);            \
+    default: CONVERT(sign##64_t, value);           \
+    }
+
+static void convert(const Format *format, const void *restrict packed, ptrdiff_t count,
+                    float *restrict values, bool to_odd)
+{
+    switch (format->kind) {
+    case KIND_FLOAT32: CONVERT(float, value);
+    case KIND_FLOAT64:
+        if (to_odd) {
+            CONVERT(double, round_to_odd(value));
+        }
+        CONVERT(double, value);
+    case KIND_BOOL: CONVERT(uint8_t, value != 0);
+    case KIND_SIGNED: CONVERT_INTEGERS(int)
+    case KIND_UNSIGNED: CONVERT_INTEGERS(uint)
+    default: isa->widen(format, packed, count, values);
+    }
+}
+
+const float *view_load(const View *view, ptrdiff_t start, ptrdiff_t count, float *buffer,
+                       bool to_odd)
+{
+    _Alignas(64) char gathered[BLOCK * sizeof(double)];
+    const char *packed = view_run(view, start, count);
+    if (packed && view->format->kind == KIND_FLOAT32)
+        return (const float *)packed;
+    if (!packed)
+        transfer(view, start, count, gathered, false);
+    convert(view->format, packed ? packed : gathered, count, buffer, to_odd);
+    return buffer;
+}
+
+const float *view_operand(const View *view, ptrdiff_t start, ptrdiff_t count, float *buffer,
+                          int *status)
+{
+    const bool may_overflow = view->format->kind == KIND_FLOAT64;
+    if (may_overflow)
+        status_clear();
+    const float *values = view_load(view, start, is_constant(view) ? 1 : count, buffer, false);
+    if (may_overflow)
+        *status |= status_read() & STATUS_OVERFLOW;
+    return values;
+}
+
+void view_load_into(const View *view, ptrdiff_t start, ptrdiff_t count, float *values)
+{
+    for (ptrdiff_t done = 0; done < count; done += BLOCK) {
+        ptrdiff_t part = lesser(BLOCK, count - done);
+        const float *loaded = view_load(view, start + done, part, values + done, false);
+        if (loaded != values + done)
+            memcpy(values + done, loaded, (size_t)part * sizeof(float));
+    }
+}
+
+int view_store(const View *view, ptrdiff_t start, ptrdiff_t count, const void *values,
+               bool saturate)
+{
+    if (!is_narrow(view->format)) {
+        transfer(view, start, count, (char *)values, true);
+        return 0;
+    }
+    _Alignas(64) uint16_t codes[BLOCK];
+    char *run = view_run(view, start, count);
+    bool overflow = isa->narrow(view->format, values, count, run ? run : (char *)codes, saturate);
+    if (!run)
+        transfer(view, start, count, (char *)codes, true);
+    return overflow ? STATUS_OVERFLOW : 0;
+}
+
+void view_permute(View *view, const int *order)
+{
+    if (view->ndim < 2)
+        return;
+    const View original = *view;
+    for (int axis = 0; axis < view->ndim; axis++) {
+        view->shape[axis] = original.shape[order[axis]];
+        view->strides[axis] = original.strides[order[axis]];
+    }
+}

@@ -1,0 +1,142 @@
+/* From NumPy's dtypes and arrays to the kernels' formats and views, and back. */
+#include "python/binding.h"
+#include "core/status.h"
+
+const Format format_float32 = {.kind = KIND_FLOAT32, .size = 4};
+
+static struct {
+    int type_number;
+    Format format;
+    float values[256];
+} narrow_formats[16];
+static size_t narrow_count;
+
+PyObject *register_format(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    static const char *const kind_names[] = {
+        [KIND_FLOAT16] = "float16",
+        [KIND_BFLOAT16] = "bfloat16",
+        [KIND_E4M3FN] = "float8_e4m3fn",
+        [KIND_E5M2] = "float8_e5m2",
+    };
+    PyArray_Descr *dtype;
+    const char *name, *values;
+    Py_ssize_t values_size;
+    Encoding e;
+    if (!PyArg_ParseTuple(args, "O!s(IIIIII)y#", &PyArrayDescr_Type, &dtype, &name,
+                          &e.mantissa_bits, &e.bias, &e.max_code, &e.nan_code, &e.inf_code,
+                          &e.signed_zero, &values, &values_size))
+        return NULL;
+    if (format_of(dtype))
+        Py_RETURN_NONE;
+
+    Format format = {KIND_OTHER_FLOAT8, (int)PyDataType_ELSIZE(dtype), e, NULL};
+    for (Kind kind = KIND_FLOAT16; kind < KIND_OTHER_FLOAT8; kind++)
+        if (strcmp(name, kind_names[kind]) == 0)
+            format.kind = kind;
+    bool float8 = format.kind >= KIND_E4M3FN;
+    if (narrow_count == sizeof narrow_formats / sizeof *narrow_formats ||
+        format.size != (float8 ? 1 : 2) || (size_t)values_size != float8 * 256 * sizeof(float))
+        return PyErr_Format(PyExc_ValueError, "the kernels cannot take the format %s", name);
+    format.values = memcpy(narrow_formats[narrow_count].values, values, (size_t)values_size);
+    narrow_formats[narrow_count].type_number = dtype->type_num;
+    narrow_formats[narrow_count++].format = format;
+    Py_RETURN_NONE;
+}
+
+const Format *format_of(PyArray_Descr *dtype)
+{
+#define SIZES(k) {[1] = {.kind = k, .size = 1}, [2] = {.kind = k, .size = 2}, \
+                  [4] = {.kind = k, .size = 4}, [8] = {.kind = k, .size = 8}}
+    static const Format float64 = {.kind = KIND_FLOAT64, .size = 8};
+    static const Format boolean = {.kind = KIND_BOOL, .size = 1};
+    static const Format integers[] = SIZES(KIND_SIGNED), naturals[] = SIZES(KIND_UNSIGNED);
+
+    int number = dtype->type_num;
+    if (!PyDataType_ISNOTSWAPPED(dtype))
+        return NULL;
+    if (number == NPY_FLOAT)
+        return &format_float32;
+    if (number == NPY_DOUBLE)
+        return &float64;
+    if (number == NPY_BOOL)
+        return &boolean;
+    if (PyTypeNum_ISINTEGER(number))
+        return &(PyTypeNum_ISSIGNED(number) ? integers : naturals)[PyDataType_ELSIZE(dtype)];
+    for (size_t i = 0; i < narrow_count; i++)
+        if (narrow_formats[i].type_number == number)
+            return &narrow_formats[i].format;
+    return NULL;
+}
+
+/* Fails for what the kernels do not take, which includes empty arrays. */
+bool view_of(PyArrayObject *array, View *view)
+{
+    view->data = PyArray_BYTES(array);
+    view->format = format_of(PyArray_DESCR(array));
+    view->ndim = PyArray_NDIM(array);
+    if (!view->format || view->ndim > MAX_DIMS || !PyArray_ISALIGNED(array))
+        return false;
+    for (int axis = 0; axis < view->ndim; axis++) {
+        view->shape[axis] = PyArray_DIM(array, axis);
+        view->strides[axis] = PyArray_STRIDE(array, axis);
+        if (view->shape[axis] == 0)
+            return false;
+    }
+    return true;
+}
+
+/* Widens `shape`, which starts as ones and has at least the view's axes, to hold the view. */
+bool broadcast_shape(const View *view, int ndim, ptrdiff_t *shape)
+{
+    shape += ndim - view->ndim;
+    for (int axis = 0; axis < view->ndim; axis++) {
+        if (shape[axis] == 1)
+            shape[axis] = view->shape[axis];
+        else if (view->shape[axis] != 1 && view->shape[axis] != shape[axis])
+            return false;
+    }
+    return true;
+}
+
+void broadcast_view(View *view, int ndim, const ptrdiff_t *shape)
+{
+    for (int axis = ndim - 1, own = view->ndim - 1; axis >= 0; axis--, own--) {
+        view->strides[axis] = own >= 0 && view->shape[own] != 1 ? view->strides[own] : 0;
+        view->shape[axis] = shape[axis];
+    }
+    view->ndim = ndim;
+}
+
+/* Narrow results get the result's type; all others are plain. */
+PyArrayObject *new_array(const Result *result, int ndim, const ptrdiff_t *shape,
+                         const ptrdiff_t *strides)
+{
+    PyTypeObject *type = is_narrow(format_of(result->dtype)) ? result->type : &PyArray_Type;
+    Py_INCREF(result->dtype);
+    return (PyArrayObject *)PyArray_NewFromDescr(type, result->dtype, ndim, (const npy_intp *)shape,
+                                                 (const npy_intp *)strides, NULL, 0, NULL);
+}
+
+int report(int status, const char *name)
+{
+    if (status & STATUS_NO_MEMORY) {
+        PyErr_NoMemory();
+        return -1;
+    }
+    return status ? PyUFunc_GiveFloatingpointErrors(name, status) : 0;
+}
+
+PyObject *conclude(PyArrayObject *array, int status, const Result *result, bool is_out)
+{
+    if (report(status, result->name) == 0) {
+        if (is_out || PyArray_NDIM(array) > 0)
+            return (PyObject *)array;
+        if (PyArray_CheckExact(array))
+            return PyArray_Return(array);
+        if (PyObject_SetAttr((PyObject *)array, names._is_scalar, Py_True) == 0)
+            return (PyObject *)array;
+    }
+    Py_DECREF(array);
+    return NULL;
+}

@@ -1,0 +1,102 @@
+/* What the files that talk to Python and NumPy share.
+
+   A function that returns an object may decline, by returning NotImplemented with nothing changed.
+   The caller then takes the general path in Python, which also words every error. */
+#ifndef AUTOCAST_BINDING_H
+#define AUTOCAST_BINDING_H
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
+#define NPY_TARGET_VERSION NPY_2_0_API_VERSION
+#define PY_ARRAY_UNIQUE_SYMBOL autocast_array_api
+#define PY_UFUNC_UNIQUE_SYMBOL autocast_ufunc_api
+#ifndef BINDING_IMPORTS_NUMPY
+#define NO_IMPORT_ARRAY
+#define NO_IMPORT_UFUNC
+#endif
+#include <numpy/arrayobject.h>
+#include <numpy/ufuncobject.h>
+
+#include "kernels/kernels.h"
+
+/* Evaluates `call` into `status`, without the GIL if there are enough `values` to be worth it. */
+#define RUN_KERNEL(status, values, call)                                         \
+    do {                                                                         \
+        PyThreadState *saved = (values) >= TASK_VALUES ? PyEval_SaveThread() : NULL; \
+        (status) = (call);                                                       \
+        if (saved)                                                               \
+            PyEval_RestoreThread(saved);                                         \
+    } while (0)
+
+/* What a kernel returns, and how. */
+typedef struct {
+    PyArray_Descr *dtype; /* borrowed */
+    PyTypeObject *type;
+    const char *name; /* of the operation, for np.errstate's messages */
+} Result;
+
+/* arrays.c */
+
+extern const Format format_float32;
+PyObject *register_format(PyObject *module, PyObject *args);
+const Format *format_of(PyArray_Descr *dtype); /* NULL if the kernels do not read it */
+bool view_of(PyArrayObject *array, View *view);
+bool broadcast_shape(const View *view, int ndim, ptrdiff_t *shape);
+void broadcast_view(View *view, int ndim, const ptrdiff_t *shape);
+PyArrayObject *new_array(const Result *result, int ndim, const ptrdiff_t *shape,
+                         const ptrdiff_t *strides);
+/* Does what np.errstate asks for. Returns -1 if that is an exception. */
+int report(int status, const char *name);
+/* Takes over `array`. A new 0-d result becomes a scalar, or an Array that stands for one. */
+PyObject *conclude(PyArrayObject *array, int status, const Result *result, bool is_out);
+
+/* elementwise.c, reductions.c, products.c, formulas.c */
+
+PyObject *call_convert(Elementwise *job, const Result *result, bool *overflowed); /* of views[0] */
+PyObject *call_stochastic(PyArrayObject *source, PyArray_Descr *dtype, bool saturate, uint64_t key);
+PyObject *call_elementwise(Elementwise *job, const Result *result, PyArrayObject *out);
+PyObject *call_formula(Formula *job, const Result *results);
+PyObject *call_reduction(Reduction *job, const Result *result, PyObject *axis, bool keepdims);
+PyObject *call_product(View a, View b, const Result *result);
+PyObject *run_formula(PyObject *module, PyObject *args);
+
+/* rules.c: what the Python code has handed down. All of it lives as long as the process. */
+
+typedef enum { ARITHMETIC, PREDICATE, COMPARISON, PRODUCT, ROLE_COUNT } Role;
+
+/* A row of ufunc_table.py. */
+typedef struct {
+    Role role;
+    Loop loop;
+    bool folds;
+    float initial;
+} Rule;
+
+#define FOR_EACH_NAME(X)                                                                       \
+    X(__call__) X(_arguments) X(_is_scalar) X(_method) X(_source) X(_storage) X(_variable) X(axis) \
+    X(casts) X(ddof) X(dtype) X(keepdims) X(out) X(reduce) X(settled) X(where)
+#define DECLARE_NAME(name) PyObject *name;
+
+extern struct Names {
+    FOR_EACH_NAME(DECLARE_NAME)
+} names;
+
+extern struct Known {
+    PyTypeObject *array, *wrapper, *variable, *view; /* the last three are NULL at first */
+    PyObject *scope, *observer, *tracer;             /* context variables */
+    PyObject *join;                                  /* the dtype that two narrow ones promote to */
+    PyObject *rules;                                 /* maps a ufunc to the bytes of its Rule */
+    PyArray_Descr *float32, *boolean;
+} known;
+
+int init_rules(void);
+PyObject *register_rules(PyObject *module, PyObject *args);
+PyObject *register_variables(PyObject *module, PyObject *args);
+bool find_rule(PyObject *ufunc, Rule *rule);
+bool is_name(PyObject *object, PyObject *name);
+bool is_set(PyObject *context_variable); /* to anything but None */
+PyArray_Descr *narrow_scope(void);       /* borrowed, or NULL outside a narrow scope */
+
+#endif

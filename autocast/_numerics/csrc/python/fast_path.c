@@ -1,0 +1,135 @@
+/* The type of fast paths, which act as functions and as methods, and the reading of keywords. */
+#include "python/fast_path.h"
+
+typedef struct {
+    PyObject_HEAD
+    vectorcallfunc vectorcall;
+    Handler *handler;
+    PyObject *detail, *general, *dict;
+} FastPath;
+
+PyObject *decline(void)
+{
+    if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception))
+        return NULL; /* such as KeyboardInterrupt */
+    PyErr_Clear();
+    Py_RETURN_NOTIMPLEMENTED;
+}
+
+static bool read_option(PyObject *name, PyObject *value, int allowed, Options *options)
+{
+    if (is_name(name, names.axis) && (allowed & AXIS) && !options->axis)
+        return (options->axis = value);
+    if (is_name(name, names.keepdims) && (allowed & KEEPDIMS)) {
+        options->keepdims = value == Py_True;
+        return PyBool_Check(value);
+    }
+    if (is_name(name, names.ddof) && (allowed & DDOF)) {
+        int overflow = 1;
+        options->ddof = PyLong_CheckExact(value) ? PyLong_AsLongAndOverflow(value, &overflow) : 0;
+        return !overflow && options->ddof >= 0;
+    }
+    if (is_name(name, names.out) && (allowed & OUT) && PyTuple_CheckExact(value) &&
+        PyTuple_GET_SIZE(value) == 1)
+        return is_array(options->out = PyTuple_GET_ITEM(value, 0));
+    if (is_name(name, names.dtype) && (allowed & DTYPE)) {
+        options->in_float32 = is_float32(value);
+        return options->in_float32 || value == Py_None;
+    }
+    return (is_name(name, names.out) && value == Py_None) ||
+           (is_name(name, names.where) && value == Py_True);
+}
+
+bool read_options(Call call, int allowed, Options *options)
+{
+    for (Py_ssize_t i = 0; call.keywords && i < PyTuple_GET_SIZE(call.keywords); i++)
+        if (!read_option(PyTuple_GET_ITEM(call.keywords, i), call.args[call.count + i], allowed,
+                         options))
+            return false;
+    return true;
+}
+
+static PyObject *fast_path_call(PyObject *object, PyObject *const *args, size_t count,
+                               PyObject *keywords)
+{
+    const FastPath *self = (FastPath *)object;
+    const Call call = {args, PyVectorcall_NARGS(count), keywords};
+    /* An audit has to see each operation, and so needs the general path. */
+    PyObject *result = known.observer && !is_set(known.observer)
+                           ? self->handler(self->detail, call)
+                           : Py_NewRef(Py_NotImplemented);
+    if (result != Py_NotImplemented || self->general == Py_None)
+        return result;
+    Py_DECREF(result);
+    return PyObject_Vectorcall(self->general, args, count, keywords);
+}
+
+static PyObject *fast_path_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(kwargs))
+{
+    const char *name;
+    PyObject *detail, *general;
+    if (!PyArg_ParseTuple(args, "sOO", &name, &detail, &general))
+        return NULL;
+    Handler *handler = NULL;
+#define MATCH(known_name)                 \
+    if (strcmp(name, #known_name) == 0) \
+        handler = fast_##known_name;
+    FOR_EACH_HANDLER(MATCH)
+    if (!handler)
+        return PyErr_Format(PyExc_ValueError, "there is no fast path named '%s'", name);
+    FastPath *self = (FastPath *)type->tp_alloc(type, 0);
+    if (self) {
+        self->vectorcall = fast_path_call;
+        self->handler = handler;
+        self->detail = Py_NewRef(detail);
+        self->general = Py_NewRef(general);
+    }
+    return (PyObject *)self;
+}
+
+static int fast_path_traverse(PyObject *object, visitproc visit, void *arg)
+{
+    FastPath *self = (FastPath *)object;
+    Py_VISIT(self->detail);
+    Py_VISIT(self->general);
+    Py_VISIT(self->dict);
+    return 0;
+}
+
+static void fast_path_dealloc(PyObject *object)
+{
+    FastPath *self = (FastPath *)object;
+    PyObject_GC_UnTrack(object);
+    Py_XDECREF(self->detail);
+    Py_XDECREF(self->general);
+    Py_XDECREF(self->dict);
+    Py_TYPE(object)->tp_free(object);
+}
+
+static PyObject *fast_path_bind(PyObject *self, PyObject *instance, PyObject *Py_UNUSED(type))
+{
+    return instance && instance != Py_None ? PyMethod_New(self, instance) : Py_NewRef(self);
+}
+
+/* Pickled and copied by name, as a function is. */
+static PyObject *fast_path_reduce(PyObject *self, PyObject *Py_UNUSED(unused))
+{
+    return PyObject_GetAttrString(self, "__qualname__");
+}
+
+PyTypeObject fast_path_type = {
+    PyVarObject_HEAD_INIT(NULL, 0)
+    .tp_name = "autocast._numerics._native.FastPath",
+    .tp_basicsize = sizeof(FastPath),
+    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_HAVE_VECTORCALL |
+                Py_TPFLAGS_METHOD_DESCRIPTOR,
+    .tp_new = fast_path_new,
+    .tp_traverse = fast_path_traverse,
+    .tp_dealloc = fast_path_dealloc,
+    .tp_call = PyVectorcall_Call,
+    .tp_vectorcall_offset = offsetof(FastPath, vectorcall),
+    .tp_descr_get = fast_path_bind,
+    .tp_dictoffset = offsetof(FastPath, dict),
+    .tp_methods = (PyMethodDef[]){{"__reduce__", fast_path_reduce, METH_NOARGS, NULL}, {0}},
+    .tp_getset = (PyGetSetDef[]){{"__dict__", PyObject_GenericGetDict, NULL, NULL, NULL}, {0}},
+};

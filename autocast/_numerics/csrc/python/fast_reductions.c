@@ -1,0 +1,38 @@
+/* sum, max, min, mean, var and std, as functions and as methods. */
+#include "python/fast_path.h"
+
+PyObject *reduce(PyObject *ufunc, Statistic statistic, PyObject *input, const Options *options)
+{
+    Rule rule;
+    if (!find_rule(ufunc, &rule) || !rule.folds)
+        Py_RETURN_NOTIMPLEMENTED;
+    Reduction job = {rule.loop, rule.initial, statistic, .ddof = options->ddof};
+    Operands operands;
+    PyObject *value;
+    if (read_operands(&operands, &input, 1, ARITHMETIC, &job.input)) {
+        Result result = {options->in_float32 ? known.float32 : operands.dtype, known.array,
+                         "reduce"};
+        value = call_reduction(&job, &result, options->axis ? options->axis : Py_None,
+                               options->keepdims);
+    } else {
+        value = decline();
+    }
+    release_operands(&operands);
+    return value;
+}
+
+/* (array, axis=None, **options) */
+static PyObject *handler(PyObject *ufunc, Statistic statistic, Call call)
+{
+    Options options = {.axis = call.count == 2 ? call.args[1] : NULL};
+    const int allowed = AXIS | KEEPDIMS | (statistic >= MEAN ? DTYPE : 0) |
+                        (statistic >= VARIANCE ? DDOF : 0);
+    if (call.count < 1 || call.count > 2 || !read_options(call, allowed, &options))
+        Py_RETURN_NOTIMPLEMENTED;
+    return reduce(ufunc, statistic, call.args[0], &options);
+}
+
+PyObject *fast_total(PyObject *ufunc, Call call) { return handler(ufunc, TOTAL, call); }
+PyObject *fast_mean(PyObject *add, Call call) { return handler(add, MEAN, call); }
+PyObject *fast_var(PyObject *add, Call call) { return handler(add, VARIANCE, call); }
+PyObject *fast_std(PyObject *add, Call call) { return handler(add, DEVIATION, call); }

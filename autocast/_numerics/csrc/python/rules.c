@@ -1,0 +1,122 @@
+/* What the Python code hands down: its types, its context variables and its table of ufuncs. */
+#include "python/binding.h"
+
+enum { FRAME_DTYPE, FRAME_IS_NARROW }; /* the first fields of state.Frame */
+
+struct Names names;
+struct Known known;
+
+int init_rules(void)
+{
+#define INTERN(name)                                       \
+    if (!(names.name = PyUnicode_InternFromString(#name))) \
+        return -1;
+    FOR_EACH_NAME(INTERN)
+    known.float32 = PyArray_DescrFromType(NPY_FLOAT);
+    known.boolean = PyArray_DescrFromType(NPY_BOOL);
+    return (known.rules = PyDict_New()) ? 0 : -1;
+}
+
+bool is_name(PyObject *object, PyObject *name)
+{
+    return object == name || (PyUnicode_CheckExact(object) && !PyUnicode_CHECK_INTERNED(object) &&
+                              PyUnicode_Compare(object, name) == 0);
+}
+
+/* Borrowed: the context, or the variable's default, holds it. */
+static PyObject *value_of(PyObject *context_variable)
+{
+    PyObject *value = NULL;
+    PyContextVar_Get(context_variable, NULL, &value); /* cannot fail for a ContextVar */
+    Py_XDECREF(value);
+    return value;
+}
+
+bool is_set(PyObject *context_variable) { return value_of(context_variable) != Py_None; }
+
+PyArray_Descr *narrow_scope(void)
+{
+    PyObject *frame = value_of(known.scope);
+    bool narrow = PyTuple_GET_ITEM(frame, FRAME_IS_NARROW) == Py_True;
+    return narrow ? (PyArray_Descr *)PyTuple_GET_ITEM(frame, FRAME_DTYPE) : NULL;
+}
+
+bool find_rule(PyObject *ufunc, Rule *rule)
+{
+    PyObject *entry = Py_IS_TYPE(ufunc, &PyUFunc_Type) ? PyDict_GetItem(known.rules, ufunc) : NULL;
+    if (entry)
+        memcpy(rule, PyBytes_AS_STRING(entry), sizeof *rule);
+    return entry != NULL;
+}
+
+/* The loop that takes float32 and gives `output`; its function is NULL if there is none. */
+static Loop find_loop(PyUFuncObject *ufunc, int output)
+{
+    for (int i = 0; ufunc->nout == 1 && ufunc->nin <= MAX_INPUTS && i < ufunc->ntypes; i++) {
+        const char *types = ufunc->types + i * ufunc->nargs;
+        bool matches = types[ufunc->nin] == output;
+        for (int j = 0; j < ufunc->nin; j++)
+            matches &= types[j] == NPY_FLOAT;
+        if (matches && ufunc->functions)
+            return (Loop){ufunc->functions[i], ufunc->data ? ufunc->data[i] : NULL, NOT_BASIC};
+    }
+    return (Loop){0};
+}
+
+static int add_rule(PyObject *row)
+{
+    static const char *const role_names[] = {"arithmetic", "predicate", "comparison", "product"};
+    PyUFuncObject *ufunc;
+    const char *role;
+    PyObject *initial;
+    if (!PyArg_ParseTuple(row, "O!sO", &PyUFunc_Type, &ufunc, &role, &initial))
+        return -1;
+    Rule rule = {.folds = initial != Py_None};
+    while (strcmp(role, role_names[rule.role]) != 0)
+        if (++rule.role == ROLE_COUNT)
+            return 0; /* a role for the general path */
+    bool tests = rule.role == PREDICATE || rule.role == COMPARISON;
+    rule.loop = find_loop(ufunc, tests ? NPY_BOOL : NPY_FLOAT);
+    if (!rule.loop.function || (ufunc->core_enabled && rule.role != PRODUCT))
+        return 0;
+#define MATCH(basic_name)                      \
+    if (strcmp(ufunc->name, #basic_name) == 0) \
+        rule.loop.basic = BASIC_##basic_name;
+    FOR_EACH_BASIC(MATCH)
+    if (rule.folds)
+        rule.initial = (float)PyFloat_AsDouble(initial);
+    PyObject *entry = PyBytes_FromStringAndSize((const char *)&rule, sizeof rule);
+    int failed =
+        !entry || PyErr_Occurred() || PyDict_SetItem(known.rules, (PyObject *)ufunc, entry);
+    Py_XDECREF(entry);
+    return -failed;
+}
+
+PyObject *register_rules(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    PyObject *array, *scope, *observer, *join, *rows;
+    if (!PyArg_ParseTuple(args, "O!O!O!OO!", &PyType_Type, &array, &PyContextVar_Type, &scope,
+                          &PyContextVar_Type, &observer, &join, &PyList_Type, &rows))
+        return NULL;
+    known.array = (PyTypeObject *)Py_NewRef(array);
+    known.scope = Py_NewRef(scope);
+    known.observer = Py_NewRef(observer);
+    known.join = Py_NewRef(join);
+    for (Py_ssize_t i = 0; i < PyList_GET_SIZE(rows); i++)
+        if (add_rule(PyList_GET_ITEM(rows, i)) < 0)
+            return NULL;
+    Py_RETURN_NONE;
+}
+
+PyObject *register_variables(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    PyObject *wrapper, *variable, *view, *tracer;
+    if (!PyArg_ParseTuple(args, "O!O!O!O!", &PyType_Type, &wrapper, &PyType_Type, &variable,
+                          &PyType_Type, &view, &PyContextVar_Type, &tracer))
+        return NULL;
+    known.wrapper = (PyTypeObject *)Py_NewRef(wrapper);
+    known.variable = (PyTypeObject *)Py_NewRef(variable);
+    known.view = (PyTypeObject *)Py_NewRef(view);
+    known.tracer = Py_NewRef(tracer);
+    Py_RETURN_NONE;
+}

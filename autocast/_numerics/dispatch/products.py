@@ -1,0 +1,125 @@
+"""Matrix products that do not widen a large operand as a whole."""
+
+import functools
+import math
+import re
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from autocast._numerics.dispatch.labels import Labels, of_einsum, of_tensordot
+from autocast._numerics.dispatch.operands import is_narrow, is_special
+from autocast._numerics.dispatch.rounding import round_to
+from autocast._numerics.formats import FLOAT32, FORMATS, DType, NDArray
+from autocast._numerics.kernels import reference
+from autocast._numerics.kernels.backend import NATIVE, native
+
+_LARGE = 1 << 14  # values; below this, widening everything is the quicker way
+_TERM = r"[a-zA-Z]*(?:\.{3}[a-zA-Z]*)?"
+_EINSUM = re.compile(f"{_TERM},{_TERM}(?:->{_TERM})?")
+
+
+def is_factor(value: Any) -> bool:
+    """Return whether `value` is an ordinary array of real numbers, with at least one axis."""
+    if not isinstance(value, np.ndarray) or is_special(value):
+        return False
+    return value.ndim > 0 and (value.dtype.type in FORMATS or value.dtype.kind in "biu")
+
+
+def takes(operands: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """Return whether `multiply` can do this call of a ufunc."""
+    return kwargs.keys() <= {"casting", "dtype"} and all(map(is_factor, operands))
+
+
+def _entered(dtype: DType, array: NDArray) -> NDArray:
+    return round_to(array, dtype) if array.dtype.type in FORMATS else array.astype(dtype)
+
+
+def matmul(name: str, a: NDArray, b: NDArray, wide: DType, final: DType) -> NDArray:
+    """Return ``a @ b`` in `wide`, or, if the kernel can save the caller that pass, in `final`."""
+    if NATIVE and wide == FLOAT32 and (is_narrow(a) or is_narrow(b)):
+        product = native.product(name, a, b, final)
+        if product is not NotImplemented:
+            return np.asarray(product)
+    return reference.product(a, b, functools.partial(_entered, wide))
+
+
+def multiply(name: str, a: NDArray, b: NDArray, dtype: DType) -> NDArray:
+    """Return the result of `matmul`, `matvec`, `vecmat` or `vecdot`, computed in a wide `dtype`."""
+    a, b = np.asarray(a), np.asarray(b)
+    if name == "vecdot" and min(a.ndim, b.ndim) == 1:
+        name, (a, b) = "matmul", (a, b) if b.ndim == 1 else (b, a)
+    if name == "matvec" and a.ndim > 1:
+        return multiply("matmul", a, b[..., None], dtype)[..., 0]
+    if name == "vecmat" and b.ndim > 1:
+        return multiply("matmul", a[..., None, :], b, dtype)[..., 0, :]
+    if name == "matmul":
+        return matmul(name, a, b, dtype, dtype)
+    return np.asarray(getattr(np, name)(_entered(dtype, a), _entered(dtype, b)))
+
+
+def contract(a: NDArray, left: Labels, b: NDArray, right: Labels, result: Labels, **kw: Any) -> Any:
+    """Return the `einsum` of two operands by way of `np.matmul`, or NotImplemented."""
+    sizes: dict[Hashable, int] = {}
+    for array, labels in ((a, left), (b, right)):
+        if not array.ndim == len(labels) == len(set(labels)):
+            return NotImplemented
+        if any(sizes.setdefault(x, n) != n for x, n in zip(labels, array.shape, strict=True)):
+            return NotImplemented
+    batch = [x for x in result if x in left and x in right]
+    rows = [x for x in left if x not in right]
+    columns = [x for x in right if x not in left]
+    # In the larger operand's order, so that it is more often reshaped without a copy.
+    summed = [x for x in (left if a.size > b.size else right) if x not in (*batch, *rows, *columns)]
+    made = [*batch, *rows, *columns]
+    if not summed or not (rows or columns) or len(made) != len(result) or set(made) != set(result):
+        return NotImplemented
+
+    def matrices(array: NDArray, labels: Labels, *groups: Labels) -> NDArray:
+        order = [labels.index(x) for group in (batch, *groups) for x in group]
+        lengths = [math.prod(sizes[x] for x in group) for group in groups]
+        return array.transpose(order).reshape([sizes[x] for x in batch] + lengths)
+
+    product = np.matmul(matrices(a, left, rows, summed), matrices(b, right, summed, columns), **kw)
+    return product.reshape([sizes[x] for x in made]).transpose([made.index(x) for x in result])
+
+
+def _tensordot(a: NDArray, b: NDArray, axes: Any = 2) -> Any:
+    try:
+        (left, right), result = of_tensordot(axes, a.ndim, b.ndim)
+    except (TypeError, ValueError):
+        return NotImplemented
+    return contract(a, left, b, right, result)
+
+
+def _einsum(subscripts: Any, a: NDArray, b: NDArray, **kwargs: Any) -> Any:
+    kwargs.pop("optimize", None)
+    is_usual = isinstance(subscripts, str) and _EINSUM.fullmatch(subscripts.replace(" ", ""))
+    if not is_usual or set(kwargs) - {"dtype"}:
+        return NotImplemented
+    try:
+        (left, right), result = of_einsum(subscripts, (a.ndim, b.ndim))
+    except ValueError:
+        return NotImplemented
+    return contract(a, left, b, right, result, **kwargs)
+
+
+def as_matmul(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Do `dot`, `inner`, `tensordot` or `einsum` as a matrix product, or return NotImplemented.
+
+    What is unusual or wrong is declined, so that NumPy's own function answers.
+    """
+    operands = args[1:] if name == "einsum" else args[:2]
+    if len(operands) != 2 or not all(map(is_factor, operands)):
+        return NotImplemented
+    a, b = operands
+    if name == "dot" and b.ndim <= 2 and a.shape[-1] == b.shape[0]:
+        return np.matmul(a, b, **kwargs)
+    if max(a.size, b.size) < _LARGE or "out" in kwargs:
+        return NotImplemented
+    if name == "einsum":
+        return _einsum(*args, **kwargs)
+    if name == "tensordot":
+        return _tensordot(*args, **kwargs)
+    return _tensordot(a, b, (-1, -1 if name == "inner" else -min(2, b.ndim)))

@@ -1,0 +1,1 @@
+"""What calls the C extension, and its reference implementations. All take plain arrays."""
