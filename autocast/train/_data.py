@@ -1,7 +1,5 @@
 """Turns what `fit`, `evaluate` and `predict` are given into batches ``(x, y, sample_weight)``."""
 
-import dis
-import inspect
 import itertools
 import math
 import warnings
@@ -19,23 +17,11 @@ from autocast.train._targets import spread
 Batch = tuple[Any, Any, Any]
 
 
-def _is_endless(source: Any) -> bool:
-    """Return whether `source` can be seen never to end. Not every endless one can."""
-    if inspect.isgenerator(source) and source.gi_frame is not None:
-        if source.gi_code.co_name == "<genexpr>":
-            return _is_endless(source.gi_frame.f_locals.get(".0"))
-        steps = dis.get_instructions(source.gi_code)
-        return not any(step.opname in ("RETURN_VALUE", "RETURN_CONST") for step in steps)
-    if isinstance(source, itertools.repeat):
-        try:
-            source.__length_hint__()
-        except TypeError:
-            return True
-    return isinstance(source, itertools.cycle | itertools.count)
-
-
 def is_dataset(x: Any, single_input: bool = False) -> bool:
-    """Return whether `x` yields batches. A list of arrays is several inputs, if it can be."""
+    """Return whether `x` yields batches.
+
+    A list of arrays counts as one array for each input, unless the model has a `single_input`.
+    """
     if isinstance(x, list):
         holds_arrays = any(not np.isscalar(leaf) for leaf in _nest.leaves(x[:1]))
         return holds_arrays and (single_input or all(isinstance(b, _nest.CONTAINERS) for b in x))
@@ -110,7 +96,7 @@ def class_weighted(y: Any, weights: Any, class_weight: Mapping[int, float]) -> N
 
 
 class Shuffler:
-    """The order of each pass follows from a seed and a count, so is the same on every rank."""
+    """Derives each pass's order from a seed and a count, so that every rank gets the same one."""
 
     def __init__(self) -> None:
         self.passes = state_variable(np.int64(0), "passes")
@@ -149,16 +135,12 @@ class Batches:
                     f"cannot use {given[0]} with an iterable of batches: leave it out, and have "
                     "each batch be (x, y) or (x, y, sample_weight)"
                 )
-            if steps is None and _is_endless(self._source):
-                raise ValueError(
-                    f"these batches never end: say how many to take with {steps_name}="
-                )
             self._per_pass = len(self._source) if isinstance(self._source, Sized) else None
         else:
             self._arrays = unpacked(data)
             self._size = _arguments.integer("batch_size", 32 if batch_size is None else batch_size)
             self._per_pass = max(1, -(-_length(self._arrays) // self._size))
-        self.steps = self._steps or self._per_pass  # of an epoch, if that is known
+        self.steps = self._steps or self._per_pass  # This is None if the length is unknown.
 
     def require(self, count: int) -> None:
         """Check that there is data for `count` epochs."""
@@ -187,7 +169,7 @@ class Batches:
         order = np.arange(length) if self._order is None else self._order(length, start == 0)
         for first in range(start * self._size, max(length, 1), self._size):
             rows = slice(first, first + self._size)
-            # Indexed, and so copied: a model may change its batch in place.
+            # An index array makes a copy, which is needed because a model may write to its batch.
             yield _rows(self._arrays, order[rows])
 
     def epoch(self, again: bool) -> Iterator[Batch]:

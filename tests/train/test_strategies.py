@@ -109,19 +109,19 @@ def test_shares_may_differ_in_rows_but_not_in_dtype(strategy):
 
 @on_all
 def test_what_does_not_go_with_a_dataset(strategy):
-    def forever():
-        while True:
-            yield BATCH
-
     model = standard(strategy)
     with pytest.raises(ValueError, match="validation_split"):
         model.fit(DATASET, validation_split=0.5)
     with pytest.raises(ValueError, match="sample_weight"):
         model.fit(DATASET, sample_weight=np.ones(10))
-    endless = itertools.repeat(BATCH), itertools.cycle(DATASET), forever(), (x for x in forever())
-    for method, data in itertools.product((model.fit, model.evaluate, model.predict), endless):
-        with pytest.raises(ValueError, match="steps"):
-            method(data)
+
+
+@on_all
+def test_endless_data_is_read_for_the_steps_given(strategy):
+    model, endless = standard(strategy), itertools.repeat(BATCH)
+    model.fit(endless, epochs=2, steps_per_epoch=3, verbose=0)
+    assert model.optimizer.iterations == 6
+    assert len(model.predict(endless, steps=2, verbose=0)) == 2 * len(BATCH[0])
 
 
 class Subclassed(train.Model):
