@@ -4,37 +4,17 @@ import dataclasses
 import html
 import math
 import os
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from autocast import _arguments, _nest
+from autocast import _arguments, _nest, _tables
 from autocast._audit.findings import Finding
 from autocast._audit.measures import EXPONENTS
 from autocast._audit.watching import VariableReport
 from autocast._numerics.formats import FORMATS, DType, NDArray
 
 _SHOWN_VARIABLES = 5
-_Table = Sequence[tuple[str, ...]]
-
-
-def _printable(text: str) -> str:
-    return "".join(x if x.isprintable() else repr(x)[1:-1] for x in text)
-
-
-def _aligned(rows: _Table) -> list[str]:
-    rows = [tuple(map(_printable, row)) for row in rows]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-
-
-def _as_html(rows: _Table) -> str:
-    cells = (
-        "".join(f'<{tag} style="text-align: left">{html.escape(x)}</{tag}>' for x in row)
-        for row, tag in zip(rows, ["th", *["td"] * len(rows)], strict=False)
-    )
-    return f"<table>{''.join(f'<tr>{row}</tr>' for row in cells)}</table>"
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -69,7 +49,7 @@ class Report:
             return text
         return f"{text} The output's relative error is {self.relative_error:.2g}."
 
-    def _finding_rows(self) -> _Table:
+    def _finding_rows(self) -> _tables.Table:
         return [("kind", "operation", "count", "where")] + [
             (
                 x.kind,
@@ -80,7 +60,7 @@ class Report:
             for x in self.findings
         ]
 
-    def _variable_rows(self, count: int | None = None) -> _Table:
+    def _variable_rows(self, count: int | None = None) -> _tables.Table:
         worst = sorted(self.variables, key=lambda x: -x.rounding_error)[:count]
         return [("variable", "shape", "min", "max", "rounding error")] + [
             (x.name, str(x.shape), f"{x.min:.3g}", f"{x.max:.3g}", f"{x.rounding_error:.2g}")
@@ -89,13 +69,13 @@ class Report:
 
     def __repr__(self) -> str:
         lines = [self._headline()]
-        header, *rows = _aligned(self._finding_rows())
+        header, *rows = _tables.as_lines(self._finding_rows())
         lines += ["", header] if rows else []
         for row, finding in zip(rows, self.findings, strict=True):
             notes = filter(None, (finding.source, finding.advice))
-            lines += [row, *(f"    {_printable(note)}" for note in notes)]
+            lines += [row, *(f"    {_tables.printable(note)}" for note in notes)]
         if self.variables:
-            lines += ["", *_aligned(self._variable_rows(_SHOWN_VARIABLES))]
+            lines += ["", *_tables.as_lines(self._variable_rows(_SHOWN_VARIABLES))]
         if (more := len(self.variables) - _SHOWN_VARIABLES) > 0:
             lines.append(f"and {more} more in .variables, with smaller errors")
         return "\n".join(lines)
@@ -104,9 +84,10 @@ class Report:
         notes = [("code", "what to do"), *((x.source, x.advice) for x in self.findings)]
         rows = [row + note for row, note in zip(self._finding_rows(), notes, strict=True)]
         variables = f"<summary>{len(self.variables)} variables</summary>"
+        findings = _tables.as_html(rows) if self.findings else ""
         return (
-            f"<div><p>{html.escape(self._headline())}</p>{_as_html(rows) if self.findings else ''}"
-            f"<details>{variables}{_as_html(self._variable_rows())}</details></div>"
+            f"<div><p>{html.escape(self._headline())}</p>{findings}"
+            f"<details>{variables}{_tables.as_html(self._variable_rows())}</details></div>"
         )
 
     def to_dict(self) -> dict[str, Any]:

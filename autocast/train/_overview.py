@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from autocast import _tables
 from autocast.layers import _shapes
 
 
@@ -14,14 +15,11 @@ def lines(model: Any, specs: dict[int, Any]) -> Iterator[str]:
         rows.append(
             (layer.name, type(layer).__name__, shape, layer.dtype_policy.name, f"{count:,}")
         )
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    header, *body = (
-        "  ".join([*map(str.ljust, row[:-1], widths), row[-1].rjust(widths[-1])]) for row in rows
-    )
+    header, *body = _tables.as_lines(rows, right_aligned=[rows[0].index("Parameters")])
     yield from (f"Model {model.name!r}", header, "-" * len(header), *body, "-" * len(header))
-    for kind, variables in {
+    for label, variables in {
         "Total": model.weights,
         "Trainable": model.trainable_weights,
         "Non-trainable": model.non_trainable_weights,
     }.items():
-        yield f"{kind} params: {sum(variable.size for variable in variables):,}"
+        yield f"{label} params: {sum(variable.size for variable in variables):,}"
