@@ -11,7 +11,7 @@ import numpy as np
 
 from autocast import _arguments
 from autocast._numerics.formats import FLOAT64, NDArray
-from autocast.layers import _shapes, _tokens
+from autocast.layers import _shapes, _tokens, _vocabulary_file
 from autocast.layers._encoding import Encoder
 
 
@@ -124,7 +124,7 @@ class _IndexLookup(Encoder):
 
     def _read(self, path: str | os.PathLike[str]) -> list[Any]:
         tokens = []
-        for number, line in enumerate(_tokens.lines_of(path, self.encoding), 1):
+        for number, line in enumerate(_vocabulary_file.read_lines(path, self.encoding), 1):
             try:
                 if not line and line not in self._special:
                     raise ValueError("it is blank")

@@ -1,12 +1,7 @@
-"""The inputs of preprocessing layers, as exact text or integers, and vocabulary files."""
+"""Converts the inputs of preprocessing layers to text or numbers, without rounding them."""
 
-import codecs
 import itertools
-import os
-import re
-import warnings
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,12 +10,8 @@ from autocast import _arguments
 from autocast._autodiff.traced import values_of
 from autocast._numerics.formats import FORMATS, NDArray
 
-_ERRORS = "surrogateescape"  # so that bytes which are not text still make distinct tokens
-_MARKS = {
-    codecs.BOM_UTF8: "utf-8-sig",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+# With this error handler, bytes that are not valid text still decode to distinct tokens.
+_ERRORS = "surrogateescape"
 
 
 def as_array(inputs: Any) -> NDArray:
@@ -50,7 +41,10 @@ def as_numbers(inputs: Any) -> NDArray:
 
 
 def as_ids(inputs: Any) -> NDArray:
-    """Return integers as they are, and floats as float64, unless a cast may have changed them."""
+    """Return integers as they are, and floats as float64.
+
+    Narrow floats that are too large to be exact are refused, since a cast may have rounded them.
+    """
     array = as_numbers(inputs)
     if array.dtype.type not in FORMATS:
         return array
@@ -86,26 +80,3 @@ def parts_of(data: Any, batch_size: int | None, steps: int | None) -> Iterator[N
         yield np.atleast_1d(as_array(data))[: steps and steps * size]
     else:
         yield from (np.atleast_1d(as_array(part)) for part in itertools.islice(data, steps))
-
-
-def lines_of(path: str | os.PathLike[str], encoding: str) -> list[str]:
-    """Return a file's lines, with any endings, less a byte-order mark and final blank ones."""
-    data = Path(path).read_bytes()
-    encoding = next((name for mark, name in _MARKS.items() if data.startswith(mark)), encoding)
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        raise ValueError(
-            f"the vocabulary '{path}' is not {encoding} ({error}): save it so, or pass encoding="
-        ) from None
-    if "\0" in text:
-        raise ValueError(f"the vocabulary '{path}' has NUL characters: save it as UTF-8 text")
-    text = text.rstrip("\r\n")
-    lines = re.split(r"\r\n?|\n", text) if text else []
-    if padded := [i for i, line in enumerate(lines, 1) if len(line) > 1 and line[-1] in " \t"]:
-        warnings.warn(
-            f"line {padded[0]} of '{path}' ends in blanks, which count as part of its token: "
-            "remove them, or if they are meant, pass the vocabulary as a list",
-            stacklevel=2,
-        )
-    return lines

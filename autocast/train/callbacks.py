@@ -10,6 +10,7 @@ from autocast import _arguments
 from autocast.distribute._replica import is_first
 from autocast.train import summary
 from autocast.train._scaled_optimizer import LossScaleOptimizer
+from autocast.train._summary_writer import import_tensorboardx
 
 __all__ = ["Callback", "EarlyStopping", "History", "ModelCheckpoint", "TensorBoard"]
 
@@ -220,7 +221,7 @@ class TensorBoard(Callback):
     def __init__(
         self, log_dir: str | os.PathLike[str] = "logs", *, update_freq: int | str = "epoch"
     ) -> None:
-        summary._tensorboardx("event_file_writer")
+        import_tensorboardx("event_file_writer")
         self.log_dir, self.update_freq = os.fspath(log_dir), _frequency("update_freq", update_freq)
         self._writers: dict[str, summary.SummaryWriter] = {}
         self._is_training = False
