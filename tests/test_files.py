@@ -166,8 +166,6 @@ def zipped(path):
         (b"<!DOCTYPE html><title>404</title>", "web page"),
         (b"some notes about the model", "not a safetensors file"),
         (b'{"n_layer": 12}', "weight_map"),
-        (b'{"weight_map": {"w": ', "damaged index"),
-        (b'{"a":' * 100_000, "damaged index"),
         (
             with_header({"w": {"dtype": "F32", "shape": [2], "data_offsets": [0, 4]}}, bytes(4)),
             "damaged",
@@ -186,6 +184,53 @@ def test_foreign_files_are_named_with_the_cause(path, content, cause):
     for read in (load, lambda path: restore(path, {"w": wrapper(0.0)})):
         with pytest.raises(ValueError, match=rf"weights\.bin.*{cause}"):
             read(path)
+
+
+@pytest.mark.parametrize("content", ['{"weight_map": {"w": ', '{"a":' * 100_000, "[]"], ids=len)
+def test_a_damaged_index_is_named(tmp_path, content):
+    (index := tmp_path / "index.json").write_text(content)
+    with pytest.raises(ValueError, match=r"index\.json.*damaged index"):
+        load(index)
+
+
+def test_a_truncated_file_that_starts_like_a_pickle_is_not_called_one(path):
+    path.write_bytes(struct.pack("<Q", 0x280) + b'{"w":')
+    with pytest.raises(ValueError, match="truncated"):
+        load(path)
+
+
+def test_tensors_are_found_after_packed_and_empty_ones(path):
+    header = {
+        "a": {"dtype": "U8", "shape": [2], "data_offsets": [5, 7]},
+        "empty": {"dtype": "F32", "shape": [0, 3], "data_offsets": [5, 5]},
+        "four": {"dtype": "F4", "shape": [2, 2], "data_offsets": [3, 5]},
+        "six": {"dtype": "F6_E2M3", "shape": [4], "data_offsets": [0, 3]},
+    }
+    path.write_bytes(with_header(header, bytes(range(7))))
+    restore(path, nest := {"a": Variable(np.zeros(2, np.uint8))}, partial=True)
+    assert nest["a"].tolist() == [5, 6]
+
+
+def test_a_file_that_is_replaced_while_it_is_opened_is_not_mixed_up(path, monkeypatch):
+    save(path, {"old": 1.0})
+    safe_open, replacements = safetensors.safe_open, [{"new": 2.0}]
+
+    def replace_then_open(*args, **kwargs):
+        if replacements:
+            save(path, replacements.pop())
+        return safe_open(*args, **kwargs)
+
+    monkeypatch.setattr(safetensors, "safe_open", replace_then_open)
+    assert load(path) == {"new": 2}
+    replacements += [{"new": 3.0}] * 10
+    with pytest.raises(ValueError, match="replaced each time"):
+        load(path)
+
+
+def test_the_suffix_does_not_decide_what_a_file_is(sharded):
+    assert load(sharded.rename(sharded.with_name("index"))) == {"a": 1, "b": 2}
+    save(sharded, {"c": 3.0})
+    assert load(sharded) == {"c": 3}
 
 
 def test_every_truncation_is_noticed(path):

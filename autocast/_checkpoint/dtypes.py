@@ -5,7 +5,7 @@ import numpy as np
 
 from autocast._numerics.formats import DType, NDArray
 
-FLOAT4 = np.dtype(ml_dtypes.float4_e2m1fn)  # two to a byte in a file, one in NumPy
+FLOAT4 = np.dtype(ml_dtypes.float4_e2m1fn)  # A file packs two in a byte, and NumPy only one.
 
 DTYPES: dict[str, DType] = {
     code: np.dtype(name)
@@ -24,6 +24,10 @@ DTYPES: dict[str, DType] = {
         "F4": "float4_e2m1fn",
     }.items()
 }
+
+# These are the sizes in a file. The 6-bit floats cannot be read, but must be skipped over.
+BITS = {code: 8 * dtype.itemsize for code, dtype in DTYPES.items()}
+BITS |= {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
 
 
 def pack_float4(array: NDArray) -> NDArray:

@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from autocast._checkpoint.model_files import Model, open_model
+from autocast._checkpoint.model_files import Checkpoint, open_checkpoint
 from autocast._checkpoint.writing import named_leaves
 from autocast._numerics.dispatch.array import wrap
 from autocast._numerics.formats import FORMATS, DType, NDArray, as_float_dtype
@@ -27,27 +27,30 @@ def load(path: str | os.PathLike[str], *, dtype: Any = None) -> dict[str, NDArra
         If the file is truncated, damaged or of another format.
     """
     target = None if dtype is None else as_float_dtype(dtype)
-    with open_model(path) as model:
-        return {name: wrap(file.read(name, target)) for name, file in model.files.items()}
+    with open_checkpoint(path) as checkpoint:
+        return {name: wrap(file.read(name, target)) for name, file in checkpoint.files.items()}
 
 
 def load_metadata(path: str | os.PathLike[str]) -> dict[str, str]:
     """Return the ``metadata`` that a file, or all the shards of a model, were saved with."""
-    with open_model(path) as model:
-        return model.metadata
+    with open_checkpoint(path) as checkpoint:
+        return checkpoint.metadata
 
 
 def _family(dtype: DType) -> str:
     return "f" if dtype.type in FORMATS else dtype.kind.replace("u", "i")
 
 
-def _mismatches(model: Model, variables: dict[str, Variable]) -> list[str]:
+def _mismatches(checkpoint: Checkpoint, variables: dict[str, Variable]) -> list[str]:
     found = []
     for name, variable in variables.items():
-        if name not in model.files:
+        if name not in checkpoint.files:
             found.append(f"{name!r} is missing from the file")
             continue
-        shape, dtype = model.files[name].entries[name].shape, model.files[name].dtype(name)
+        shape, dtype = (
+            checkpoint.files[name].entries[name].shape,
+            checkpoint.files[name].dtype(name),
+        )
         if shape != variable.shape:
             found.append(f"{name!r} has shape {shape} in the file, {variable.shape} in the nest")
         elif _family(dtype) != _family(variable.dtype):
@@ -84,18 +87,18 @@ def restore(path: str | os.PathLike[str], nest: Any, *, partial: bool = False) -
             f"cannot restore '{path}' into a nest with no variables: make them with "
             "autocast.as_variables, or get arrays with autocast.load"
         )
-    with open_model(path) as model:
-        assign_together(read_into(model, path, leaves, partial))
+    with open_checkpoint(path) as checkpoint:
+        assign_together(read_into(checkpoint, path, leaves, partial))
 
 
 def read_into(
-    model: Model, path: Any, leaves: dict[str, Any], partial: bool
+    checkpoint: Checkpoint, path: Any, leaves: dict[str, Any], partial: bool
 ) -> list[tuple[Variable, NDArray]]:
     """Return each variable among `leaves` with its array from the file, checked."""
     variables = {name: leaf for name, leaf in leaves.items() if isinstance(leaf, Variable)}
-    faults = _mismatches(model, variables)
+    faults = _mismatches(checkpoint, variables)
     if not partial:
-        extra = (name for name in model.files if name not in leaves)
+        extra = (name for name in checkpoint.files if name not in leaves)
         faults += [f"{name!r} is not in the nest (partial=True skips it)" for name in extra]
     if faults:
         more = [f"and {len(faults) - _SHOWN} more"] if len(faults) > _SHOWN else []
@@ -106,7 +109,7 @@ def read_into(
     arrays = {}
     for name, variable in variables.items():
         floats = variable.dtype if variable.dtype.type in FORMATS else None
-        stored = model.files[name].read(name, floats)
+        stored = checkpoint.files[name].read(name, floats)
         try:
             arrays[name] = replacement(stored, variable.dtype, name)
         except ValueError as error:

@@ -1,23 +1,24 @@
 """Reads one safetensors file, and says what is wrong with one that is not."""
 
-import json
+import contextlib
 import math
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from autocast._checkpoint.dtypes import DTYPES, FLOAT4, unpack_float4
-from autocast._nest import MAX_DEPTH
+from autocast._checkpoint.dtypes import BITS, DTYPES, FLOAT4, unpack_float4
 from autocast._numerics.dispatch.rounding import report_overflow
 from autocast._numerics.formats import FORMATS, DType, NDArray
 from autocast._numerics.kernels.conversion import convert
 
-MAX_JSON_BYTES = 100_000_000  # safetensors' limit for a header, and ours for an index
-_BLOCK = 1 << 18  # values read and cast at a time
+_LENGTH_BYTES = 8  # A file starts with the length of its header, in this many bytes.
+_BLOCK = 1 << 18  # This many values are read and cast at a time.
+_OPEN_TRIES = 3
 _PICKLE = "Loading one can run code, so convert it to safetensors where you trust it"
-_FOREIGN = {
+_OTHER_FORMATS = {
     b"version https://git-lfs": "a Git LFS pointer, not the weights. Run `git lfs pull`",
     b"\x89HDF\r\n\x1a\n": "an HDF5 file. Read it with h5py, then write it with autocast.save",
     b"\x93NUMPY": "a .npy file. Read it with np.load",
@@ -26,48 +27,30 @@ _FOREIGN = {
     **{bytes([0x80, protocol]): f"a pickle. {_PICKLE}" for protocol in range(2, 6)},
     **dict.fromkeys((b"<!doctype", b"<!DOCTYPE", b"<html"), "a web page. Download the file again"),
 }
-_TRUNCATED = "Download or save it again"
+_TRY_AGAIN = "Download or save it again"
 
 
 def unreadable(path: Path, cause: str) -> ValueError:
     return ValueError(f"cannot load '{path}': {cause}.")
 
 
-def parse_json(data: bytes) -> Any:
-    """Raise ValueError for what is not JSON, or is nested too deep for any Python to read."""
-    try:
-        level = [value := json.loads(data)]
-        for _ in range(MAX_DEPTH):
-            parts = (x.values() if isinstance(x, dict) else x for x in level)
-            level = [x for part in parts for x in part if isinstance(x, dict | list)]
-        if not level:
-            return value
-    except RecursionError:
-        pass
-    raise ValueError(f"its JSON is nested more than {MAX_DEPTH} deep")
+def _unknown_dtype(path: Path, name: str, code: str) -> ValueError:
+    return unreadable(path, f"{name!r} has the dtype {code}, which autocast cannot read")
 
 
-def looks_like_tensors(start: bytes) -> bool:
-    """Return whether a file starts with the length of a header, then with JSON."""
-    return start[4:8] == bytes(4) and start[8:].lstrip()[:1] == b"{"
-
-
-def _diagnose(file: BinaryIO, complaint: object) -> str:
-    size = os.fstat(file.fileno()).st_size
-    file.seek(0)
-    start = file.read(64)
-    if not looks_like_tensors(start):
-        for magic, what in _FOREIGN.items():
+def _refused(path: Path, file: BinaryIO, complaint: Exception) -> ValueError:
+    """Return the error for a file that safetensors refuses, naming its format if that is known."""
+    start = file.read(max(map(len, _OTHER_FORMATS)))
+    if not start:
+        return unreadable(path, f"it is empty. {_TRY_AGAIN}")
+    # A header's length can equal a pickle's magic number, but a header starts with a brace.
+    if start[_LENGTH_BYTES : _LENGTH_BYTES + 1] != b"{":
+        for magic, what in _OTHER_FORMATS.items():
             if start.startswith(magic):
-                return f"it is {what}"
-        if size <= 8:
-            return f"it is {'truncated' if size else 'empty'}, with {size} bytes. {_TRUNCATED}"
-        return f"it is not a safetensors file ({complaint})"
-    if 8 + (length := int.from_bytes(start[:8], "little")) > size:
-        return f"it is truncated within its header, at {size} bytes. {_TRUNCATED}"
-    if length > MAX_JSON_BYTES:
-        return f"it has a header of {length} bytes, and the limit is {MAX_JSON_BYTES}. Shard it"
-    return f"it is truncated or damaged, at {size} bytes ({complaint}). {_TRUNCATED}"
+                return unreadable(path, f"it is {what}")
+    return unreadable(
+        path, f"it is truncated, damaged or not a safetensors file ({complaint}). {_TRY_AGAIN}"
+    )
 
 
 class Entry(NamedTuple):
@@ -79,8 +62,8 @@ class Entry(NamedTuple):
 class TensorFile:
     """The header of an open file, and its tensors on demand.
 
-    safetensors checks the file. The bytes are read here, because its NumPy reader lacks float8 and
-    cannot cast a tensor without holding all of it.
+    safetensors parses and checks the header. The bytes are read here, because its NumPy reader
+    lacks float8 and cannot cast a tensor without holding all of it.
     """
 
     def __init__(self, path: Path, file: BinaryIO) -> None:
@@ -88,29 +71,41 @@ class TensorFile:
 
         self.path, self._file = path, file
         try:
-            with safetensors.safe_open(path, framework="np", backend="pread"):
-                length = int.from_bytes(file.read(8), "little")
-                header: dict[str, Any] = parse_json(file.read(length))
-        except (safetensors.SafetensorError, ValueError) as error:
-            raise unreadable(path, _diagnose(file, error)) from None
-        self.metadata: dict[str, str] = header.pop("__metadata__", None) or {}
-        self.entries = {
-            name: Entry(info["dtype"], tuple(info["shape"]), 8 + length + info["data_offsets"][0])
-            for name, info in header.items()
-        }
+            with safetensors.safe_open(path, framework="np", backend="pread") as header:
+                # The library's order changes from run to run, so the metadata is sorted.
+                self.metadata: dict[str, str] = dict(sorted((header.metadata() or {}).items()))
+                self.entries = self._locate(header)
+        except safetensors.SafetensorError as error:
+            raise _refused(path, file, error) from None
+
+    def _locate(self, header: Any) -> dict[str, Entry]:
+        """Return the tensors' entries, in the order of the file.
+
+        safetensors does not expose offsets, but it checks that the tensors follow the header with
+        no gaps. So each one starts where the one before it ends.
+        """
+        offset = _LENGTH_BYTES + int.from_bytes(self._file.read(_LENGTH_BYTES), "little")
+        entries = {}
+        for name in header.offset_keys():
+            tensor = header.get_slice(name)
+            code, shape = tensor.get_dtype(), tuple(tensor.get_shape())
+            if code not in BITS:
+                raise _unknown_dtype(self.path, name, code)
+            entries[name] = Entry(code, shape, offset)
+            offset += math.prod(shape) * BITS[code] // 8
+        # Empty tensors share an offset. Their names break the tie, so that all ranks get one order.
+        return dict(sorted(entries.items(), key=lambda item: (item[1].offset, item[0])))
 
     def dtype(self, name: str) -> DType:
         code = self.entries[name].code
         if code not in DTYPES:
-            raise unreadable(
-                self.path, f"{name!r} has the dtype {code}, which autocast cannot read"
-            )
+            raise _unknown_dtype(self.path, name, code)
         return DTYPES[code]
 
     def _next(self, count: int, dtype: DType) -> NDArray:
         raw = np.empty(count // 2 if dtype == FLOAT4 else count * dtype.itemsize, np.uint8)
         if self._file.readinto(raw) != raw.size:  # type: ignore[attr-defined]
-            raise unreadable(self.path, f"it was truncated while being read. {_TRUNCATED}")
+            raise unreadable(self.path, f"it was truncated while being read. {_TRY_AGAIN}")
         if dtype == FLOAT4:
             return unpack_float4(raw)
         return raw.view(dtype) if np.little_endian else raw.view(dtype).byteswap()
@@ -136,3 +131,17 @@ class TensorFile:
             raise unreadable(
                 self.path, f"NumPy cannot hold the shape of {name!r} ({error})"
             ) from None
+
+
+@contextlib.contextmanager
+def open_tensor_file(path: Path) -> Iterator[TensorFile]:
+    """Open a safetensors file, or raise a ValueError that says what is wrong with it."""
+    for _ in range(_OPEN_TRIES):
+        with path.open("rb") as file:
+            tensors = TensorFile(path, file)
+            # safetensors opens the path itself. If a save replaced the file in between, the header
+            # would describe other bytes than those of `file`.
+            if os.path.samestat(os.fstat(file.fileno()), path.stat()):
+                yield tensors
+                return
+    raise unreadable(path, "it was replaced each time it was opened. Load a copy of it")

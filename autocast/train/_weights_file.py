@@ -90,7 +90,7 @@ def _check_version(path: Any, metadata: dict[str, str]) -> None:
 class _Resumption:
     """The variables that a file's training state goes to, and what else changes with them."""
 
-    def __init__(self, model: Any, file: model_files.Model, path: Any) -> None:
+    def __init__(self, model: Any, file: model_files.Checkpoint, path: Any) -> None:
         self._optimizer, scale = optimizer, _ = _optimizers(model)
         if file.metadata.get("optimizer") != _kind(optimizer):
             raise ValueError(
@@ -140,7 +140,7 @@ def _check_counters(path: Any, named: dict[str, Any]) -> None:
 
 
 def _read_tables(
-    model: Any, file: model_files.Model, path: Any, undo: contextlib.ExitStack
+    model: Any, file: model_files.Checkpoint, path: Any, undo: contextlib.ExitStack
 ) -> None:
     owners = {f"tables.{prefix}": layer for prefix, layer in model._walk()}
     found: dict[str, dict[str, Any]] = {}
@@ -162,7 +162,7 @@ def _read_tables(
 
 
 def read(model: Any, path: str | os.PathLike[str], include_optimizer: bool | None) -> None:
-    with model_files.open_model(path) as file, contextlib.ExitStack() as undo:
+    with model_files.open_checkpoint(path) as file, contextlib.ExitStack() as undo:
         _check_version(path, file.metadata)
         _read_tables(model, file, path, undo)
         variables = {f"weights.{name}": variable for name, variable in _weights(model).items()}

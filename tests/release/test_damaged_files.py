@@ -198,8 +198,9 @@ def test_the_stated_limits(folder):
     with path.open("wb") as file:
         file.write(struct.pack("<Q", 100_000_001) + b"{")
         file.truncate(100_000_009)  # a sparse file
-    with capped(), pytest.raises(ValueError, match="header of 100000001 bytes"):
+    with capped(), pytest.raises(ValueError, match="header too large"):
         autocast.load(path)
+    path = path.rename(folder / "large.json")
     with path.open("r+b") as file:
         file.write(b'{"weight_map": {}}')
     with capped(), pytest.raises(ValueError, match="too large for an index"):
@@ -213,9 +214,9 @@ def test_the_stated_limits(folder):
         with capped(), pytest.raises(ValueError, match="nested more than 100 deep"):
             autocast.load(path)
         text = f'{{"w":{{"dtype":"U8","shape":[],"data_offsets":[0,1],"x":{nested(depth + 30)}}}}}'
-        path.write_bytes(struct.pack("<Q", len(text)) + text.encode() + b"\0")
-        with capped(), pytest.raises(ValueError, match="large"):
-            autocast.load(path)
+        (folder / "deep").write_bytes(struct.pack("<Q", len(text)) + text.encode() + b"\0")
+        with capped(), pytest.raises(ValueError, match=r"deep.*recursion limit"):
+            autocast.load(folder / "deep")
     path.write_text(f'{{"weight_map": {{"[[": "whole"}}, "metadata": {nested(99)}}}')
     with pytest.raises(ValueError, match="lacks it"):
         autocast.load(path)
