@@ -1,11 +1,9 @@
 """The kinds of variable that strategies make."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -17,19 +15,18 @@ from autocast._variables.updates import Update
 from autocast._variables.variable import Variable
 from autocast.distribute import _aggregation
 from autocast.distribute._collectives import describe
-from autocast.distribute._replica import REPLICA, ReplicaContext, within
+from autocast.distribute._group import ReplicaGroup, group_of
+from autocast.distribute._replica import REPLICA, ReplicaContext, require_current, within
 
-if TYPE_CHECKING:
-    from autocast.distribute._strategy import Strategy
-
-# The strategy, while all its processes are known to make the same writes, and so need not compare.
-AGREED: ContextVar[Strategy | None] = ContextVar("autocast_agreed", default=None)
+# An optimizer sets this to its group during a step. All processes are then known to make the same
+# writes, so the variables skip the collectives that would compare them.
+AGREED: ContextVar[ReplicaGroup | None] = ContextVar("autocast_agreed", default=None)
 
 
 class _StrategyVariable(DistributedVariable):
     """A variable of the current strategy. It takes the arguments of `Variable`."""
 
-    _strategy: Strategy
+    _strategy: Any
     _synchronized = "on_write"
 
     def __init__(self, initial_value: Any = None, **options: Any) -> None:
@@ -54,28 +51,33 @@ class _StrategyVariable(DistributedVariable):
                 f"{first.name!r} is {first.dtype}, which cannot hold a mean: use a float dtype, or "
                 "aggregation='sum' or 'only_first_replica'"
             )
-        value, collectives = np.asarray(first._source().read(None)), strategy._collectives
+        group = group_of(strategy)
+        value, collectives = np.asarray(first._source().read(None)), group.collectives
         signature = [f"{first.name!r}: {describe(value)}", f"aggregation={first.aggregation!r}"]
         value = collectives.broadcast(f"the making of a {type(self).__name__}", [signature], value)
-        names = [f"{first.name}/replica_{i}" for i in range(1, self._count(strategy))]
+        names = [f"{first.name}/replica_{i}" for i in range(1, self._count(group))]
         options.pop("name", None)
         copies = (Variable(value, name=name, **options) for name in (first.name, *names))
         super().__init__(within(None, None, lambda: list(copies)))
-        self._strategy, self._number = strategy, str(strategy._variables_made)
-        strategy._variables_made += 1
+        self._strategy, self._number = strategy, str(next(group.variable_numbers))
 
-    def _count(self, strategy: Strategy) -> int:
+    def _count(self, group: ReplicaGroup) -> int:
         """Return how many copies this process holds."""
-        return len(strategy._collectives.ids)
+        return len(group.collectives.ids)
 
     @property
-    def distribute_strategy(self) -> Strategy:
-        """The strategy that the variable was made under."""
+    def _group(self) -> ReplicaGroup:
+        # The group is not stored on the variable, because it cannot be pickled and a strategy can.
+        return group_of(self._strategy)
+
+    @property
+    def distribute_strategy(self) -> Any:
+        """The `Strategy` that the variable was made under."""
         return self._strategy
 
     def _replica(self) -> ReplicaContext | None:
         if STRATEGY.get() not in (None, self._strategy):
-            self._strategy._require_current(f"use the variable {self.name!r}")
+            require_current(self._strategy, f"use the variable {self.name!r}")
         return REPLICA.get()
 
     def _source(self) -> Storage:
@@ -87,12 +89,12 @@ class _StrategyVariable(DistributedVariable):
 
     def _apply(self, update: Update) -> None:
         replica = self._replica()
-        if replica is None and AGREED.get() is self._strategy and self._synchronized == "on_write":
+        if replica is None and AGREED.get() is self._group and self._synchronized == "on_write":
             commit(dict.fromkeys(self._storages(), update.change))
             return
         label = self._label(f"a write ({_aggregation.operation_of(update)})")
         if replica is None:  # ranks may hold different values, and the copies must not
-            self._apply_across(_aggregation.first(self._strategy._collectives, label, update))
+            self._apply_across(_aggregation.first(self._group.collectives, label, update))
         else:
             self._apply_in_replica(replica, label, update)
 
@@ -101,7 +103,7 @@ class _StrategyVariable(DistributedVariable):
 
     def _commit(self, updates: list[Update]) -> None:
         """Apply an update to each copy, in all processes or in none."""
-        collectives, label = self._strategy._collectives, self._label("the end of a write")
+        collectives, label = self._group.collectives, self._label("the end of a write")
         changes = {s: update.change for s, update in zip(self._storages(), updates, strict=True)}
         with collectives.holding_interrupts():
             commit(changes, confirm=lambda: collectives.agree(label, [[]]))
@@ -115,7 +117,7 @@ class _StrategyVariable(DistributedVariable):
         def merge(writes: list[tuple[Variable, Update]]) -> None:
             if any(variable is not self for variable, _ in writes):
                 raise RuntimeError(f"the replicas wrote to different copies of {self.name!r}")
-            updates, collectives = [update for _, update in writes], self._strategy._collectives
+            updates, collectives = [update for _, update in writes], self._group.collectives
             self._apply_across(
                 _aggregation.aggregate(collectives, label, updates, self.aggregation)
             )
@@ -137,7 +139,7 @@ class AggregatingVariable(_StrategyVariable):
 
     __module__ = "autocast.distribute"
 
-    def _count(self, strategy: Strategy) -> int:
+    def _count(self, group: ReplicaGroup) -> int:
         return 1
 
 
@@ -157,7 +159,7 @@ class SyncOnReadVariable(_StrategyVariable):
                 f"cannot read {self.name!r} across replicas, since its aggregation is 'none': read "
                 "it inside run, or use strategy.local_results"
             )
-        label, collectives = self._label("a read"), self._strategy._collectives
+        label, collectives = self._label("a read"), self._group.collectives
         parts = [np.asarray(storage.select(pick, None)) for storage in self._storages()]
         signatures = [[describe(part), where] for part in parts]
         if self.aggregation == "only_first_replica":
@@ -202,6 +204,6 @@ class SyncOnReadVariable(_StrategyVariable):
         if self.aggregation != "sum":
             super()._apply_across(update)
             return
-        collectives = self._strategy._collectives
+        collectives = self._group.collectives
         shares = _aggregation.shares_of(update.values, collectives.size)
         self._commit([dataclasses.replace(update, values=shares[i > 0]) for i in collectives.ids])

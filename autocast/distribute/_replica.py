@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextvars
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -18,10 +18,8 @@ from autocast._numerics.dispatch.value import read
 from autocast._numerics.formats import NDArray
 from autocast.distribute import _reducing
 from autocast.distribute._collectives import Meet
+from autocast.distribute._group import ReplicaGroup, group_of
 from autocast.distribute._per_replica import regroup, split
-
-if TYPE_CHECKING:
-    from autocast.distribute._strategy import Strategy
 
 REPLICA: contextvars.ContextVar[ReplicaContext | None] = contextvars.ContextVar(
     "autocast_replica", default=None
@@ -29,12 +27,19 @@ REPLICA: contextvars.ContextVar[ReplicaContext | None] = contextvars.ContextVar(
 MERGING = contextvars.ContextVar("autocast_merging", default=False)
 
 
-def within(
-    strategy: Strategy | None, replica: ReplicaContext | None, function: Callable[..., Any], /
-) -> Any:
+def within(strategy: Any, replica: ReplicaContext | None, function: Callable[..., Any], /) -> Any:
     """Call `function` as `replica`, or with None in cross-replica context."""
     with setting(STRATEGY, strategy), setting(REPLICA, replica):
         return function()
+
+
+def require_current(strategy: object, what: str) -> None:
+    """Raise if the current strategy is another one. `what` completes "cannot ..."."""
+    if (current := STRATEGY.get()) not in (None, strategy):
+        raise RuntimeError(
+            f"cannot {what} of {strategy!r} within another strategy, {current!r}: leave that one's "
+            "scope first, or use a single strategy object"
+        )
 
 
 class ReplicaContext:
@@ -47,22 +52,29 @@ class ReplicaContext:
     __module__ = "autocast.distribute"
 
     def __init__(
-        self, strategy: Strategy, index: int, meet: Meet, caller: contextvars.Context | None
+        self,
+        strategy: Any,
+        group: ReplicaGroup,
+        index: int,
+        meet: Meet,
+        caller: contextvars.Context | None,
     ) -> None:
-        self._strategy, self._index, self._meeting, self._caller = strategy, index, meet, caller
+        self._strategy, self._group, self._index = strategy, group, index
+        self._meeting, self._caller = meet, caller
 
     @property
-    def strategy(self) -> Strategy:
+    def strategy(self) -> Any:
+        """The `Strategy` that runs this replica."""
         return self._strategy
 
     @property
     def replica_id_in_sync_group(self) -> int:
         """This replica's number, from 0."""
-        return self._strategy._collectives.ids[self._index]
+        return self._group.collectives.ids[self._index]
 
     @property
     def num_replicas_in_sync(self) -> int:
-        return self._strategy.num_replicas_in_sync
+        return self._group.collectives.size
 
     def _meet(self, label: str, value: Any, merge: Callable[[list[Any]], Any]) -> Any:
         """Pause the replicas, and call ``merge(their values)`` once, in cross-replica context."""
@@ -78,7 +90,7 @@ class ReplicaContext:
     ) -> Any:
         results = self._meet(label, own, combine)
         # Threads get the same arrays, and each may want to write to its own.
-        shared = len(self._strategy._collectives.ids) > 1
+        shared = len(self._group.collectives.ids) > 1
         return own.holding([np.copy(result) for result in results] if shared else results)
 
     def _traced(
@@ -113,8 +125,8 @@ class ReplicaContext:
 
         It accumulates in float32 or wider, and every replica gets the same bits, in new arrays.
         """
-        mean, strategy = _reducing.is_mean(op), self._strategy
-        if strategy._as_current is None:
+        mean, group = _reducing.is_mean(op), self._group
+        if group.is_default:
             return value
         label = f"all_reduce({op.lower()!r})"
 
@@ -123,7 +135,7 @@ class ReplicaContext:
                 label,
                 _reducing.Contribution(nest),
                 lambda parts: _reducing.reduce(
-                    strategy._collectives, label, parts, mean, strategy._wire
+                    group.collectives, label, parts, mean, group.wire_dtype
                 ),
             )
 
@@ -139,7 +151,7 @@ class ReplicaContext:
             return self._combine(
                 label,
                 _reducing.Gathered(nest, axis),
-                lambda parts: _reducing.gather(self._strategy._collectives, label, parts),
+                lambda parts: _reducing.gather(self._group.collectives, label, parts),
             )
 
         def own_share(gradients: dict[str, Any]) -> dict[str, Any]:
@@ -166,20 +178,19 @@ class ReplicaContext:
         Arguments that differ between replicas reach it as `PerReplica`, and any in its result are
         split again.
         """
-        strategy = self._strategy
-        collectives = strategy._collectives
+        strategy, group = self._strategy, self._group
 
         def merge(calls: list[Any]) -> list[Any]:
             if len({(len(args), frozenset(kwargs)) for args, kwargs in calls}) > 1:
                 raise ValueError("the replicas gave merge_call different arguments: give each all")
-            args, kwargs = regroup(calls, strategy._has_remote_replicas)
+            args, kwargs = regroup(calls, group.has_remote_replicas)
             context = contextvars.copy_context() if self._caller is None else self._caller.copy()
-            context.run(MERGING.set, strategy._as_current is not None)
+            context.run(MERGING.set, not group.is_default)
             context.run(TRACER.set, TRACER.get())  # so that reads there do not pass for constants
             result = context.run(
                 within, STRATEGY.get(), None, lambda: fn(strategy, *args, **kwargs)
             )
-            return split(result, collectives)
+            return split(result, group.collectives)
 
         return self._meet("merge_call", (tuple(args), dict(kwargs or {})), merge)[self._index]
 
@@ -195,4 +206,4 @@ def is_first() -> bool:
     replica, strategy = REPLICA.get(), STRATEGY.get()
     if replica is not None:
         return replica.replica_id_in_sync_group == 0
-    return strategy is None or 0 in strategy._collectives.ids
+    return strategy is None or 0 in group_of(strategy).collectives.ids

@@ -5,6 +5,7 @@ from typing import Any
 from autocast import _arguments
 from autocast._context import STRATEGY
 from autocast._numerics.formats import as_dtype
+from autocast.distribute._group import ReplicaGroup
 from autocast.distribute._kinds import AggregatingVariable, MirroredVariable
 from autocast.distribute._replica import REPLICA, ReplicaContext
 from autocast.distribute._strategy import Strategy
@@ -19,15 +20,11 @@ class OneDeviceStrategy(Strategy):
     __module__ = "autocast.distribute"
 
     def __init__(self) -> None:
-        super().__init__(ThreadCollectives(1))
+        super().__init__(ReplicaGroup(ThreadCollectives(1)))
 
 
 class _DefaultStrategy(Strategy):
     """What holds outside any strategy: its scope and its `run` change nothing."""
-
-    @property
-    def _as_current(self) -> None:
-        return None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _default_strategy, ()
@@ -39,7 +36,7 @@ class _DefaultStrategy(Strategy):
 class _ThreadStrategy(Strategy):
     def __init__(self, num_replicas: int) -> None:
         count = _arguments.integer("num_replicas", num_replicas, most=_MAX_REPLICAS)
-        super().__init__(ThreadCollectives(count), num_replicas=count)
+        super().__init__(ReplicaGroup(ThreadCollectives(count)), num_replicas=count)
 
 
 class MirroredStrategy(_ThreadStrategy):
@@ -72,7 +69,6 @@ class MPIStrategy(Strategy):
 
     __module__ = "autocast.distribute"
     _kind = MirroredVariable
-    _has_remote_replicas = True
 
     def __init__(self, comm: Any = None, *, communication_dtype: Any = None) -> None:
         name = "float32" if communication_dtype is None else as_dtype(communication_dtype).name
@@ -87,14 +83,17 @@ class MPIStrategy(Strategy):
                 "MPIStrategy needs mpi4py and an MPI library: run `pip install mpi4py`, and "
                 f"`pip install mpich` unless the machine has its own MPI ({error})"
             ) from error
-        options = {}  # not the communicator, which cannot be pickled
-        if name != "float32":
-            self._wire, options["communication_dtype"] = as_dtype(name), name
-        super().__init__(MPICollectives.of(comm), **options)
+        wire_dtype = None if name == "float32" else as_dtype(name)
+        group = ReplicaGroup(MPICollectives.of(comm), wire_dtype, has_remote_replicas=True)
+        # The options are pickled with the strategy, so they leave out the communicator.
+        options = {} if wire_dtype is None else {"communication_dtype": name}
+        super().__init__(group, **options)
 
 
-_DEFAULT = _DefaultStrategy(ThreadCollectives(1))
-_DEFAULT_REPLICA = ReplicaContext(_DEFAULT, 0, lambda label, value, merge: merge([value]), None)
+_DEFAULT = _DefaultStrategy(ReplicaGroup(ThreadCollectives(1), is_default=True))
+_DEFAULT_REPLICA = ReplicaContext(
+    _DEFAULT, _DEFAULT._group, 0, lambda label, value, merge: merge([value]), None
+)
 
 
 def _default_strategy() -> Strategy:

@@ -10,16 +10,16 @@ from typing import Any
 
 from autocast import _nest
 from autocast._context import STRATEGY
-from autocast._numerics.formats import DType
 from autocast._variables.distributed import DistributedVariable
 from autocast._variables.variable import Variable
 from autocast._variables.wrapper import AutoCastVariable
 from autocast.distribute import _reducing
-from autocast.distribute._collectives import Collectives, Meet
+from autocast.distribute._collectives import Meet
 from autocast.distribute._dataset import DistributedDataset
+from autocast.distribute._group import ReplicaGroup
 from autocast.distribute._kinds import SyncOnReadVariable
 from autocast.distribute._per_replica import PerReplica, check_inputs, regroup, split
-from autocast.distribute._replica import MERGING, REPLICA, ReplicaContext, within
+from autocast.distribute._replica import MERGING, REPLICA, ReplicaContext, require_current, within
 
 _BY_TOKEN: "weakref.WeakValueDictionary[str, Strategy]" = weakref.WeakValueDictionary()
 
@@ -42,34 +42,24 @@ class Strategy:
 
     __module__ = "autocast.distribute"
     _kind: type[DistributedVariable] | None = None  # of variables; None for plain ones
-    _wire: DType | None = None
-    _has_remote_replicas = False
 
-    def __init__(self, collectives: Collectives, **options: Any) -> None:
-        self._collectives, self._options = collectives, options
-        self._variables_made = 0
-        self._token = collectives.new_token()
+    def __init__(self, group: ReplicaGroup, **options: Any) -> None:
+        self._group, self._options = group, options
+        self._token = group.collectives.new_token()
         _BY_TOKEN[self._token] = self
 
     @property
     def num_replicas_in_sync(self) -> int:
         """How many replicas there are, in all processes together."""
-        return self._collectives.size
+        return self._group.collectives.size
 
     @property
     def _as_current(self) -> "Strategy | None":
-        """What `STRATEGY` holds within this strategy."""
-        return self
-
-    def _require_current(self, what: str) -> None:
-        if (current := STRATEGY.get()) not in (None, self):
-            raise RuntimeError(
-                f"cannot {what} of {self!r} within another strategy, {current!r}: leave that one's "
-                "scope first, or use a single strategy object"
-            )
+        """What `STRATEGY` holds within this strategy. The default strategy leaves it None."""
+        return None if self._group.is_default else self
 
     def _require_cross_replica(self, method: str) -> None:
-        self._require_current(f"call {method}")
+        require_current(self, f"call {method}")
         if REPLICA.get() is not None:
             raise RuntimeError(
                 f"cannot call strategy.{method} inside a replica: use all_reduce, all_gather or "
@@ -103,25 +93,28 @@ class Strategy:
             raise RuntimeError(
                 "cannot call strategy.run inside a merge_call: let the step end first"
             )
-        self._collectives.count_step()
+        self._group.collectives.count_step()
         if not isinstance(args, tuple | list):
             raise TypeError(f"args must be a tuple or list, got {type(args).__name__}: write (x,)")
         call, caller = (tuple(args), dict(kwargs or {})), contextvars.copy_context()
-        check_inputs(call, self._collectives)
+        check_inputs(call, self._group.collectives)
 
         def job(index: int, args: Any, kwargs: Any, meet: Meet) -> Any:
-            replica = ReplicaContext(self, index, meet, caller) if self._as_current else None
+            group = self._group
+            replica = None if group.is_default else ReplicaContext(self, group, index, meet, caller)
             return within(self._as_current, replica, lambda: fn(*args, **kwargs))
 
-        calls = enumerate(split(call, self._collectives))
-        results = self._collectives.run([functools.partial(job, i, *own) for i, own in calls])
-        return regroup(results, self._has_remote_replicas)
+        calls = enumerate(split(call, self._group.collectives))
+        results = self._group.collectives.run([functools.partial(job, i, *own) for i, own in calls])
+        return regroup(results, self._group.has_remote_replicas)
 
     def _copies(self, leaf: Any, cast: bool = False) -> Any:
         """Return a distributed variable as a PerReplica of the copies that the replicas read."""
         if not isinstance(leaf, DistributedVariable):
             return leaf
-        copies = leaf.values * len(self._collectives.ids) if len(leaf.values) == 1 else leaf.values
+        copies = (
+            leaf.values * len(self._group.collectives.ids) if len(leaf.values) == 1 else leaf.values
+        )
         wrapped = cast and isinstance(leaf, AutoCastVariable)
         return PerReplica(map(AutoCastVariable, copies) if wrapped else copies)
 
@@ -136,7 +129,7 @@ class Strategy:
         value = _nest.map_leaves(
             lambda x: x if x is None or isinstance(x, PerReplica) else others(x), value
         )
-        results = iter(combine(split(leaves, self._collectives)).values() if leaves else ())
+        results = iter(combine(split(leaves, self._group.collectives)).values() if leaves else ())
         return _nest.map_leaves(lambda x: next(results) if isinstance(x, PerReplica) else x, value)
 
     def reduce(self, op: str, value: Any, axis: int | None = None) -> Any:
@@ -153,7 +146,7 @@ class Strategy:
         def combine(nests: list[Any]) -> Any:
             parts = [_reducing.Contribution(nest, axis) for nest in nests]
             reduce = _reducing.reduce if axis is None else _reducing.reduce_along
-            return parts[0].holding(reduce(self._collectives, label, parts, mean))
+            return parts[0].holding(reduce(self._group.collectives, label, parts, mean))
 
         def undistributed(leaf: Any) -> Any:
             if not mean and self.num_replicas_in_sync > 1:
@@ -173,7 +166,7 @@ class Strategy:
         def combine(nests: list[Any]) -> Any:
             parts = [_reducing.Gathered(nest, axis) for nest in nests]
             return parts[0].holding(
-                _reducing.gather(self._collectives, f"gather(axis={axis})", parts)
+                _reducing.gather(self._group.collectives, f"gather(axis={axis})", parts)
             )
 
         return self._distributed_leaves(value, combine, lambda leaf: leaf)
@@ -187,7 +180,7 @@ class Strategy:
             return value.values
         value = _nest.substitute(self._copies, value)
         if any(isinstance(leaf, PerReplica) for leaf in _nest.leaves(value)):
-            return tuple(split(value, self._collectives))
+            return tuple(split(value, self._group.collectives))
         return (value,)
 
     def distribute_dataset(self, dataset: Iterable[Any]) -> Iterable[Any]:
@@ -196,7 +189,8 @@ class Strategy:
         A batch of n rows is cut into consecutive pieces of ceil(n / replicas), so the last shares
         may be short or empty. Under MPI, give every rank the same batches.
         """
-        return DistributedDataset(dataset, self._collectives, per_replica=self._kind is not None)
+        per_replica = self._kind is not None
+        return DistributedDataset(dataset, self._group.collectives, per_replica)
 
     def _create_variable(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._kind is None:
@@ -215,14 +209,14 @@ class Strategy:
             raise RuntimeError(
                 f"cannot {label} inside a replica: do it after run, or in a merge_call"
             )
-        self._collectives.agree(label, [[]])
+        self._group.collectives.agree(label, [[]])
         failure = None
         try:
-            if 0 in self._collectives.ids:
+            if 0 in self._group.collectives.ids:
                 action()
         except Exception as error:
             failure = error
-        failure = self._collectives.broadcast(label, [[]], failure)
+        failure = self._group.collectives.broadcast(label, [[]], failure)
         if failure is not None:
             raise failure
 

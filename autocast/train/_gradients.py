@@ -17,7 +17,7 @@ from autocast._variables.sparse import IndexedSlices, distinct_rows
 from autocast._variables.values import operand
 from autocast._variables.variable import Reference, Variable
 from autocast.distribute._collectives import describe
-from autocast.distribute._strategy import Strategy
+from autocast.distribute._group import ReplicaGroup
 
 Gradient = NDArray | IndexedSlices  # wide, and with each row named once
 Pairs = list[tuple[Any, Variable]]
@@ -81,12 +81,12 @@ def checked_pairs(grads_and_vars: Any) -> Pairs:
     return list(found.values())
 
 
-def summed(strategy: Strategy, shares: Sequence[Pairs], settings: str) -> Pairs:
+def summed(group: ReplicaGroup, shares: Sequence[Pairs], settings: str) -> Pairs:
     """Return the sums over all replicas, given the pairs of those in this process.
 
     A gradient may be missing, or sparse, on some replicas alone. All must have the same `settings`.
     """
-    collectives, label = strategy._collectives, "apply_gradients"
+    collectives, label = group.collectives, "apply_gradients"
     variables = [variable for _, variable in shares[0]]
     if len({tuple(key_of(variable) for _, variable in share) for share in shares}) > 1:
         raise ValueError("the replicas gave apply_gradients different variables: give each all")
@@ -108,9 +108,8 @@ def summed(strategy: Strategy, shares: Sequence[Pairs], settings: str) -> Pairs:
 
     chosen = np.flatnonzero(dense).tolist()
     arrays = [[filled(own[i], variables[i]) for i in chosen] for own in gradients]
-    totals: dict[int, Any] = dict(
-        zip(chosen, collectives.sum(label, signatures, arrays, False, strategy._wire), strict=True)
-    )
+    sums = collectives.sum(label, signatures, arrays, False, group.wire_dtype)
+    totals: dict[int, Any] = dict(zip(chosen, sums, strict=True))
     if chosen := np.flatnonzero(sparse * (dense == 0)).tolist():
         rows = collectives.gather(
             label, signatures, [[own[i] for i in chosen] for own in gradients]

@@ -71,16 +71,16 @@ class Stepper:
         own = _gradients.checked_pairs(grads_and_vars)
 
         def step(shares: list[Pairs]) -> bool:
-            pairs, strategy = shares[0], replica.strategy if replica else None
+            pairs, group = shares[0], replica._group if replica else None
             with setting(TRACER, None), CASTING_OFF, self._errstate():
-                if strategy and strategy.num_replicas_in_sync > 1:
-                    pairs = _gradients.summed(strategy, shares, self._settings())
+                if group and group.collectives.size > 1:
+                    pairs = _gradients.summed(group, shares, self._settings())
                 if all(gradient is None for gradient, _ in pairs):
                     raise ValueError(
                         f"got no gradient for any of {len(pairs)} variables: compute the loss from "
                         "them, and build a model before asking for its trainable_variables"
                     )
-                with setting(AGREED, strategy), uninterrupted():
+                with setting(AGREED, group), uninterrupted():
                     return self._step(pairs)
 
         return step([own]) if replica is None else replica._meet("apply_gradients", own, step)
