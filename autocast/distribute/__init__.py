@@ -1,7 +1,6 @@
 """Data parallelism: one function runs on several replicas, which share variables and reduce."""
 
 from autocast._variables.distributed import DistributedVariable
-from autocast.distribute._kinds import AggregatingVariable, MirroredVariable, SyncOnReadVariable
 from autocast.distribute._per_replica import PerReplica
 from autocast.distribute._replica import ReplicaContext
 from autocast.distribute._strategies import (
@@ -13,6 +12,11 @@ from autocast.distribute._strategies import (
     get_strategy,
 )
 from autocast.distribute._strategy import Strategy
+from autocast.distribute._strategy_variables import (
+    AggregatingVariable,
+    MirroredVariable,
+    SyncOnReadVariable,
+)
 
 __all__ = [
     "AggregatingVariable",

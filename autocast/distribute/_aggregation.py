@@ -1,4 +1,4 @@
-"""Makes one write of the replicas' several, and several of one."""
+"""Combines the replicas' writes into one, and splits one value into a share for each."""
 
 import dataclasses
 import hashlib
@@ -18,7 +18,7 @@ ADDITIONS = (np.add, np.subtract)
 
 
 def describe_key(key: Any) -> str:
-    """Return an item of a signature for an index. It has a digest in place of a long array."""
+    """Describe an index so that replicas can compare it. A long array becomes a digest."""
 
     def spell(index: Any) -> str:
         if not isinstance(index, np.ndarray | int | np.integer):
@@ -32,8 +32,8 @@ def describe_key(key: Any) -> str:
 
 
 def operation_of(update: Update) -> str:
-    kind = {Update: "whole", ItemUpdate: "item", Scatter: "scatter"}[type(update)]
-    return f"{kind} {update.ufunc.__name__ if update.ufunc else 'replace'}"
+    target = {Update: "whole", ItemUpdate: "item", Scatter: "scatter"}[type(update)]
+    return f"{target} {update.ufunc.__name__ if update.ufunc else 'replace'}"
 
 
 def _signature(update: Update) -> list[str]:
@@ -47,7 +47,7 @@ def first(collectives: Collectives, label: str, update: Update) -> Update:
     return collectives.broadcast(label, [[]], update)  # type: ignore[no-any-return]
 
 
-def require_meaning(update: Update, aggregation: str, name: str) -> None:
+def check_can_aggregate(update: Update, aggregation: str, name: str) -> None:
     """Check that the replicas' versions of `update` can be aggregated."""
     if aggregation == "none":
         raise ValueError(
@@ -104,7 +104,7 @@ def shares_of(values: NDArray, count: int) -> tuple[NDArray, NDArray]:
     if values.dtype.type not in FORMATS:
         other = np.asarray(values // count).astype(values.dtype)
         return np.asarray(other + values % count).astype(values.dtype), other
-    # Whole numbers of the value's last place, of which no partial sum needs rounding.
+    # Each share is a multiple of the value's last place, so that no partial sum is rounded.
     format, wide = FORMATS[values.dtype.type], widen(values)
     with np.errstate(all="ignore"):
         exponent = np.maximum(np.frexp(wide)[1] - 1, format.min_exponent) - format.mantissa_bits

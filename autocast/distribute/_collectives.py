@@ -13,9 +13,11 @@ from autocast._numerics.dispatch.rounding import widen
 from autocast._numerics.formats import FLOAT32, FLOAT64, FORMATS, DType, NDArray
 from autocast._numerics.kernels.conversion import convert
 
-# Pauses the replicas of this process, calls merge(their values) once, and gives each the result.
-Meet = Callable[[str, Any, Callable[[list[Any]], Any]], Any]  # (label, value, merge)
-Signature = Sequence[str]  # what a replica brings to a collective, an item at a time
+# Each replica calls ``rendezvous(label, value, merge)``. It waits for all replicas of this process,
+# calls ``merge(their values)`` once, and returns the result to each of them.
+Rendezvous = Callable[[str, Any, Callable[[list[Any]], Any]], Any]
+# A signature describes a replica's inputs to a collective, so that the replicas can compare them.
+Signature = Sequence[str]
 
 END_OF_STEP = "the end of the step"
 
@@ -49,12 +51,12 @@ class Collectives(abc.ABC):
         return contextlib.nullcontext()
 
     @abc.abstractmethod
-    def run(self, jobs: Sequence[Callable[[Meet], Any]]) -> list[Any]:
-        """Run one step. If a job raises or misses a meeting, raise in every process."""
+    def run(self, jobs: Sequence[Callable[[Rendezvous], Any]]) -> list[Any]:
+        """Run one step. If a job raises or misses a rendezvous, raise in every process."""
 
     @abc.abstractmethod
     def agree(self, label: str, signatures: Sequence[Signature]) -> None:
-        """Do nothing but the check."""
+        """Check that the labels and signatures match, and move no data."""
 
     @abc.abstractmethod
     def broadcast(self, label: str, signatures: Sequence[Signature], value: Any) -> Any:
@@ -71,9 +73,9 @@ class Collectives(abc.ABC):
         signatures: Sequence[Signature],
         arrays: Sequence[Sequence[NDArray]],
         mean: bool,
-        wire: DType | None = None,
+        wire_dtype: DType | None = None,
     ) -> list[NDArray]:
-        """Return new arrays with the bits of `add_up`. float32 may travel in the dtype `wire`."""
+        """Return new arrays with the bits of `add_up`. float32 may be sent as `wire_dtype`."""
 
 
 def describe(array: NDArray, free_axis: int | None = None) -> str:

@@ -30,22 +30,25 @@ from autocast.distribute import _mpi_sum
 from autocast.distribute._collectives import (
     END_OF_STEP,
     Collectives,
-    Meet,
+    Rendezvous,
     Signature,
     StepAborted,
     check_signatures,
     out_of_step,
 )
 
-_SPIN_SECONDS = 0.02  # after which a waiting rank sleeps between looks
-_GRACE_SECONDS = 5.0  # how long Ctrl-C waits for the other ranks, before it aborts the job
+_SPIN_SECONDS = 0.02  # A rank polls for this long, and then sleeps between polls to free its core.
+_GRACE_SECONDS = 5.0  # Ctrl-C waits this long for the other ranks before it aborts the job.
 _KEY = MPI.Comm.Create_keyval()
 
 
 def _header(
     step: int, label: str, signature: Signature, failed: bool, exiting_rank: int = -1
 ) -> NDArray:
-    """Return what a rank puts into a maximum. Negated, a field also yields its minimum."""
+    """Return this rank's header, which is reduced with MPI.MAX.
+
+    Each compared field is also sent negated, so that the same reduction gives its minimum.
+    """
     fields = [step] + [
         int.from_bytes(hashlib.blake2b(repr(text).encode(), digest_size=7).digest(), "little")
         for text in (label, list(signature))
@@ -94,17 +97,18 @@ class MPICollectives(Collectives):
 
     def __init__(self, comm: MPI.Intracomm) -> None:
         self.size, self.ids = comm.size, (comm.rank,)
-        self._comm, self._objects = comm, pkl5.Intracomm(comm)  # which takes over 2 GB
+        # Objects go through pkl5 because a plain communicator cannot send more than 2 GB.
+        self._comm, self._objects = comm, pkl5.Intracomm(comm)
         self._process = os.getpid()
         self._steps = self._strategies = 0
         self._in_step = False
         self._step_error: BaseException | None = None
         self._exited_rank: int | None = None
-        self._interrupts: list[float] | None = None  # while they are held back
+        self._interrupts: list[float] | None = None  # This is a list while Ctrl-C is held back.
         limit_threads(_cpu_share(comm))
 
     def _wait(self, request: MPI.Request) -> None:
-        """Wait without holding a core that another rank needs, and with an ear for Ctrl-C."""
+        """Wait without holding a core that another rank needs. Abort if Ctrl-C goes unanswered."""
         start = time.monotonic()
         while not request.Test():
             now = time.monotonic()
@@ -202,15 +206,15 @@ class MPICollectives(Collectives):
         assert cause is not None
         raise StepAborted(cause) if self._in_step else cause
 
-    def _meet(self, label: str, value: Any, merge: Callable[[list[Any]], Any]) -> Any:
+    def _rendezvous(self, label: str, value: Any, merge: Callable[[list[Any]], Any]) -> Any:
         self._collective(label)
         return merge([value])
 
-    def run(self, jobs: Sequence[Callable[[Meet], Any]]) -> list[Any]:
+    def run(self, jobs: Sequence[Callable[[Rendezvous], Any]]) -> list[Any]:
         self._in_step = True
         try:
             try:
-                result = jobs[0](self._meet)
+                result = jobs[0](self._rendezvous)
             except BaseException as error:
                 with contextlib.suppress(StepAborted):
                     self._collective(END_OF_STEP, error=error)
@@ -241,15 +245,21 @@ class MPICollectives(Collectives):
         signatures: Sequence[Signature],
         arrays: Sequence[Sequence[NDArray]],
         mean: bool,
-        wire: DType | None = None,
+        wire_dtype: DType | None = None,
     ) -> list[NDArray]:
-        def exchange(wire: DType | None = wire) -> tuple[list[NDArray], bool]:
-            totals, overflowed = _mpi_sum.all_sum(self._comm, self._wait, arrays[0], mean, wire)
+        def exchange(wire_dtype: DType | None = wire_dtype) -> tuple[list[NDArray], bool]:
+            totals, overflowed = _mpi_sum.all_sum(
+                self._comm, self._wait, arrays[0], mean, wire_dtype
+            )
             (anywhere,) = self._maximum(np.array([overflowed], np.int64))
             # What does not fit the narrow dtype is sent again in its own.
-            return exchange(None) if anywhere and wire is not None else (totals, bool(anywhere))
+            return (
+                exchange(None) if anywhere and wire_dtype is not None else (totals, bool(anywhere))
+            )
 
-        totals, overflowed = self._collective(label, [*signatures[0], f"sent as {wire}"], exchange)
+        totals, overflowed = self._collective(
+            label, [*signatures[0], f"sent as {wire_dtype}"], exchange
+        )
         if overflowed:
             report_overflow(label)
         return totals  # type: ignore[no-any-return]

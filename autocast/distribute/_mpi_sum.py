@@ -46,7 +46,7 @@ def _sum_bucket(comm: MPI.Intracomm, wait: Wait, bucket: NDArray, mean: bool) ->
     counts = [(stop - start) * size for start, stop in itertools.pairwise(edges)]
     received = np.empty((comm.size, own.stop - own.start), bucket.dtype)
 
-    # Bytes, because MPI has no dtype for bfloat16 or float8.
+    # The data is sent as bytes because MPI has no dtype for bfloat16 or float8.
     sending = [0 if r == rank else counts[r] for r in ranks]
     receiving = [0 if r == rank else counts[rank] for r in ranks]
     rows = [r * counts[rank] for r in ranks]
@@ -57,7 +57,8 @@ def _sum_bucket(comm: MPI.Intracomm, wait: Wait, bucket: NDArray, mean: bool) ->
         )
     )
     parts = list(received)
-    if rank < 2:  # the first addition reads its operands before it writes
+    # Ranks 0 and 1 can sum in place, because the first addition reads both before it writes.
+    if rank < 2:
         parts[rank] = bucket[own]
     else:
         received[rank] = bucket[own]
@@ -67,27 +68,27 @@ def _sum_bucket(comm: MPI.Intracomm, wait: Wait, bucket: NDArray, mean: bool) ->
 
 
 def all_sum(
-    comm: MPI.Intracomm, wait: Wait, arrays: Sequence[NDArray], mean: bool, wire: DType | None
+    comm: MPI.Intracomm, wait: Wait, arrays: Sequence[NDArray], mean: bool, wire_dtype: DType | None
 ) -> tuple[list[NDArray], bool]:
     """Return the sums or means, and whether anything overflowed on this rank.
 
-    With `wire`, float32 arrays travel in that dtype. Single values do not: they are counts and
-    losses, and cost nothing.
+    With `wire_dtype`, float32 arrays travel in that dtype. Single values do not: they are counts
+    and losses, and cost nothing.
     """
     groups: dict[tuple[DType, bool], list[int]] = {}
     for i, array in enumerate(arrays):
         dtype = sum_dtype(array.dtype, mean)
         groups.setdefault(
-            (dtype, wire is not None and dtype == FLOAT32 and array.ndim > 0), []
+            (dtype, wire_dtype is not None and dtype == FLOAT32 and array.ndim > 0), []
         ).append(i)
 
     totals, overflowed = list(arrays), False
     for (dtype, narrowed), members in groups.items():
-        # One allocation, since a large one comes in huge pages and many small ones do not.
+        # The results share one allocation, because only a large one gets huge pages.
         flat = np.empty(sum(arrays[i].size for i in members), dtype)
         for bucket in _buckets([arrays[i] for i in members], flat):
-            if narrowed and wire is not None:
-                narrow, too_large = convert(bucket, wire)
+            if narrowed and wire_dtype is not None:
+                narrow, too_large = convert(bucket, wire_dtype)
                 overflowed |= _sum_bucket(comm, wait, narrow, mean) | too_large
                 bucket[...] = widen(narrow)
             else:

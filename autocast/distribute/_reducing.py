@@ -23,14 +23,17 @@ def is_mean(op: Any) -> bool:
 
 
 class Contribution:
-    """What one replica brings: a nest, read into arrays where it is made. None stays None."""
+    """One replica's input to a collective: the leaves of a nest, other than None, as arrays.
 
-    _other_kinds = ""
+    Variables are read when this is made, so that each replica contributes its own copy.
+    """
+
+    _extra_dtype_kinds = ""
 
     def __init__(self, nest: Any, axis: Any = None) -> None:
         self._nest, self._leaves = nest, _nest.flat_dict(nest)
         self._axis = None if axis is None else operator.index(axis)
-        # Sorted, because a dict's order may differ between replicas.
+        # The leaves are sorted because a dict's order may differ between replicas.
         leaves = sorted(pair for pair in self._leaves.items() if pair[1] is not None)
         self._paths = [path for path, _ in leaves]
         self.arrays = [self._as_array(path, leaf) for path, leaf in leaves]
@@ -42,7 +45,10 @@ class Contribution:
     def _as_array(self, path: str, leaf: Any) -> NDArray:
         refuse_masked(leaf)
         array = np.asarray(read(leaf))
-        if array.dtype.type not in FORMATS and array.dtype.kind not in "biuc" + self._other_kinds:
+        if (
+            array.dtype.type not in FORMATS
+            and array.dtype.kind not in "biuc" + self._extra_dtype_kinds
+        ):
             raise TypeError(
                 f"replicas can combine only arrays and numbers, got {type(leaf).__name__}"
                 f"{path and f' at {path!r}'}: convert it, or leave it out"
@@ -54,8 +60,8 @@ class Contribution:
     def axis_of(self, array: NDArray) -> int | None:
         return None if self._axis is None else normalize_axis_index(self._axis, array.ndim)
 
-    def holding(self, results: Sequence[NDArray]) -> Any:
-        """Return the nest with `results`, which go with `arrays`, for its leaves."""
+    def with_results(self, results: Sequence[NDArray]) -> Any:
+        """Return the nest with each of `arrays` replaced by the matching one of `results`."""
         found = dict(zip(self._paths, results, strict=True))
         ordered = map(found.get, self._leaves)
 
@@ -66,10 +72,10 @@ class Contribution:
         return _nest.map_leaves(leaf, self._nest)
 
 
-class Gathered(Contribution):
+class GatherContribution(Contribution):
     """A contribution to a gather, which can also carry text."""
 
-    _other_kinds = "SU"
+    _extra_dtype_kinds = "SU"
 
 
 def reduce(
@@ -77,11 +83,11 @@ def reduce(
     label: str,
     parts: Sequence[Contribution],
     mean: bool,
-    wire: DType | None = None,
+    wire_dtype: DType | None = None,
 ) -> list[NDArray]:
     """Reduce elementwise."""
     signatures, arrays = [part.signature for part in parts], [part.arrays for part in parts]
-    return collectives.sum(label, signatures, arrays, mean, wire)
+    return collectives.sum(label, signatures, arrays, mean, wire_dtype)
 
 
 def reduce_along(

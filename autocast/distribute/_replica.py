@@ -17,7 +17,7 @@ from autocast._context import STRATEGY, TRACER, setting
 from autocast._numerics.dispatch.value import read
 from autocast._numerics.formats import NDArray
 from autocast.distribute import _reducing
-from autocast.distribute._collectives import Meet
+from autocast.distribute._collectives import Rendezvous
 from autocast.distribute._group import ReplicaGroup, group_of
 from autocast.distribute._per_replica import regroup, split
 
@@ -56,11 +56,11 @@ class ReplicaContext:
         strategy: Any,
         group: ReplicaGroup,
         index: int,
-        meet: Meet,
+        rendezvous: Rendezvous,
         caller: contextvars.Context | None,
     ) -> None:
         self._strategy, self._group, self._index = strategy, group, index
-        self._meeting, self._caller = meet, caller
+        self._wait_for_all, self._caller = rendezvous, caller
 
     @property
     def strategy(self) -> Any:
@@ -76,9 +76,9 @@ class ReplicaContext:
     def num_replicas_in_sync(self) -> int:
         return self._group.collectives.size
 
-    def _meet(self, label: str, value: Any, merge: Callable[[list[Any]], Any]) -> Any:
+    def _rendezvous(self, label: str, value: Any, merge: Callable[[list[Any]], Any]) -> Any:
         """Pause the replicas, and call ``merge(their values)`` once, in cross-replica context."""
-        return self._meeting(
+        return self._wait_for_all(
             label, value, lambda values: within(STRATEGY.get(), None, lambda: merge(values))
         )
 
@@ -88,10 +88,10 @@ class ReplicaContext:
         own: _reducing.Contribution,
         combine: Callable[[list[_reducing.Contribution]], list[NDArray]],
     ) -> Any:
-        results = self._meet(label, own, combine)
+        results = self._rendezvous(label, own, combine)
         # Threads get the same arrays, and each may want to write to its own.
         shared = len(self._group.collectives.ids) > 1
-        return own.holding([np.copy(result) for result in results] if shared else results)
+        return own.with_results([np.copy(result) for result in results] if shared else results)
 
     def _traced(
         self, collective: Callable[[Any], Any], pullback: Callable[[Any], Any], nest: Any
@@ -150,7 +150,7 @@ class ReplicaContext:
         def gather(nest: Any) -> Any:
             return self._combine(
                 label,
-                _reducing.Gathered(nest, axis),
+                _reducing.GatherContribution(nest, axis),
                 lambda parts: _reducing.gather(self._group.collectives, label, parts),
             )
 
@@ -186,19 +186,20 @@ class ReplicaContext:
             args, kwargs = regroup(calls, group.has_remote_replicas)
             context = contextvars.copy_context() if self._caller is None else self._caller.copy()
             context.run(MERGING.set, not group.is_default)
-            context.run(TRACER.set, TRACER.get())  # so that reads there do not pass for constants
+            # Without the tracer, variables that `fn` reads would be mistaken for constants.
+            context.run(TRACER.set, TRACER.get())
             result = context.run(
                 within, STRATEGY.get(), None, lambda: fn(strategy, *args, **kwargs)
             )
             return split(result, group.collectives)
 
-        return self._meet("merge_call", (tuple(args), dict(kwargs or {})), merge)[self._index]
+        return self._rendezvous("merge_call", (tuple(args), dict(kwargs or {})), merge)[self._index]
 
 
 def once(label: str, action: Callable[[], Any]) -> None:
-    """Do `action`, which changes what replicas share. Inside `run`, they pause and one does it."""
+    """Call `action` once in this process, because it changes state that the replicas share."""
     replica = REPLICA.get()
-    action() if replica is None else replica._meet(label, None, lambda _: action())
+    action() if replica is None else replica._rendezvous(label, None, lambda _: action())
 
 
 def is_first() -> bool:

@@ -6,9 +6,9 @@ from autocast import _arguments
 from autocast._context import STRATEGY
 from autocast._numerics.formats import as_dtype
 from autocast.distribute._group import ReplicaGroup
-from autocast.distribute._kinds import AggregatingVariable, MirroredVariable
 from autocast.distribute._replica import REPLICA, ReplicaContext
 from autocast.distribute._strategy import Strategy
+from autocast.distribute._strategy_variables import AggregatingVariable, MirroredVariable
 from autocast.distribute._threads import ThreadCollectives
 
 _MAX_REPLICAS = 1024
@@ -24,7 +24,7 @@ class OneDeviceStrategy(Strategy):
 
 
 class _DefaultStrategy(Strategy):
-    """What holds outside any strategy: its scope and its `run` change nothing."""
+    """The strategy in effect outside any scope. Its `scope` and its `run` change nothing."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _default_strategy, ()
@@ -43,14 +43,14 @@ class MirroredStrategy(_ThreadStrategy):
     """A thread for each replica, each with its own copy of every variable."""
 
     __module__ = "autocast.distribute"
-    _kind = MirroredVariable
+    _variable_class = MirroredVariable
 
 
 class CentralStorageStrategy(_ThreadStrategy):
     """A thread for each replica, and a single copy of every variable."""
 
     __module__ = "autocast.distribute"
-    _kind = AggregatingVariable
+    _variable_class = AggregatingVariable
 
 
 class MPIStrategy(Strategy):
@@ -68,7 +68,7 @@ class MPIStrategy(Strategy):
     """
 
     __module__ = "autocast.distribute"
-    _kind = MirroredVariable
+    _variable_class = MirroredVariable
 
     def __init__(self, comm: Any = None, *, communication_dtype: Any = None) -> None:
         name = "float32" if communication_dtype is None else as_dtype(communication_dtype).name
@@ -78,7 +78,8 @@ class MPIStrategy(Strategy):
             )
         try:
             from autocast.distribute._mpi import MPICollectives
-        except (ImportError, RuntimeError) as error:  # the second if mpi4py finds no MPI library
+        except (ImportError, RuntimeError) as error:
+            # mpi4py raises RuntimeError if it is installed but finds no MPI library.
             raise ImportError(
                 "MPIStrategy needs mpi4py and an MPI library: run `pip install mpi4py`, and "
                 f"`pip install mpich` unless the machine has its own MPI ({error})"

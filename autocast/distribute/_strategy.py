@@ -1,4 +1,4 @@
-"""`Strategy`: what all strategies do, written over their collectives."""
+"""`Strategy`: the base class, written once for any implementation of `Collectives`."""
 
 import contextlib
 import contextvars
@@ -14,18 +14,21 @@ from autocast._variables.distributed import DistributedVariable
 from autocast._variables.variable import Variable
 from autocast._variables.wrapper import AutoCastVariable
 from autocast.distribute import _reducing
-from autocast.distribute._collectives import Meet
+from autocast.distribute._collectives import Rendezvous
 from autocast.distribute._dataset import DistributedDataset
 from autocast.distribute._group import ReplicaGroup
-from autocast.distribute._kinds import SyncOnReadVariable
 from autocast.distribute._per_replica import PerReplica, check_inputs, regroup, split
 from autocast.distribute._replica import MERGING, REPLICA, ReplicaContext, require_current, within
+from autocast.distribute._strategy_variables import SyncOnReadVariable
 
 _BY_TOKEN: "weakref.WeakValueDictionary[str, Strategy]" = weakref.WeakValueDictionary()
 
 
 def _unpickle(token: str, cls: type["Strategy"], options: dict[str, Any]) -> "Strategy":
-    """Return the strategy that was pickled, or in another process one like it. Do not move this."""
+    """Return the strategy that was pickled, or in another process one like it.
+
+    Pickles refer to this function by its path, so it must not move.
+    """
     strategy = _BY_TOKEN.get(token)
     if strategy is None:
         strategy = _BY_TOKEN[token] = cls(**options)
@@ -41,7 +44,8 @@ class Strategy:
     """
 
     __module__ = "autocast.distribute"
-    _kind: type[DistributedVariable] | None = None  # of variables; None for plain ones
+    # `Variable(...)` makes this class in the strategy's scope. With None, it makes plain variables.
+    _variable_class: type[DistributedVariable] | None = None
 
     def __init__(self, group: ReplicaGroup, **options: Any) -> None:
         self._group, self._options = group, options
@@ -99,9 +103,11 @@ class Strategy:
         call, caller = (tuple(args), dict(kwargs or {})), contextvars.copy_context()
         check_inputs(call, self._group.collectives)
 
-        def job(index: int, args: Any, kwargs: Any, meet: Meet) -> Any:
+        def job(index: int, args: Any, kwargs: Any, rendezvous: Rendezvous) -> Any:
             group = self._group
-            replica = None if group.is_default else ReplicaContext(self, group, index, meet, caller)
+            replica = (
+                None if group.is_default else ReplicaContext(self, group, index, rendezvous, caller)
+            )
             return within(self._as_current, replica, lambda: fn(*args, **kwargs))
 
         calls = enumerate(split(call, self._group.collectives))
@@ -146,7 +152,7 @@ class Strategy:
         def combine(nests: list[Any]) -> Any:
             parts = [_reducing.Contribution(nest, axis) for nest in nests]
             reduce = _reducing.reduce if axis is None else _reducing.reduce_along
-            return parts[0].holding(reduce(self._group.collectives, label, parts, mean))
+            return parts[0].with_results(reduce(self._group.collectives, label, parts, mean))
 
         def undistributed(leaf: Any) -> Any:
             if not mean and self.num_replicas_in_sync > 1:
@@ -164,8 +170,8 @@ class Strategy:
         axis = operator.index(axis)
 
         def combine(nests: list[Any]) -> Any:
-            parts = [_reducing.Gathered(nest, axis) for nest in nests]
-            return parts[0].holding(
+            parts = [_reducing.GatherContribution(nest, axis) for nest in nests]
+            return parts[0].with_results(
                 _reducing.gather(self._group.collectives, f"gather(axis={axis})", parts)
             )
 
@@ -189,23 +195,24 @@ class Strategy:
         A batch of n rows is cut into consecutive pieces of ceil(n / replicas), so the last shares
         may be short or empty. Under MPI, give every rank the same batches.
         """
-        per_replica = self._kind is not None
+        per_replica = self._variable_class is not None
         return DistributedDataset(dataset, self._group.collectives, per_replica)
 
     def _create_variable(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self._kind is None:
-            plain = object.__new__(Variable)  # which Python goes on to initialise
+        if self._variable_class is None:
+            # This is called from `Variable.__new__`, so Python calls `__init__` on the result.
+            plain = object.__new__(Variable)
             plain._strategy = self
             return plain
         on_read = str(kwargs.get("synchronization")).lower() == "on_read"
-        kind = SyncOnReadVariable if on_read else self._kind
+        cls = SyncOnReadVariable if on_read else self._variable_class
         replica = REPLICA.get()
         if replica is None:
-            return kind(*args, **kwargs)
-        return replica._meet("the making of a variable", None, lambda _: kind(*args, **kwargs))
+            return cls(*args, **kwargs)
+        return replica._rendezvous("the making of a variable", None, lambda _: cls(*args, **kwargs))
 
     def _once(self, label: str, action: Callable[[], None]) -> None:
-        if REPLICA.get() is not None and self._kind is not None:
+        if REPLICA.get() is not None and self._variable_class is not None:
             raise RuntimeError(
                 f"cannot {label} inside a replica: do it after run, or in a merge_call"
             )

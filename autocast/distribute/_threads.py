@@ -15,7 +15,7 @@ from autocast._numerics.kernels.threads import get_num_threads, limit_threads
 from autocast.distribute._collectives import (
     END_OF_STEP,
     Collectives,
-    Meet,
+    Rendezvous,
     Signature,
     StepAborted,
     add_up,
@@ -24,19 +24,19 @@ from autocast.distribute._collectives import (
     sum_dtype,
 )
 
-_GRACE_SECONDS = 1.0  # how long Ctrl-C waits for replicas to reach their next collective
+_GRACE_SECONDS = 1.0  # Ctrl-C waits this long for replicas to reach their next collective.
 
 
 class _Step:
-    """One run of the replicas. After its first `error`, no meeting in it succeeds."""
+    """One run of the replicas. After its first `error`, no rendezvous in it succeeds."""
 
     def __init__(self, size: int) -> None:
         self.error: BaseException | None = None
-        self.results: dict[int, Any] = {}  # of the replicas that have ended
+        self.results: dict[int, Any] = {}  # A replica adds its entry when it ends.
         self._size = size
         self._changed = threading.Condition()
         self._reached: dict[int, tuple[str, Any]] = {}
-        self._meetings = 0
+        self._completed = 0
         self._outcome: tuple[Any, Exception | None] = (None, None)
 
     def fail(self, error: BaseException) -> None:
@@ -56,26 +56,29 @@ class _Step:
             self.fail(out_of_step(labels))
         self._changed.notify_all()
 
-    def work(self, replica: int, job: Callable[[Meet], Any]) -> None:
+    def work(self, replica: int, job: Callable[[Rendezvous], Any]) -> None:
         result = None
         try:
-            result = job(functools.partial(self._meet, replica))
+            result = job(functools.partial(self._rendezvous, replica))
         except BaseException as error:
             self.fail(error)
         with self._changed:
             self.results[replica] = result
             self._reach(replica, END_OF_STEP, None)
 
-    def _meet(self, replica: int, label: str, value: Any, merge: Callable[[list[Any]], Any]) -> Any:
+    def _rendezvous(
+        self, replica: int, label: str, value: Any, merge: Callable[[list[Any]], Any]
+    ) -> Any:
         with self._changed:
-            meeting = self._meetings
+            completed = self._completed
             self._reach(replica, label, value)
 
-            def ready() -> bool:  # replica 0 merges when all are there; the others wait for that
-                return self._meetings > meeting if replica else len(self._reached) == self._size
+            def ready() -> bool:
+                # Replica 0 waits for all to arrive, and the others wait for it to merge.
+                return self._completed > completed if replica else len(self._reached) == self._size
 
             self._changed.wait_for(lambda: ready() or self.error is not None)
-            if self.error is not None and self._meetings == meeting:
+            if self.error is not None and self._completed == completed:
                 raise StepAborted(self.error)
         if replica == 0:
             try:
@@ -84,9 +87,10 @@ class _Step:
                 self._outcome = None, error
             with self._changed:
                 self._reached.clear()
-                self._meetings += 1
+                self._completed += 1
                 self._changed.notify_all()
-        result, failure = self._outcome  # which stays until this replica is at the next meeting
+        # No lock is needed: the outcome cannot change until this replica is at the next rendezvous.
+        result, failure = self._outcome
         if failure is not None:
             raise failure
         return result
@@ -111,7 +115,7 @@ class ThreadCollectives(Collectives):
     def __init__(self, size: int) -> None:
         self.size, self.ids = size, tuple(range(size))
 
-    def run(self, jobs: Sequence[Callable[[Meet], Any]]) -> list[Any]:
+    def run(self, jobs: Sequence[Callable[[Rendezvous], Any]]) -> list[Any]:
         if self.size == 1:
             return [jobs[0](lambda label, value, merge: merge([value]))]
         step = _Step(self.size)
@@ -149,7 +153,7 @@ class ThreadCollectives(Collectives):
         signatures: Sequence[Signature],
         arrays: Sequence[Sequence[NDArray]],
         mean: bool,
-        wire: DType | None = None,
+        wire_dtype: DType | None = None,
     ) -> list[NDArray]:
         check_signatures(label, signatures)
         totals = [np.empty(array.shape, sum_dtype(array.dtype, mean)) for array in arrays[0]]

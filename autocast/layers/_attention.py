@@ -41,7 +41,7 @@ def _products(query: Any, key: Any) -> Any:
     return np.matmul(query, key.mT, dtype=accumulator_of(query.dtype))
 
 
-class _Attending(Layer):
+class _BaseAttention(Layer):
     """Subclasses give wide `_scores`. A query with every key masked attends to all keys equally."""
 
     _needs_floats = True
@@ -70,7 +70,7 @@ class _Attending(Layer):
         return None if mask is None else mask[0]
 
 
-class _SingleHead(_Attending):
+class _SingleHead(_BaseAttention):
     """Takes ``[query, value]`` or ``[query, value, key]``, each ``(batch, steps, features)``.
 
     `mask` is ``[query_mask, value_mask]``. A masked query gives zeros.
@@ -184,7 +184,7 @@ class AdditiveAttention(_SingleHead):
         return hidden.sum(-1) if scale is None else hidden @ scale
 
 
-class MultiHeadAttention(_Attending):
+class MultiHeadAttention(_BaseAttention):
     """``layer(query, value, key=None)``, where `key` is by default `value`.
 
     Query, key and value each have a kernel ``(features, num_heads, dim)`` and a bias, and the
@@ -296,7 +296,8 @@ class MultiHeadAttention(_Attending):
     ) -> Any:
         """`attention_mask` is true where a query may see a key: ``(batch, queries, keys)``."""
         axes = self._attention_axes(inputs[0].shape)
-        ends = range(-len(axes) - 1, -1)  # where they go, between the heads and the features
+        # The attention axes move to these places, between the heads and the features.
+        ends = range(-len(axes) - 1, -1)
         query_sides, key_sides = ([x.shape[axis] for axis in axes] for x in inputs[:2])
 
         def heads(x: Any, weights: Any) -> Any:

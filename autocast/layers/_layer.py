@@ -19,7 +19,7 @@ from autocast.layers._notes import with_masks
 from autocast.layers._precision import in_dtype
 from autocast.layers._random import salted
 from autocast.layers._tokens import as_numbers
-from autocast.layers._weights import BUILDING, IN_CALL, Weighted, penalty
+from autocast.layers._weights import BUILDING, IN_CALL, BaseLayer, penalty
 
 
 def _built_once(build: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]:
@@ -34,7 +34,7 @@ def _built_once(build: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]
     return method
 
 
-class Layer(Weighted, InputChecks):
+class Layer(BaseLayer, InputChecks):
     """A function with weights, which computes in the dtype of its policy.
 
     A subclass makes its weights with `add_weight`, in ``__init__`` or in `build`, and writes `call`
@@ -61,9 +61,10 @@ class Layer(Weighted, InputChecks):
 
     supports_masking = False  # whether the input's mask also goes with the output
 
-    # What the catalogue's layers say of themselves.
-    _needs_floats = False  # so integer inputs are cast too
-    _needs_exact_inputs = False  # so neither it nor a layer around it casts them
+    # A built-in layer sets this to have its integer inputs cast to the compute dtype too.
+    _needs_floats = False
+    # A built-in layer sets this so that neither it nor a layer around it casts its inputs.
+    _needs_exact_inputs = False
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -96,7 +97,7 @@ class Layer(Weighted, InputChecks):
         if batch_size is not None and input_shape is None:
             raise ValueError(f"got batch_size={batch_size} alone: give an input_shape too")
         self._declared = None if input_shape is None else self._declare(input_shape, batch_size)
-        self._input_specs: Any = None  # of the first call that succeeded
+        self._input_specs: Any = None  # The first call that succeeds sets this.
         self.activity_regularizer = regularizers._get(activity_regularizer)
 
     def _declare(self, shape: Any, batch_size: int | None) -> _shapes.Spec:
@@ -145,7 +146,7 @@ class Layer(Weighted, InputChecks):
                 for layer in layers:
                     layer._run_build(shapes)
 
-            replica._meet(f"the building of a {type(self).__name__}", self, merge)
+            replica._rendezvous(f"the building of a {type(self).__name__}", self, merge)
         self._check_input_shapes(shapes)
 
     def _run_build(self, shapes: Any) -> None:
@@ -221,7 +222,8 @@ class Layer(Weighted, InputChecks):
         ):
             cast = self._cast_inputs(inputs)
             if mask is not None:
-                cast = with_masks(cast, _calling.masks_of(inputs))  # for the layers within
+                # A cast makes new arrays, and the layers within still need the masks.
+                cast = with_masks(cast, _calling.masks_of(inputs))
             with enable_auto_cast_variables(self.compute_dtype):
                 outputs = _nest.substitute(read, self.call(cast, *others, **kwargs))
             outputs = _calling.apart_from(inputs, outputs)

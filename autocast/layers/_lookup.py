@@ -181,7 +181,7 @@ class _IndexLookup(Encoder):
         For "tf_idf" each row is a document, and a weight is ``log(1 + rows / (1 + rows with it))``.
         """
         counts: collections.Counter[Any] = collections.Counter()
-        holders: collections.Counter[Any] = collections.Counter()
+        document_counts: collections.Counter[Any] = collections.Counter()
         documents = 0
         for part in _tokens.parts_of(data, batch_size, steps):
             counts.update(tokens := self._as_tokens(part))
@@ -189,11 +189,11 @@ class _IndexLookup(Encoder):
                 width, count = part.shape[-1], int(np.prod(part.shape[:-1]))
                 documents += count
                 for row in range(count):
-                    holders.update(set(tokens[row * width : (row + 1) * width]))
+                    document_counts.update(set(tokens[row * width : (row + 1) * width]))
         del counts[self.mask_token], counts[self.oov_token]
         tokens = sorted(counts, key=lambda x: (counts[x], self._rank_key(x)), reverse=True)
         tokens = tokens[: self.max_tokens and self.max_tokens - len(self._special)]
-        weights = np.log1p(documents / (1 + np.array([holders[x] for x in tokens], float)))
+        weights = np.log1p(documents / (1 + np.array([document_counts[x] for x in tokens], float)))
         self._install(tokens, weights if self.output_mode == "tf_idf" else None)
 
     def _slots(self) -> list[int]:

@@ -19,8 +19,8 @@ def _found_in(nest: Any, path: str, kind: type) -> Iterator[tuple[str, Any]]:
             yield from _found_in(x, f"{path}.{key}", kind)
 
 
-class Holder:
-    """Something with a `trainable` flag whose attributes may hold variables and other Holders."""
+class Trackable:
+    """An object with a `trainable` flag whose attributes hold variables and other Trackables."""
 
     _trainable: bool
     _lists_children_first = False
@@ -37,12 +37,12 @@ class Holder:
         raise NotImplementedError
 
     def _walk(self, path: str = "", seen: set[int] | None = None) -> Iterator[tuple[str, Any]]:
-        """Yield this and each Holder in it, once, after a prefix for the paths of its members."""
+        """Yield this and each Trackable in it, once, after a prefix for its members' paths."""
         seen = set() if seen is None else seen
         if id(self) not in seen:
             seen.add(id(self))
             yield path, self
-            for name, child in self._members(Holder):
+            for name, child in self._members(Trackable):
                 yield from child._walk(f"{path}{name}.", seen)
 
     def _gathered(self, path: str, trainable: bool, seen: set[int]) -> list[tuple[str, Any, bool]]:
@@ -53,7 +53,7 @@ class Holder:
         own = [(path + name, v, trainable and v.trainable) for name, v in self._own_variables()]
         children = [
             entry
-            for name, child in self._members(Holder)
+            for name, child in self._members(Trackable)
             for entry in child._gathered(f"{path}{name}.", trainable, seen)
         ]
         if self._lists_children_first:

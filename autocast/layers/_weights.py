@@ -26,7 +26,7 @@ from autocast._variables.undoing import assign_together
 from autocast._variables.values import replacement
 from autocast._variables.variable import Variable
 from autocast.layers import _shapes, constraints, initializers, regularizers
-from autocast.layers._tracking import Holder
+from autocast.layers._tracking import Trackable
 
 _COUNTERS: dict[str, "itertools.count[int]"] = collections.defaultdict(itertools.count)
 IN_CALL = ContextVar("autocast_in_call", default=False)
@@ -40,7 +40,7 @@ BUILDING = threading.RLock()
 
 class _LatestCall(threading.local):
     def __init__(self) -> None:
-        self.losses: weakref.WeakKeyDictionary[Weighted, list[Any]] = weakref.WeakKeyDictionary()
+        self.losses: weakref.WeakKeyDictionary[BaseLayer, list[Any]] = weakref.WeakKeyDictionary()
 
 
 _latest = _LatestCall()
@@ -48,7 +48,10 @@ _latest = _LatestCall()
 
 @dataclasses.dataclass
 class _Added:
-    """What `add_weight` and `add_loss` were given. No container, so it is not searched."""
+    """What `add_weight` and `add_loss` were given.
+
+    This is not a dict, so that the search of a layer's attributes does not find the weights again.
+    """
 
     weights: dict[str, Variable] = dataclasses.field(default_factory=dict)
     losses: list[Callable[[], Any]] = dataclasses.field(default_factory=list)
@@ -61,15 +64,16 @@ def penalty(regularizer: Callable[[Any], Any], value: Any) -> Any:
     return full_precision(regularizer, cast_back=False)(value)
 
 
-class Weighted(Holder):
-    _roles: ClassVar[dict[str, str]] = {}  # each kind of weight, with its default initializer
+class BaseLayer(Trackable):
+    # A role is a weight's purpose, such as "kernel" or "bias". Each maps to a default initializer.
+    _roles: ClassVar[dict[str, str]] = {}
 
     def __init__(self, trainable: bool, name: str | None, dtype: Any, options: dict[str, Any]):
         """The initializer, regularizer and constraint of each role are taken out of `options`."""
         for role, default in self._roles.items():
-            for kind, module in _WEIGHT_OPTIONS.items():
-                given = options.pop(f"{role}_{kind}", default if module is initializers else None)
-                setattr(self, f"{role}_{kind}", module._get(given))
+            for option, module in _WEIGHT_OPTIONS.items():
+                given = options.pop(f"{role}_{option}", default if module is initializers else None)
+                setattr(self, f"{role}_{option}", module._get(given))
         if dtype is not None and not isinstance(dtype, Policy):
             dtype = Policy(dtype if isinstance(dtype, str) else as_dtype(dtype).name)
         if name is None:
@@ -159,7 +163,8 @@ class Weighted(Holder):
             variable = variable if variable._follows_audits else create_autocast_variable(variable)
         with BUILDING:
             weights = self._added.weights
-            if key_of(variable) not in map(key_of, weights.values()):  # by another replica
+            # Replicas share the variable, so another one may have added it already.
+            if key_of(variable) not in map(key_of, weights.values()):
                 weights[f"{name}.{len(weights)}" if name in weights else name] = variable
                 if regularizer is not None:
                     self._added.losses.append(functools.partial(penalty, regularizer, variable))
@@ -167,7 +172,7 @@ class Weighted(Holder):
 
     def _add_role(self, role: str, shape: Sequence[Any], name: str = "", **options: Any) -> Any:
         """Make a weight with the initializer, regularizer and constraint given for its role."""
-        chosen = {kind: getattr(self, f"{role}_{kind}") for kind in _WEIGHT_OPTIONS}
+        chosen = {option: getattr(self, f"{role}_{option}") for option in _WEIGHT_OPTIONS}
         return self.add_weight(name or role, shape, **chosen | options)
 
     def _own_variables(self) -> list[tuple[str, Variable]]:
@@ -230,7 +235,11 @@ class Weighted(Holder):
     # Losses
 
     def add_loss(self, loss: Any) -> None:
-        """Add a single value to `losses` until the next call, or for good a function of none."""
+        """Add a term to `losses`.
+
+        A single value stays until the layer's next call. A function with no arguments that is added
+        outside a call stays for good.
+        """
         self._require_initialised()
         if callable(loss) and not IN_CALL.get():
             self._added.losses.append(loss)

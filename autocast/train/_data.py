@@ -11,7 +11,7 @@ import numpy as np
 from autocast import _arguments, _nest
 from autocast._numerics.formats import NDArray
 from autocast.layers._calling import as_inputs
-from autocast.train._stepping import state_variable
+from autocast.train._base_optimizer import state_variable
 from autocast.train._targets import spread
 
 Batch = tuple[Any, Any, Any]

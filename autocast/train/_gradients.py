@@ -19,7 +19,8 @@ from autocast._variables.variable import Reference, Variable
 from autocast.distribute._collectives import describe
 from autocast.distribute._group import ReplicaGroup
 
-Gradient = NDArray | IndexedSlices  # wide, and with each row named once
+# A checked gradient is float32 or wider. If it is sparse, no row appears in it twice.
+Gradient = NDArray | IndexedSlices
 Pairs = list[tuple[Any, Variable]]
 
 
@@ -37,7 +38,7 @@ def in_one_pass(formula: Callable[..., Any], operands: list[Any], results: int) 
     """Return the `results` of a formula of ufuncs, in float32 unless the first operand is wider."""
     dtype = accumulator_of(operands[0].dtype)
     found = fused("the step", formula, operands, [dtype] * results) if dtype == FLOAT32 else None
-    # Rounded, since a setting that is a float64 scalar widens them.
+    # The results are rounded because a setting that is a float64 scalar would widen them.
     return found or [round_to(x, dtype, "the step") for x in formula(*map(widen, operands))]
 
 
@@ -92,15 +93,11 @@ def summed(group: ReplicaGroup, shares: Sequence[Pairs], settings: str) -> Pairs
         raise ValueError("the replicas gave apply_gradients different variables: give each all")
     gradients = [[gradient for gradient, _ in share] for share in shares]
     signatures = [[settings, *(describe(variable) for variable in variables)]] * len(shares)  # type: ignore[arg-type]
-    kinds = [
-        [
-            np.array(
-                [[isinstance(g, kind) for g in own] for kind in (np.ndarray, IndexedSlices)], int
-            )
-        ]
+    counts = [
+        [np.array([[isinstance(g, cls) for g in own] for cls in (np.ndarray, IndexedSlices)], int)]
         for own in gradients
     ]
-    ((dense, sparse),) = collectives.sum(label, signatures, kinds, False)
+    ((dense, sparse),) = collectives.sum(label, signatures, counts, False)
 
     def filled(gradient: Any, variable: Variable) -> NDArray:
         dtype = accumulator_of(variable.dtype)

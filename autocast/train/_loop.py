@@ -80,7 +80,7 @@ class Loop:
 
     def epoch(
         self,
-        kind: str,
+        mode: str,
         batches: Iterator[Batch],
         step: Callable[[Batch], Any],
         logs: Callable[[], dict[str, Any]],
@@ -92,13 +92,13 @@ class Loop:
         """
         count, steps = 0, summary.OptionalSummariesFunction(step)
         for first in batches:
-            self.call(f"{kind}_batch_begin", count, {})
+            self.call(f"{mode}_batch_begin", count, {})
             steps.with_summaries(first)
             count += 1
             for batch in itertools.islice(batches, per_execution - 1):
                 steps.without_summaries(batch)
                 count += 1
-            self.call(f"{kind}_batch_end", count - 1, logs())
-            if kind == "train" and self._model.stop_training:
+            self.call(f"{mode}_batch_end", count - 1, logs())
+            if mode == "train" and self._model.stop_training:
                 break
         return count

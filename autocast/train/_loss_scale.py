@@ -13,15 +13,15 @@ from autocast._variables.scope import CASTING_OFF
 from autocast._variables.variable import Variable
 from autocast.distribute._replica import REPLICA
 from autocast.layers._precision import widened
+from autocast.train._base_optimizer import state_variable
 from autocast.train._gradients import changed, values_in
-from autocast.train._stepping import state_variable
 
-_PATIENCE = 100  # skipped steps in a row, at the floor
+_PATIENCE = 100  # This many skipped steps in a row at the lowest scale raise an error.
 _LARGEST = float(np.finfo(np.float32).max)
 _SCALES = "[1.2e-38, 3.4e38]"
 
 
-class Scaling:
+class BaseLossScale:
     """A dynamic scale finds the largest power of two at which gradients stay finite.
 
     Parameters
@@ -140,7 +140,7 @@ class Scaling:
             )
 
 
-class LossScale(Scaling):
+class LossScale(BaseLossScale):
     """The scale of `LossScaleOptimizer` by itself, for a loop that updates its weights by hand.
 
     Multiply the loss, or the first gradient of the backward pass, by `loss_scale`.

@@ -11,9 +11,9 @@ import numpy as np
 from autocast import _arguments, _nest
 from autocast._autodiff.gradients import trainable_but
 from autocast._context import STRATEGY, setting
-from autocast.distribute._kinds import SyncOnReadVariable
 from autocast.distribute._strategies import _default_strategy
 from autocast.distribute._strategy import Strategy
+from autocast.distribute._strategy_variables import SyncOnReadVariable
 from autocast.layers import _shapes
 from autocast.layers._layer import Layer
 from autocast.train import _data, _optimizers, _overview, _weights_file
@@ -52,7 +52,7 @@ class Model(Layer):
     def _build_for(self, specs: Any) -> None:
         self._build_once(specs)
         with contextlib.suppress(_shapes.NotAdapted):
-            _shapes.output_specs(self, specs)  # which builds the layers within
+            _shapes.output_specs(self, specs)  # Running the model builds the layers within.
         self._input_specs = specs
 
     def reset_states(self) -> None:
@@ -62,7 +62,8 @@ class Model(Layer):
                 layer.reset_states()
 
     def _is_complete(self) -> bool:
-        return self._input_specs is not None  # its layers are built only by a call that succeeds
+        # `built` is not enough, because only a call that succeeds builds the layers within.
+        return self._input_specs is not None
 
     @property
     def layers(self) -> list[Layer]:
@@ -152,7 +153,7 @@ class Model(Layer):
             )
         strategy = self._current_strategy()
         _require_made_under(strategy, "compiled model", self._strategy)
-        self._add_loss_scale()  # for layers that have come since
+        self._add_loss_scale()  # Layers may have been added since `compile`.
         return self._objective, strategy
 
     @property
@@ -171,7 +172,8 @@ class Model(Layer):
             weights = _data.class_weighted(y, weights, class_weight)
         self.optimizer._minimize(
             functools.partial(self._share_of_loss, x, y, weights, training=True),
-            trainable_but(self.non_trainable_weights),  # since this very step may build more
+            # The trainable weights cannot be listed yet, because this step may build more of them.
+            trainable_but(self.non_trainable_weights),
             lambda: self.trainable_weights,
         )
 
@@ -317,7 +319,7 @@ class Model(Layer):
 
         def step(batch: _data.Batch) -> None:
             outputs = loop.run(lambda x, *_: self(x, training=False), batch)
-            # Copied, since they may be views of a buffer that the next batch reuses.
+            # The outputs are copied because they may view a buffer that the next batch reuses.
             parts.append(_nest.map_leaves(np.copy, strategy.gather(outputs, 0)))
 
         def latest() -> dict[str, Any]:

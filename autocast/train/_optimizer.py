@@ -1,4 +1,4 @@
-"""What all optimizers do around their formulas."""
+"""`Optimizer`: the state, clipping, weight decay and rounding that all update formulas share."""
 
 import re
 from collections.abc import Callable, Iterable
@@ -16,15 +16,15 @@ from autocast._numerics.formats import NARROW, NDArray, is_floating
 from autocast._variables.sparse import IndexedSlices
 from autocast._variables.variable import Reference, Variable
 from autocast._variables.wrapper import is_plain
-from autocast.distribute._kinds import AGREED
+from autocast.distribute._strategy_variables import WRITES_IN_SYNC
+from autocast.train._base_optimizer import BaseOptimizer, state_variable
 from autocast.train._gradients import Gradient, Pairs, changed, in_one_pass, within_norm
-from autocast.train._stepping import Stepper, state_variable
 
 LearningRate = float | Callable[[int], float]
 Slots = dict[str, NDArray]
 
 
-class Optimizer(Stepper):
+class Optimizer(BaseOptimizer):
     """Every optimizer takes these arguments.
 
     Parameters
@@ -36,7 +36,7 @@ class Optimizer(Stepper):
     clipvalue, clipnorm, global_clipnorm
         At most one of these: a bound on each value, on each gradient's norm, or on the joint norm.
     rounding, seed
-        With "stochastic", a narrow variable is rounded up or down by chance, so that updates far
+        With "stochastic", a narrow variable is rounded up or down at random, so that updates far
         below its last digit still count on average. The draws follow from `seed` and `iterations`.
     """
 
@@ -64,7 +64,7 @@ class Optimizer(Stepper):
         self._slots: dict[Reference, dict[str, Variable]] = {}
         self._undecayed: set[Reference] = set()
         self._undecayed_names: list[str] = []
-        self._wrapper: Any = None  # the LossScaleOptimizer around this one
+        self._wrapper: Any = None  # A LossScaleOptimizer sets this when it wraps the optimizer.
 
     def _slot_names(self) -> list[str]:
         """Name the arrays of state that each variable needs. They start at zero."""
@@ -164,7 +164,8 @@ class Optimizer(Stepper):
             self._subtract(variable, changed(gradient, lambda x: self._descent(x, {}, rate)), place)
             return
         state, new_state = [slot.read_value() for slot in slots.values()], []
-        # Other kinds of variable, and stochastic rounding, have their own ways to subtract.
+        # Only a plain, wide variable can take the formula's result as it is. A subclass may
+        # override `assign_sub`, and a narrow variable may need stochastic rounding.
         is_direct = is_plain(variable) and variable.dtype.type not in NARROW
 
         def formula(g: NDArray, w: NDArray, *state: NDArray) -> list[NDArray]:
@@ -188,15 +189,17 @@ class Optimizer(Stepper):
 
     def _step(self, pairs: Pairs) -> bool:
         rate = self.learning_rate
-        self.build([variable for _, variable in pairs])  # those with no gradient too, to keep order
+        # Variables with no gradient get state too, so that `variables` always has the same order.
+        self.build([variable for _, variable in pairs])
         pairs = [pair for pair in pairs if pair[0] is not None]
         variables = [variable for _, variable in pairs]
-        with np.errstate(all="ignore"):  # an error halfway would leave half a step
+        with np.errstate(all="ignore"):  # An error here would leave the step half applied.
             gradients = self._clipped([gradient for gradient, _ in pairs])
             for place, (variable, gradient) in enumerate(zip(variables, gradients, strict=True)):
                 self._update(variable, gradient, rate, place)
         self._iterations.assign_add(1)
-        with setting(AGREED, None):  # a constraint may give each process another result
+        # A constraint may give each process a different result, so these writes are compared.
+        with setting(WRITES_IN_SYNC, None):
             for variable in variables:
                 if variable.constraint is not None:
                     variable.assign(variable.constraint(widen(variable.numpy())))

@@ -9,13 +9,13 @@ from autocast._autodiff.gradients import checked_loss, without_warnings
 from autocast._variables.scope import CASTING_OFF
 from autocast._variables.variable import Variable
 from autocast.layers._precision import widened
+from autocast.train._base_optimizer import BaseOptimizer
 from autocast.train._gradients import Pairs
-from autocast.train._loss_scale import Scaling
+from autocast.train._loss_scale import BaseLossScale
 from autocast.train._optimizer import Optimizer
-from autocast.train._stepping import Stepper
 
 
-class LossScaleOptimizer(Scaling, Stepper):
+class LossScaleOptimizer(BaseLossScale, BaseOptimizer):
     """Wraps an optimizer, so that small float16 gradients do not vanish.
 
     The loss is multiplied by a scale, and the gradients are divided by it in float32. A step whose
@@ -69,7 +69,7 @@ class LossScaleOptimizer(Scaling, Stepper):
         object.__setattr__(self if is_own else self._inner, name, value)
 
     def _errstate(self) -> contextlib.AbstractContextManager[Any]:
-        return np.errstate(all="ignore")  # skipped steps report it
+        return np.errstate(all="ignore")  # An overflow shows as a skipped step, not as a warning.
 
     def _times_scale(self, loss: Any) -> Any:
         with CASTING_OFF, without_warnings():

@@ -49,7 +49,7 @@ def _optimizers(model: Any) -> tuple[Optimizer, dict[str, Variable]]:
     return outer, {}
 
 
-def _kind(optimizer: Optimizer) -> str:
+def _describe_optimizer(optimizer: Optimizer) -> str:
     return f"{type(optimizer).__name__}({', '.join(optimizer._slot_names())})"
 
 
@@ -66,7 +66,7 @@ def write(model: Any, path: str | os.PathLike[str], include_optimizer: bool) -> 
             if key_of(variable) in optimizer._slots:
                 slots = optimizer._slots_of(variable)
                 arrays |= {f"optimizer.{slot}.{name}": x for slot, x in slots.items()}
-        metadata["optimizer"] = _kind(optimizer)
+        metadata["optimizer"] = _describe_optimizer(optimizer)
         if not callable(optimizer._rate):
             metadata["learning_rate"] = repr(optimizer.learning_rate)
         if scale:
@@ -87,15 +87,16 @@ def _check_version(path: Any, metadata: dict[str, str]) -> None:
         )
 
 
-class _Resumption:
+class _TrainingState:
     """The variables that a file's training state goes to, and what else changes with them."""
 
     def __init__(self, model: Any, file: model_files.Checkpoint, path: Any) -> None:
         self._optimizer, scale = optimizer, _ = _optimizers(model)
-        if file.metadata.get("optimizer") != _kind(optimizer):
+        saved, own = file.metadata.get("optimizer"), _describe_optimizer(optimizer)
+        if saved != own:
             raise ValueError(
-                f"'{path}' has the optimizer state {file.metadata.get('optimizer')!r:.80}, but the "
-                f"model has {_kind(optimizer)!r}: compile it alike, or pass include_optimizer=False"
+                f"'{path}' has the optimizer state {saved!r:.80}, but the "
+                f"model has {own!r}: compile it alike, or pass include_optimizer=False"
             )
         self.variables = {
             name: variable
@@ -158,7 +159,8 @@ def _read_tables(
                 "it into a model like the one that was saved"
             ) from None
     if found and model._input_specs is not None:
-        model._build_for(model._input_specs)  # which may have been waiting for them
+        # Layers after a lookup cannot be built until its vocabulary gives their input a width.
+        model._build_for(model._input_specs)
 
 
 def read(model: Any, path: str | os.PathLike[str], include_optimizer: bool | None) -> None:
@@ -174,12 +176,12 @@ def read(model: Any, path: str | os.PathLike[str], include_optimizer: bool | Non
             )
         if include_optimizer is None:
             include_optimizer = "optimizer" in file.metadata and model.optimizer is not None
-        resumption = _Resumption(model, file, path) if include_optimizer else None
-        variables |= resumption.variables if resumption else {}
+        state = _TrainingState(model, file, path) if include_optimizer else None
+        variables |= state.variables if state else {}
         pairs = read_into(file, path, variables, partial=True)
         _check_counters(path, {name: x for name, (_, x) in zip(variables, pairs, strict=True)})
         with uninterrupted():
             assign_together(pairs)
             undo.pop_all()
-            if resumption:
-                resumption.finish()
+            if state:
+                state.finish()

@@ -184,7 +184,8 @@ class Loss:
         mask, (y_true, y_pred) = mask_of(y_pred), for_custom(y_true, y_pred)
         masks = [x for x in (mask, self._counted(y_true)) if x is not None]
         if mask is not None and y_true.shape[: mask.ndim] == mask.shape:
-            blank = np.zeros((), y_true.dtype)  # in place of padding, which may be NaN or no label
+            # Padding is replaced by zeros, because it may be NaN or an invalid label.
+            blank = np.zeros((), y_true.dtype)
             y_true = np.where(spread(mask, y_true.shape), y_true, blank)
         values = widened(self.call(y_true, y_pred))
         if values.ndim == 0 and self.reduction in ("sum", "none") and weights is None:
@@ -211,7 +212,7 @@ class Loss:
         return np.sum(values) if self.reduction == "sum" else np.sum(values) / max(count, 1)
 
 
-class _OfFunction(Loss):
+class _LossFunctionWrapper(Loss):
     _function: Callable[..., Any]
 
     def __init__(self, reduction: str = "auto", name: str | None = None) -> None:
@@ -222,31 +223,31 @@ class _OfFunction(Loss):
         return self._function(y_true, y_pred, **self._options)
 
 
-class MeanSquaredError(_OfFunction):
+class MeanSquaredError(_LossFunctionWrapper):
     """`mean_squared_error` as a `Loss`."""
 
     _function = staticmethod(mean_squared_error)
 
 
-class MeanAbsoluteError(_OfFunction):
+class MeanAbsoluteError(_LossFunctionWrapper):
     """`mean_absolute_error` as a `Loss`."""
 
     _function = staticmethod(mean_absolute_error)
 
 
-class Hinge(_OfFunction):
+class Hinge(_LossFunctionWrapper):
     """`hinge` as a `Loss`."""
 
     _function = staticmethod(hinge)
 
 
-class KLDivergence(_OfFunction):
+class KLDivergence(_LossFunctionWrapper):
     """`kl_divergence` as a `Loss`."""
 
     _function = staticmethod(kl_divergence)
 
 
-class Huber(_OfFunction):
+class Huber(_LossFunctionWrapper):
     """`huber` as a `Loss`."""
 
     _function = staticmethod(huber)
@@ -256,7 +257,7 @@ class Huber(_OfFunction):
         self._options = {"delta": delta}
 
 
-class CosineSimilarity(_OfFunction):
+class CosineSimilarity(_LossFunctionWrapper):
     """`cosine_similarity` as a `Loss`."""
 
     _function = staticmethod(cosine_similarity)
@@ -266,7 +267,7 @@ class CosineSimilarity(_OfFunction):
         self._options = {"axis": axis}
 
 
-class _Crossentropy(_OfFunction):
+class _Crossentropy(_LossFunctionWrapper):
     def __init__(
         self,
         from_logits: bool = False,
@@ -295,7 +296,7 @@ class CategoricalCrossentropy(_Crossentropy):
     _function = staticmethod(categorical_crossentropy)
 
 
-class SparseCategoricalCrossentropy(_OfFunction):
+class SparseCategoricalCrossentropy(_LossFunctionWrapper):
     """`sparse_categorical_crossentropy` as a `Loss`."""
 
     _function = staticmethod(sparse_categorical_crossentropy)
@@ -330,6 +331,6 @@ def _get(identifier: Any) -> Loss:
     found = _arguments.function("loss", identifier, _BY_NAME)
     if isinstance(found, Loss):
         return found
-    loss = _OfFunction(name=getattr(found, "__name__", "loss"))
+    loss = _LossFunctionWrapper(name=getattr(found, "__name__", "loss"))
     loss._function = found
     return loss

@@ -103,7 +103,8 @@ class Metric:
 class _Total(Metric):
     def __init__(self, name: str | None = None) -> None:
         super().__init__(name)
-        self._totals = self.add_weight("totals", (2,))  # of the values, and of their weights
+        # The first item sums the values, and the second sums their weights.
+        self._totals = self.add_weight("totals", (2,))
 
     def update_state(self, values: Any, sample_weight: Any = None) -> None:
         with setting(TRACER, None):
@@ -140,7 +141,7 @@ class MeanMetricWrapper(Mean):
         super().update_state(per_sample(values, y_pred, sample_weight), sample_weight)
 
 
-class _OfLoss(Mean):
+class _LossMetric(Mean):
     def __init__(self, loss: losses.Loss) -> None:
         super().__init__(loss.name)
         self._loss = loss
@@ -331,7 +332,7 @@ def _cosine(y_true: Any, y_pred: Any) -> Any:
     return -losses.cosine_similarity(y_true, y_pred)
 
 
-_BY_NAME["cosine_similarity"] = _cosine  # as a metric, more is better
+_BY_NAME["cosine_similarity"] = _cosine  # The loss is negated, but for a metric higher is better.
 
 
 def _get(identifier: Any, loss: losses.Loss | None) -> Metric:
@@ -348,5 +349,5 @@ def _get(identifier: Any, loss: losses.Loss | None) -> Metric:
             found.name = name
         return found
     if isinstance(found, losses.Loss):
-        return _OfLoss(found)
+        return _LossMetric(found)
     return MeanMetricWrapper(found, name)

@@ -1,4 +1,4 @@
-"""What an optimizer and a LossScaleOptimizer share: the way from a loss to one step."""
+"""The base class of the optimizers and of `LossScaleOptimizer`."""
 
 import contextlib
 from collections.abc import Callable, Iterable
@@ -11,8 +11,8 @@ from autocast._context import STRATEGY, TRACER, setting
 from autocast._interrupts import uninterrupted
 from autocast._variables.scope import CASTING_OFF
 from autocast._variables.variable import Variable
-from autocast.distribute._kinds import AGREED
 from autocast.distribute._replica import REPLICA
+from autocast.distribute._strategy_variables import WRITES_IN_SYNC
 from autocast.train import _gradients
 from autocast.train._gradients import Pairs
 
@@ -23,11 +23,14 @@ def state_variable(value: Any, name: str) -> Variable:
         return Variable(value, name=name, trainable=False)
 
 
-class Stepper:
-    """Subclasses give `_step` and `_settings`, and may scale the loss."""
+class BaseOptimizer:
+    """Turns a loss or gradients into one step. Subclasses implement `_step` and `_settings`."""
 
     def _step(self, pairs: Pairs) -> bool:
-        """Take a step, or skip it, with gradients that are checked and summed, or None."""
+        """Take a step, and return whether it was applied.
+
+        Each gradient is None, or has been checked and summed over the replicas.
+        """
         raise NotImplementedError
 
     def _settings(self) -> str:
@@ -80,10 +83,10 @@ class Stepper:
                         f"got no gradient for any of {len(pairs)} variables: compute the loss from "
                         "them, and build a model before asking for its trainable_variables"
                     )
-                with setting(AGREED, group), uninterrupted():
+                with setting(WRITES_IN_SYNC, group), uninterrupted():
                     return self._step(pairs)
 
-        return step([own]) if replica is None else replica._meet("apply_gradients", own, step)
+        return step([own]) if replica is None else replica._rendezvous("apply_gradients", own, step)
 
     def minimize(self, loss_fn: Callable[[], Any], variables: Any) -> bool:
         """Take one step down the gradient of ``loss_fn()``, and return whether it was applied.

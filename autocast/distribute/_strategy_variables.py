@@ -1,4 +1,4 @@
-"""The kinds of variable that strategies make."""
+"""The variable classes that strategies make."""
 
 import dataclasses
 from collections.abc import Callable
@@ -20,7 +20,9 @@ from autocast.distribute._replica import REPLICA, ReplicaContext, require_curren
 
 # An optimizer sets this to its group during a step. All processes are then known to make the same
 # writes, so the variables skip the collectives that would compare them.
-AGREED: ContextVar[ReplicaGroup | None] = ContextVar("autocast_agreed", default=None)
+WRITES_IN_SYNC: ContextVar[ReplicaGroup | None] = ContextVar(
+    "autocast_writes_in_sync", default=None
+)
 
 
 class _StrategyVariable(DistributedVariable):
@@ -31,7 +33,8 @@ class _StrategyVariable(DistributedVariable):
 
     def __init__(self, initial_value: Any = None, **options: Any) -> None:
         if "_copies" in vars(self):
-            return  # Variable(...) has had the strategy make it, and Python now calls this again
+            # `Variable.__new__` returned this object ready-made, and Python initialises it again.
+            return
         strategy = STRATEGY.get()
         if strategy is None or REPLICA.get() is not None:
             raise RuntimeError(
@@ -89,11 +92,16 @@ class _StrategyVariable(DistributedVariable):
 
     def _apply(self, update: Update) -> None:
         replica = self._replica()
-        if replica is None and AGREED.get() is self._group and self._synchronized == "on_write":
+        if (
+            replica is None
+            and WRITES_IN_SYNC.get() is self._group
+            and self._synchronized == "on_write"
+        ):
             commit(dict.fromkeys(self._storages(), update.change))
             return
         label = self._label(f"a write ({_aggregation.operation_of(update)})")
-        if replica is None:  # ranks may hold different values, and the copies must not
+        if replica is None:
+            # Ranks may write different values, so all use rank 0's to keep the copies equal.
             self._apply_across(_aggregation.first(self._group.collectives, label, update))
         else:
             self._apply_in_replica(replica, label, update)
@@ -112,7 +120,7 @@ class _StrategyVariable(DistributedVariable):
         super().__setstate__(state | {"_number": f"{state['_number']} (a copy)"})
 
     def _apply_in_replica(self, replica: ReplicaContext, label: str, update: Update) -> None:
-        _aggregation.require_meaning(update, self.aggregation, self.name)
+        _aggregation.check_can_aggregate(update, self.aggregation, self.name)
 
         def merge(writes: list[tuple[Variable, Update]]) -> None:
             if any(variable is not self for variable, _ in writes):
@@ -122,7 +130,7 @@ class _StrategyVariable(DistributedVariable):
                 _aggregation.aggregate(collectives, label, updates, self.aggregation)
             )
 
-        replica._meet(label, (self, update), merge)
+        replica._rendezvous(label, (self, update), merge)
 
 
 class MirroredVariable(_StrategyVariable):
@@ -165,7 +173,8 @@ class SyncOnReadVariable(_StrategyVariable):
         if self.aggregation == "only_first_replica":
             return np.asarray(collectives.broadcast(label, signatures, parts[0]))
         mean = self.aggregation == "mean"
-        if mean and self.dtype == np.float32:  # so that equal copies have their value as their mean
+        if mean and self.dtype == np.float32:
+            # A float32 sum would round, and the mean of equal copies would differ from them.
             parts = [part.astype(np.float64) for part in parts]
         (total,) = collectives.sum(label, signatures, [[part] for part in parts], mean)
         return _aggregation.in_dtype(total, self.dtype, label)
@@ -184,7 +193,7 @@ class SyncOnReadVariable(_StrategyVariable):
             scalar = isinstance(picked, np.generic)
             return picked
 
-        # Only what is picked is combined, once the ranks are seen to pick the same places.
+        # Only the selected items are combined, so the ranks check that they use the same index.
         value = self._combined(noting_pick, _aggregation.describe_key(key))
         return Storage(value).select(lambda x: x[()] if scalar else x, dtype)
 
