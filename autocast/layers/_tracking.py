@@ -3,20 +3,22 @@
 from collections.abc import Iterator
 from typing import Any
 
-from autocast import _nest
+from autocast import _objects
 from autocast._autodiff.gradients import key_of
+from autocast._nest import CONTAINERS
 from autocast._variables.variable import Variable
 
 
-def _found_in(nest: Any, path: str, kind: type) -> Iterator[tuple[str, Any]]:
-    """A dict is searched in the order of its sorted keys, as in Keras."""
-    items = enumerate(nest) if not isinstance(nest, dict) else nest.items()
-    found = [(key, x) for key, x in items if isinstance(x, (kind, *_nest.CONTAINERS))]
-    for key, x in sorted(found, key=lambda pair: (type(pair[0]).__name__, pair[0])):
-        if isinstance(x, kind):
-            yield f"{path}.{key}", x
-        else:
-            yield from _found_in(x, f"{path}.{key}", kind)
+def _items(x: Any, kind: type) -> list[_objects.Member]:
+    """Return the items of a container that are of a `kind`, or may hold one.
+
+    The keys and their order name the weights in files. As in Keras, a dict goes by its sorted keys.
+    """
+    if isinstance(x, kind):
+        return []
+    items = x.items() if isinstance(x, dict) else enumerate(x)
+    found = [(key, item, None) for key, item in items if isinstance(item, (kind, *CONTAINERS))]
+    return sorted(found, key=lambda member: (type(member[0]).__name__, member[0]))
 
 
 class Holder:
@@ -30,8 +32,10 @@ class Holder:
         for name, value in list(vars(self).items()):
             if isinstance(value, kind):
                 yield name.lstrip("_"), value
-            elif isinstance(value, _nest.CONTAINERS):
-                yield from _found_in(value, name.lstrip("_"), kind)
+            elif isinstance(value, CONTAINERS):
+                for place in _objects.walk(value, lambda x: _items(x, kind)):
+                    if isinstance(place.value, kind):
+                        yield f"{name.lstrip('_')}.{place.path}", place.value
 
     def _own_variables(self) -> list[tuple[str, Variable]]:
         raise NotImplementedError

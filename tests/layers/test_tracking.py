@@ -1,0 +1,45 @@
+"""The order and the paths of a layer's weights are part of the format of its files."""
+
+import collections
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from autocast import Variable, layers
+
+Pair = collections.namedtuple("Pair", "a b")
+nests = st.recursive(
+    st.sampled_from([None, *(Variable(1.0) for _ in range(6))]),
+    lambda inner: st.one_of(
+        st.lists(inner, max_size=3),
+        st.builds(Pair, inner, inner),
+        st.dictionaries(st.sampled_from(["b", "a", 10, 2]), inner),
+        inner.map(lambda shared: [[shared], shared]),
+    ),
+)
+
+
+def listed(nest, path):
+    if isinstance(nest, dict):
+        keys = [key for key in (2, 10, "a", "b") if key in nest]
+    elif isinstance(nest, list | tuple):
+        keys = range(len(nest))
+    else:
+        return [] if nest is None else [(path, nest)]
+    return [pair for key in keys for pair in listed(nest[key], f"{path}.{key}")]
+
+
+@given(nests, nests)
+def test_weights_go_by_their_first_paths(z, a):
+    layer, first = layers.Layer(), {}
+    layer.z, layer._a = z, a
+    for path, variable in listed(z, "z") + listed(a, "a"):
+        first.setdefault(id(variable), path)
+    assert [(id(v), path) for path, v, _ in layer._entries()] == list(first.items())
+
+
+def test_a_list_that_holds_itself():
+    layer = layers.Layer()
+    layer.items = [Variable(1.0)]
+    layer.items.append(layer.items)
+    assert len(layer.weights) == 1
