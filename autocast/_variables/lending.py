@@ -1,11 +1,9 @@
-"""Lends float32 copies of narrow arguments, and passes on what is written to the copies.
+"""Gives a function float32 copies of its narrow arguments, and writes its changes back.
 
-Every copy is read-only, or has a loan. A loan can `refresh` its copy from the original. If the copy
-has changed since then, its `pending_write` is a function that passes that on.
+NumPy cannot say whether an array was written to, so each copy is compared with a snapshot of it.
 """
 
 import collections
-import functools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -16,189 +14,139 @@ from numpy.lib.array_utils import byte_bounds
 from autocast import _nest
 from autocast._numerics.dispatch.array import wrap
 from autocast._numerics.dispatch.casting import cast
-from autocast._numerics.dispatch.operands import is_narrow, is_scalar, is_special
+from autocast._numerics.dispatch.operands import is_narrow, is_scalar, is_special, plain
 from autocast._numerics.dispatch.rounding import widen
 from autocast._numerics.dispatch.value import Tracked
-from autocast._numerics.formats import FLOAT32, NARROW, NDArray
-from autocast._numerics.kernels.conversion import convert
+from autocast._numerics.formats import FLOAT32, NARROW, NDArray, as_dtype
 from autocast._variables.array_like import ArrayLike
 from autocast._variables.scope import CASTING_OFF
 
-_Write = Callable[[], None]
-
 # Other subclasses may have state besides their items, which a copy would part from.
-_OPENED = (dict, list, tuple, collections.OrderedDict, collections.defaultdict)
+_CONTAINERS = (dict, list, tuple, collections.OrderedDict, collections.defaultdict)
+
+_CONFLICT = (
+    "a function under full_precision changed its float32 copy of an argument that {}, so its "
+    "result may be wrong. Reach that data by one argument alone."
+)
 
 
-def _conflict(cause: str = "was also changed in another way") -> ValueError:
-    return ValueError(
-        f"a function under full_precision changed its float32 copy of an argument that {cause}, so "
-        "its result may be wrong. Reach that data by one argument alone."
-    )
+def _parts(x: Any) -> list[Any]:
+    """Return the objects that a container or a traced array holds. A write changes which."""
+    if isinstance(x, Tracked):
+        return [x._array()]
+    return [*x, *x.values()] if isinstance(x, dict) else list(x)
 
 
-class _ArrayLoan:
-    def __init__(self, original: NDArray, copy: NDArray) -> None:
-        self.memory, self._copy = np.asarray(original), copy.view()  # whose shape cannot be set
-        self._before = self._codes()
-
-    def _codes(self) -> NDArray:
-        return convert(self._copy, self.memory.dtype)[0].view(f"u{self.memory.itemsize}")
-
-    def refresh(self) -> None:
-        self._copy[...] = widen(self.memory)
-        self._before = self._codes()
-
-    def pending_write(self) -> _Write | None:
-        """Only what has changed is written, since the original may have been written to as well."""
-        if not (changed := self._codes() != self._before).any():
-            return None
-        return functools.partial(np.copyto, wrap(self.memory), self._copy, where=changed)
+def _differs(x: Any, parts: list[Any]) -> bool:
+    now = _parts(x)
+    return len(now) != len(parts) or any(map(operator.is_not, now, parts))
 
 
-class _TrackedLoan:
-    """Equal values can have different gradients, so a copy that was written goes back whole."""
-
-    def __init__(self, original: Any, copy: Any) -> None:
-        self._original, self._copy = original, copy
-        self.memory, self._before = original._array(), copy._array()
-
-    def refresh(self) -> None:
-        if self._original._array() is not self.memory:
-            self._copy[...] = self._original
-            self.memory, self._before = self._original._array(), self._copy._array()
-
-    def pending_write(self) -> _Write | None:
-        if self._copy._array() is self._before:
-            return None
-        if self._original._array() is not self.memory:
-            raise _conflict()
-        return functools.partial(operator.setitem, self._original, ..., self._copy)
-
-
-def _contents(container: Any) -> list[Any]:
-    return [*container, *container.values()] if isinstance(container, dict) else list(container)
-
-
-def _are_same(a: list[Any], b: list[Any]) -> bool:
-    return len(a) == len(b) and all(map(operator.is_, a, b))
-
-
-def _refill(target: Any, source: Any, change: Callable[[Any], Any]) -> None:
-    if isinstance(source, dict):
+def _overwrite(target: Any, source: Any, convert_item: Callable[[Any], Any]) -> None:
+    if isinstance(source, Tracked):
+        target[...] = source  # It goes whole, since equal values can have different gradients.
+    elif isinstance(source, dict):
         target.clear()
-        target.update({key: change(value) for key, value in source.items()})
+        target.update({key: convert_item(value) for key, value in source.items()})
     else:
-        target[:] = map(change, source)
+        target[:] = map(convert_item, source)
 
 
-class _ContainerLoan:
-    """A dict or list is copied if it holds something narrow."""
-
-    def __init__(self, original: Any, copy: Any) -> None:
-        self._original, self._copy = original, copy
-        self._seen, self._before = _contents(original), _contents(copy)
-
-    def refresh(self, lend: Callable[[Any], Any]) -> None:
-        if not _are_same(_contents(self._original), self._seen):
-            _refill(self._copy, self._original, lend)
-        self._seen, self._before = _contents(self._original), _contents(self._copy)
-
-    def pending_write(self, originals: dict[int, Any]) -> _Write | None:
-        if _are_same(_contents(self._copy), self._before):
-            return None
-        if not _are_same(_contents(self._original), self._seen):
-            raise _conflict()
-        return lambda: _refill(self._original, self._copy, lambda x: originals.get(id(x), x))
-
-
-def _can_be_written(array: NDArray) -> bool:
-    is_read_only = array.__array_interface__["data"][1]  # `flags` warns of some broadcast arrays
-    return not (is_read_only or is_special(array))
-
-
-def _overlap(written: list[NDArray], arrays: list[NDArray]) -> bool:
-    """Return whether one of `written`, which are among `arrays`, shares memory with another."""
+def _check_no_overlap(written: list[NDArray], arrays: list[NDArray]) -> None:
+    """Refuse a write to one of `arrays` that the copy of another should have shown."""
     starts, ends = np.array([*map(byte_bounds, arrays)], np.uint64).T
     for array in written:
         start, end = byte_bounds(array)
         near = np.flatnonzero((starts < end) & (ends > start))
         if sum(np.shares_memory(array, arrays[i]) for i in near) > 1:
-            return True
-    return False
+            raise ValueError(_CONFLICT.format("overlaps another"))
 
 
 class Lender:
-    """Serves one call, and is entered for each stretch in which the function runs."""
+    """Serves one call. It is entered whenever the function starts or resumes."""
 
     def __init__(self) -> None:
         self._copies: dict[int, Any] = {}  # by the id of the original
         self._originals: dict[int, Any] = {}  # by the id of the copy
-        self._arrays: list[_ArrayLoan | _TrackedLoan] = []
-        self._containers: list[_ContainerLoan] = []
         self._read_only: list[NDArray] = []
-        self._has_run = False
+        # These have pairs of an original and its copy. The others are containers and traced arrays.
+        self._arrays: list[tuple[NDArray, NDArray]] = []
+        self._others: list[tuple[Any, Any]] = []
+        # These have a snapshot for each pair, from the time that the function last began to run.
+        self._bits: list[NDArray] = []
+        self._parts: list[tuple[list[Any], list[Any]]] = []
 
     def lend(self, argument: Any) -> Any:
         """Return a nest with float32 in place of all that is narrow, one copy for each object."""
         key = id(argument)
         if key not in self._copies:
-            self._copies[key] = argument  # for a container that holds itself
+            self._copies[key] = argument  # A container that holds itself stops here.
             copy = self._copies[key] = self._copy_of(argument)
             self._originals[id(copy)] = argument
         return self._copies[key]
 
-    def _copy_of(self, argument: Any) -> Any:
-        is_named_tuple = isinstance(argument, tuple) and hasattr(argument, "_fields")
-        if type(argument) in _OPENED or is_named_tuple:
-            return self._copy_of_container(argument)
-        if not isinstance(argument, ArrayLike | Tracked) or argument.dtype.type not in NARROW:
-            return self._copy_of_array(argument) if is_narrow(argument) else argument
+    def _copy_of(self, x: Any) -> Any:
+        copy: Any
+        if type(x) in _CONTAINERS or (isinstance(x, tuple) and hasattr(x, "_fields")):
+            children = list(_nest.children_of(x))
+            if not _differs(lent := [*map(self.lend, children)], children):
+                return x
+            self._others.append((x, copy := _nest.rebuild(x, lent)))
+            return copy
+        if not isinstance(x, ArrayLike | Tracked) or as_dtype(x.dtype).type not in NARROW:
+            return self._copy_of_array(x) if is_narrow(x) else x
         with CASTING_OFF:
-            copy: Any = cast(argument, FLOAT32)
-        if isinstance(argument, ArrayLike):
-            values = copy._array() if isinstance(copy, Tracked) else copy
-            values.setflags(write=False)  # as any read of a variable is
+            copy = cast(x, FLOAT32)
+        if isinstance(x, ArrayLike):  # Every read of a variable is read-only.
+            (copy._array() if isinstance(copy, Tracked) else copy).setflags(write=False)
         elif isinstance(copy, Tracked):
-            self._arrays.append(_TrackedLoan(argument, copy))
-        else:  # it has outlived its gradient call
-            return self._copy_of_array(argument._array())
+            self._others.append((x, copy))
+        else:  # It has outlived its gradient call, and is an array like any other.
+            return self._copy_of_array(x._array())
         return copy
 
     def _copy_of_array(self, array: Any) -> Any:
-        copy = widen(array)
+        copy, memory = widen(array), plain(array)
         if is_scalar(array):
             return copy
-        if _can_be_written(array):
-            self._arrays.append(_ArrayLoan(array, copy))
-        else:
+        # This asks whether it is read-only, as `flags` would with a warning for some broadcasts.
+        if memory.__array_interface__["data"][1] or is_special(array):
             copy.setflags(write=False)
-            self._read_only.append(array)
-        return copy
-
-    def _copy_of_container(self, container: Any) -> Any:
-        children = list(_nest.children_of(container))
-        if _are_same(lent := [*map(self.lend, children)], children):
-            return container
-        copy = _nest.rebuild(container, lent)
-        if not isinstance(copy, tuple):
-            self._containers.append(_ContainerLoan(container, copy))
+            self._read_only.append(memory)
+        else:
+            self._arrays.append((memory, copy.view()))  # The function may set the copy's shape.
         return copy
 
     def __enter__(self) -> None:
-        if self._has_run:
-            for loan in self._arrays:
-                loan.refresh()
-            for container in self._containers:
-                container.refresh(self.lend)
-        self._has_run = True
+        # Before the first run there are no snapshots, and so nothing is copied again.
+        for original, copy in self._arrays[: len(self._bits)]:
+            copy[...] = widen(original)
+        for (original, copy), (before, _) in zip(self._others, self._parts, strict=False):
+            if _differs(original, before):
+                _overwrite(copy, original, self.lend)
+        self._bits = [copy.view(np.uint32).copy() for _, copy in self._arrays]
+        self._parts = [(_parts(original), _parts(copy)) for original, copy in self._others]
 
     def __exit__(self, *exception: object) -> None:
-        arrays = {loan: write for loan in self._arrays if (write := loan.pending_write())}
-        containers = [loan.pending_write(self._originals) for loan in self._containers]
-        if arrays:
-            everything = [*(loan.memory for loan in self._arrays), *self._read_only]
-            if _overlap([np.asarray(x.memory) for x in arrays], [*map(np.asarray, everything)]):
-                raise _conflict("overlaps another")
-        for write in (*arrays.values(), *filter(None, containers)):
-            write()
+        arrays, others = [], []
+        for (original, copy), bits in zip(self._arrays, self._bits, strict=True):
+            if (changed := copy.view(np.uint32) != bits).any():
+                arrays.append((original, copy, changed))
+        for (original, copy), (before, lent) in zip(self._others, self._parts, strict=True):
+            if _differs(copy, lent):
+                if _differs(original, before):
+                    raise ValueError(_CONFLICT.format("was also changed in another way"))
+                others.append((original, copy))
+        if written := _memory_of(arrays + others):
+            _check_no_overlap(written, _memory_of(self._arrays + self._others) + self._read_only)
+        for original, copy, changed in arrays:
+            # The rest is left alone, since the original may have been written to as well.
+            np.copyto(wrap(original), copy, where=changed)
+        for original, copy in others:
+            _overwrite(original, copy, lambda x: self._originals.get(id(x), x))
+
+
+def _memory_of(loans: list[Any]) -> list[NDArray]:
+    """Return the arrays of those originals that are no containers."""
+    originals = (x._array() if isinstance(x, Tracked) else x for x, *_ in loans)
+    return [plain(x) for x in originals if not isinstance(x, _nest.CONTAINERS)]
