@@ -28,6 +28,7 @@ from autocast._variables.scope import current_dtype, enable_auto_cast_variables
 from autocast._variables.sparse import IndexedSlices
 from autocast._variables.values import convert_to_array
 from autocast._variables.variable import Variable
+from autocast._variables.wrap_weights import wrap_weights
 from autocast._variables.wrapper import AutoCastVariable
 
 __version__ = "0.1.0"
@@ -62,4 +63,5 @@ __all__ = [
     "stop_gradient",
     "train",
     "value_and_grad",
+    "wrap_weights",
 ]

@@ -16,6 +16,7 @@ from autocast._numerics.dispatch.value import read
 from autocast._numerics.formats import FLOAT32, FORMATS
 from autocast._variables.distributed import DistributedVariable
 from autocast._variables.scope import CASTING_OFF
+from autocast._variables.ties import source_of
 from autocast._variables.variable import Reference, Variable
 from autocast._variables.wrapper import unwrap
 
@@ -147,17 +148,30 @@ def tracing(watches: Watch) -> Iterator[Trace]:
 
 
 def variables_in(nest: Any) -> list[Variable]:
-    """Return the variables of a nest, which must not hold a float array in place of one."""
+    """Return the variables of a nest, which must not hold a float array in place of one.
+
+    It may hold live views of them, as it does for tied weights.
+    """
     leaves = list(_nest.leaves_with_paths(nest))
+    variables = [leaf for _, leaf in leaves if isinstance(leaf, Variable)]
+    keys = set(map(key_of, variables))
     for path, leaf in leaves:
+        if (source := source_of(leaf)) is not leaf:
+            if key_of(source) in keys:
+                continue
+            raise TypeError(
+                f"expected variables, got a view of {source.name!r}{path and f' at {path!r}'} "
+                "without that variable: pass the variable itself, which gets the view's gradient"
+            )
         is_setting = leaf is None or isinstance(leaf, str | int | float | np.generic)
         is_table = isinstance(leaf, np.ndarray) and not is_float(leaf)
         if not (isinstance(leaf, Variable) or ((is_setting or is_table) and path)):
             raise TypeError(
                 f"expected variables, got {type(leaf).__name__}{path and f' at {path!r}'}: make "
-                "them with autocast.as_variables, or pass a model's trainable_variables"
+                "them with autocast.as_variables or autocast.wrap_weights, or pass a model's "
+                "trainable_variables"
             )
-    return [leaf for _, leaf in leaves if isinstance(leaf, Variable)]
+    return variables
 
 
 def value_and_grad(
@@ -172,6 +186,7 @@ def value_and_grad(
     variables
         A variable, or a nest of them. The gradients have the same form: each in its master's dtype,
         None if the value does not depend on it, or `IndexedSlices` if only rows of it were read.
+        A live view of one of them gets None, since its variable gets the sum.
     has_aux
         `fn` returns ``(value, aux)``, and the result is ``((value, aux), gradients)``.
 

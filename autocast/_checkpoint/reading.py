@@ -6,7 +6,9 @@ from typing import Any
 from autocast._checkpoint.model_files import Model, open_model
 from autocast._checkpoint.writing import named_leaves
 from autocast._numerics.dispatch.array import wrap
+from autocast._numerics.dispatch.operands import is_float
 from autocast._numerics.formats import FORMATS, DType, NDArray, as_float_dtype
+from autocast._variables.ties import source_of, viewed_as
 from autocast._variables.undoing import assign_together
 from autocast._variables.values import replacement
 from autocast._variables.variable import Variable
@@ -66,6 +68,25 @@ def _check_tied(path: Any, variables: dict[str, Variable], arrays: dict[str, NDA
             )
 
 
+def _check_views(
+    model: Model, path: Any, leaves: dict[str, Any], arrays: dict[str, NDArray]
+) -> None:
+    """A live view follows its variable, so what the file has for it must follow too."""
+    names = {id(unwrap(leaves[name])): name for name in arrays}
+    for name, leaf in leaves.items():
+        source = source_of(leaf)
+        if source is leaf or name not in model.files or id(unwrap(source)) not in names:
+            continue
+        first = names[id(unwrap(source))]
+        expected = viewed_as(leaf, arrays[first])
+        stored = model.files[name].read(name, expected.dtype if is_float(expected) else None)
+        if stored.shape != expected.shape or stored.tobytes() != expected.tobytes():
+            raise ValueError(
+                f"cannot restore '{path}': {name!r} is a view of {first!r} in the nest, but not in "
+                "the file. Give each a variable of its own."
+            )
+
+
 def restore(path: str | os.PathLike[str], nest: Any, *, partial: bool = False) -> None:
     """Assign to each variable of `nest` the array that has its dotted path in the file.
 
@@ -112,4 +133,5 @@ def read_into(
         except ValueError as error:
             raise ValueError(f"cannot restore '{path}': {error}") from None
     _check_tied(path, variables, arrays)
+    _check_views(model, path, leaves, arrays)
     return [(variable, arrays[name]) for name, variable in variables.items()]

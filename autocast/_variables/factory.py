@@ -10,7 +10,8 @@ import numpy as np
 
 from autocast import _nest
 from autocast._numerics.dispatch.operands import is_float
-from autocast._numerics.formats import as_float_dtype, is_floating
+from autocast._numerics.formats import DType, as_float_dtype, is_floating
+from autocast._variables import ties
 from autocast._variables.distributed import DistributedVariable
 from autocast._variables.variable import Variable
 from autocast._variables.wrapper import AutoCastVariable, Delegated, delegated_method, unwrap
@@ -95,30 +96,68 @@ def create_autocast_variable(variable: Variable) -> AutoCastVariable:
     return wrapper
 
 
+def is_weight(x: Any) -> bool:
+    """Return whether `x` is of floats: a NumPy array or scalar, a variable, or a view of one."""
+    return is_float(x) or (isinstance(ties.source_of(x), Variable) and is_floating(x.dtype))
+
+
+def tied_variables(weights: list[Any], name: str, dtype: DType, aggregation: str) -> list[Any]:
+    """Return an AutoCastVariable, or a view of it, for each weight of a group of `ties.groups`."""
+    first = ties.source_of(weights[0])
+    if not isinstance(first, Variable):
+        made = Variable(first, dtype=dtype, name=name, aggregation=aggregation)
+        wrapper = create_autocast_variable(made)
+        return [wrapper, *(ties.view_like(x, first, wrapper) for x in weights[1:])]
+    wrapper = first if isinstance(first, AutoCastVariable) else create_autocast_variable(first)
+    return [
+        x if isinstance(ties.source_of(x), AutoCastVariable) else ties.viewed_as(x, wrapper)
+        for x in weights
+    ]
+
+
 def as_variables(nest: Any, *, dtype: Any = "float32", aggregation: str = "none") -> Any:
     """Return `nest` with each float array as an `AutoCastVariable`, named by its dotted path.
 
-    The masters are copies in `dtype`. An array that stands in several places, as tied weights do,
-    becomes one variable, named by the first. A floating-point `Variable` is wrapped as it is, and
-    all other leaves pass through. `aggregation` matters in a strategy's scope: see `Variable`.
+    Tied weights stay tied. An array that stands in several places becomes one variable, named by
+    the first. A transpose or reshape of another array becomes a live view of that one's variable.
 
+    Parameters
+    ----------
+    nest
+        An array, or dicts, lists and tuples of them. NumPy's float scalars count as arrays. A
+        floating-point `Variable` is wrapped as it is, and all other leaves pass through.
+    dtype
+        The dtype of the masters, which are copies.
+    aggregation
+        It matters in a strategy's scope: see `Variable`.
+
+    Returns
+    -------
+    nest
+        A new nest of the same form.
+
+    Raises
+    ------
+    TypeError
+        If `nest` is another kind of object, which `wrap_weights` takes, or holds a masked array.
+
+    Examples
+    --------
     >>> params = as_variables({"dense": [np.zeros((2, 3)), np.zeros(3)], "heads": 12})
     >>> params["dense"][1].name, params["heads"]
     ('dense.1', 12)
     """
     dtype, nest = as_float_dtype(dtype), _nest.opened(nest)
-    if not isinstance(nest, (*_nest.CONTAINERS, np.ndarray, Variable)):
+    if not (isinstance(nest, (*_nest.CONTAINERS, np.ndarray, Variable)) or is_weight(nest)):
         raise TypeError(
             f"expected an array, or a dict, list or tuple of them, got {type(nest).__name__}: for "
-            "an object's attributes, write vars(model).update(as_variables(vars(model)))"
+            "the arrays in an object's attributes, call autocast.wrap_weights(model)"
         )
-    made: dict[int, AutoCastVariable] = {}
-    for path, leaf in _nest.leaves_with_paths(nest):
-        if id(leaf) in made or isinstance(leaf, AutoCastVariable):
-            continue
-        if isinstance(leaf, np.ndarray) and is_float(leaf):
-            variable = Variable(leaf, dtype=dtype, name=path, aggregation=aggregation)
-            made[id(leaf)] = create_autocast_variable(variable)
-        elif isinstance(leaf, Variable) and is_floating(leaf.dtype):
-            made[id(leaf)] = create_autocast_variable(leaf)
-    return _nest.map_leaves(lambda leaf: made.get(id(leaf), leaf), nest)
+    found = [(path, leaf) for path, leaf in _nest.leaves_with_paths(nest) if is_weight(leaf)]
+    weights = [leaf for _, leaf in found]
+    for group in ties.groups(weights):
+        tied = tied_variables([weights[i] for i in group], found[group[0]][0], dtype, aggregation)
+        for i, variable in zip(group, tied, strict=True):
+            weights[i] = variable
+    made = iter(weights)
+    return _nest.map_leaves(lambda leaf: next(made) if is_weight(leaf) else leaf, nest)

@@ -27,10 +27,10 @@ FAULTS = {
     "_variables/lending.py": (
         "variables/test_full_precision.py",
         ("full_precision undoes other writes", ", where=changed", ""),
-        ("full_precision keeps arguments", "copy = widen(array)", "copy = array"),
+        ("full_precision keeps arguments", "= widen(array), plain", "= array, plain"),
         ("an argument is copied twice", "if key not in self._copies:", "if True:"),
-        ("a copied dict keeps its changes", "filter(None, containers)", "()"),
-        ("a resumed copy is stale", "if self._has_run:", "if False:"),
+        ("a copied dict keeps its changes", "copy in others:", "copy in ():"),
+        ("a resumed copy is stale", "copy[...] = widen(original)", "pass"),
     ),
     "_variables/widening.py": (
         "variables/test_full_precision.py",
@@ -135,12 +135,8 @@ FAULTS = {
         ("a deep copy is shallow", "copy.deepcopy(vars(self), memo)", "vars(self)"),
         ("a subclass's code sees casts", "_hiding_members(wrapped_class) | {", "{"),
         ("a wrapper is wrapped again", "    variable = unwrap(variable)\n", ""),
-        (
-            "tied weights come apart",
-            "made.get(id(leaf), leaf)",
-            "copy.copy(made.get(id(leaf), leaf))",
-        ),
-        ("masters keep the array's dtype", "Variable(leaf, dtype=dtype,", "Variable(leaf,"),
+        ("tied weights come apart", "weights[i] = variable", "weights[i] = copy.copy(variable)"),
+        ("masters keep the array's dtype", "Variable(first, dtype=dtype,", "Variable(first,"),
     ),
     "_numerics/casting.py": (
         "values/test_cast.py",

@@ -203,7 +203,7 @@ def test_as_variables():
 def test_as_variables_never_quietly_does_nothing():
     made = as_variables(types.MappingProxyType({"w": np.ones(1)}))
     assert isinstance(made["w"], AutoCastVariable)
-    with pytest.raises(TypeError, match=r"SimpleNamespace.*vars\(model\)"):
+    with pytest.raises(TypeError, match=r"SimpleNamespace.*wrap_weights\(model\)"):
         as_variables(types.SimpleNamespace(w=np.ones(1)))
 
 
