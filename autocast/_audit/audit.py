@@ -1,5 +1,6 @@
 """`audit`."""
 
+import contextlib
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -7,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from autocast import _nest
-from autocast._audit import measures, randomness
+from autocast._audit import measures, randomness, reach
 from autocast._audit.findings import Key
+from autocast._audit.replacements import Replacements
 from autocast._audit.report import Report
 from autocast._audit.sites import Site, users_line
 from autocast._audit.watching import Reference, Watcher
@@ -30,13 +32,21 @@ def _run(fn: Callable[..., Any], args: tuple[Any, ...], observer: Reference) -> 
         return x.copy() if isinstance(x, np.ndarray) else x
 
     with (
-        randomness.keeper(fn, args),
         writes_undone(),
         np.errstate(all="log", under="ignore", call=observer),
         enable_auto_cast_variables(observer.dtype),
+        contextlib.ExitStack() as undo,
     ):
         with setting(OBSERVER, observer):
-            result = fn(*_nest.substitute(argument, args))
+            copies = _nest.substitute(argument, args)
+        places = reach.places_from(fn, copies, args)
+        undo.enter_context(randomness.draws_undone(place.value for place in places))
+        undo.callback((replacements := Replacements(places)).undo)
+        if isinstance(observer, Watcher):
+            observer.replacements = replacements
+            undo.callback(lambda: replacements.report(observer.ledger, _start_of(fn, observer)))
+        with setting(OBSERVER, observer):
+            result = fn(*copies)
         if inspect.isgenerator(result) or inspect.iscoroutine(result):
             result.close()
             raise TypeError(f"{fn!r:.60} did not run: audit a function that does the work")
@@ -47,15 +57,22 @@ def _run(fn: Callable[..., Any], args: tuple[Any, ...], observer: Reference) -> 
             return [measures.floats_in(part) for part in parts]
 
 
+def _start_of(fn: Any, observer: Reference) -> Site:
+    """Return the line for a finding that no operation can be blamed for."""
+    code = getattr(inspect.unwrap(fn), "__code__", None)
+    return Site(code.co_filename, code.co_firstlineno) if code else observer.site()
+
+
 def _check_result(fn: Any, result: Any, watcher: Watcher) -> None:
     """Work can leave by a way that nothing sees, such as `np.asarray`. The result then shows it."""
     wide = [x for x in _nest.leaves(result) if is_float(x) and not is_narrow(x)]
     if wide and not watcher.has_widened:
         site, detail = watcher.last_site, f"The result is {wide[0].dtype}"
         if site is None:
-            code = getattr(inspect.unwrap(fn), "__code__", None)
-            site = Site(code.co_filename, code.co_firstlineno) if code else watcher.site()
-            detail += ", and nothing was narrow: wrap the weights with as_variables."
+            site = _start_of(fn, watcher)
+            detail += (
+                ", and nothing was narrow: wrap the weights with as_variables or wrap_weights."
+            )
         else:
             detail += ": the work left on this line or after it, perhaps through np.asarray."
         watcher.ledger.enter(Key("promotion", site, False), "result", wide[0].size, detail)
@@ -66,8 +83,9 @@ def audit(fn: Callable[..., Any], *args: Any, dtype: Any = "float16") -> Report:
 
     `fn` is plain NumPy, a layer or model, or a function from `value_and_grad`. Each call runs in a
     scope, which overrides layers' policies, and gets copies of the arrays in `args`, with their
-    floats cast. Variables, random state and `np.errstate` are left as they were. If only the second
-    call raises, its error has the findings so far as a note.
+    floats cast. Variables, random state and `np.errstate` are left as they were, and a variable
+    that `fn` replaces is put back. If only the second call raises, its error has the findings so
+    far as a note.
 
     >>> report = audit(lambda x: np.mean(x**2), np.full(4, 300.0))
     >>> report.findings[0].kind, report.findings[0].count, report.relative_error

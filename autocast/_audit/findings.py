@@ -17,7 +17,7 @@ DIVISION = "It divides by zero, or takes its logarithm."
 class Finding:
     """One kind of loss on one line of the caller's code. `count` is of the values it befell."""
 
-    kind: str  # "overflow", "underflow", "nan" or "promotion"
+    kind: str  # "overflow", "underflow", "nan", "master" or "promotion"
     operation: str
     filename: str
     lineno: int
@@ -106,6 +106,8 @@ class Ledger:
 def _remedy(key: Key, entry: _Entry, dtype: DType, loss_scale: float | None) -> str:
     if key.kind == "promotion":
         return f"Keep the work in {dtype}, or widen it on purpose with full_precision."
+    if key.kind == "master":
+        return "Update the variable in place: write w -= step or w.assign_sub(step)."
     if key.kind == "nan" or entry.detail == DIVISION:
         return "Its operands went wrong earlier: keep the steps that lead here in full_precision."
     other = ", or use bfloat16" if FORMATS[dtype.type].max < 1e38 else ""

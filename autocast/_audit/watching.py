@@ -13,6 +13,7 @@ import numpy as np
 from autocast import _nest
 from autocast._audit import measures
 from autocast._audit.findings import DIVISION, Key, Ledger
+from autocast._audit.replacements import Replacements
 from autocast._audit.sites import Site, users_line
 from autocast._context import SCOPE
 from autocast._numerics.dispatch.operands import is_float, is_narrow
@@ -128,6 +129,7 @@ class Watcher(Reference):
         kinds = ("variables", "activations", "gradients")
         self.histograms = {kind: np.zeros(len(measures.EXPONENTS)) for kind in kinds}
         self.last_site: Site | None = None  # of narrow work
+        self.replacements = Replacements([])
         self._narrow_gradients: set[tuple[Site, str]] = set()
 
     def enter(
@@ -198,6 +200,7 @@ class Watcher(Reference):
         if backward:
             self._narrow_gradients.add(backward)
         self.last_site, wide = self.site(), widen(np.asarray(wide))
+        self.replacements.note_work(self.last_site)
         if not np.isfinite(wide).all():
             self._check_not_finite(wide, narrow.dtype, name)
         with np.errstate(all="ignore"):
@@ -255,6 +258,7 @@ class Watcher(Reference):
         return loss.error > _HARMFUL_ERROR or (is_product and loss.share >= _HARMFUL_SHARE)
 
     def read(self, variable: Any) -> None:
+        self.replacements.note_work(self.site(), variable)
         key, is_cast = unwrap(variable).ref(), variable.cast_dtype == self.dtype
         is_weight = variable.trainable or isinstance(variable, AutoCastVariable)
         if (key, is_cast) in self._reads or not is_weight or variable.dtype.type not in FORMATS:
