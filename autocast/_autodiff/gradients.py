@@ -160,8 +160,9 @@ def variables_in(nest: Any) -> list[Variable]:
             if key_of(source) in keys:
                 continue
             raise TypeError(
-                f"expected variables, got a view of {source.name!r}{path and f' at {path!r}'} "
-                "without that variable: pass the variable itself, which gets the view's gradient"
+                f"expected variables, got a VariableView of {source.name!r}"
+                f"{path and f' at {path!r}'} without that variable: pass the variable "
+                "itself, which gets the view's gradient"
             )
         is_setting = leaf is None or isinstance(leaf, str | int | float | np.generic)
         is_table = isinstance(leaf, np.ndarray) and not is_float(leaf)
