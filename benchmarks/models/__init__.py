@@ -1,0 +1,1 @@
+"""Real models, written as people write NumPy, with no thought of precision."""
