@@ -204,7 +204,8 @@ CALLS = {
         as_strided(h, (100, 3), (4, 4))
         as_strided(img[:, 1:], (10, 13, 3, 3), np.array([16, 1, 16, 1]) * img.itemsize)
         as_strided(np.ascontiguousarray(img), (10, 14, 3, 3), img.strides * 2)
-        as_strided(np.ascontiguousarray(img), (10, 14, 3, 3), np.array([16, 1, 16, 1]) * img.dtype.itemsize)
+        t = np.ascontiguousarray(img)
+            as_strided(t, (10, 14, 3, 3), np.array([16, 1, 16, 1]) * img.dtype.itemsize)
         t = img[::2, 1:]; as_strided(np.asarray(t), (2, 13, 3, 3), t.strides * 2)
         as_strided(img, (10, 14, 3, 3), img.strides * 2, subok=True)
         as_strided(img, (12,), (sum(img.strides),))[...] = 9; img
