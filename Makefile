@@ -9,7 +9,7 @@ ON_REFERENCE := tests/values tests/variables tests/test_files.py tests/test_kern
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard autocast/_numerics/csrc/*/*)
 
 .PHONY: demo gpt2 lint docs bench test test-peers test-keras test-large test-sanitized test-arm \
-	test-installs test-mutants
+	test-installs test-mutants test-sweep
 
 demo: .venv/has-demo
 	$(BIN)/python examples/digits.py
@@ -41,6 +41,9 @@ test-installs: .venv/has-test
 test-mutants: .venv/has-test
 	$(BIN)/python tests/release/mutants.py
 
+test-sweep: .venv/has-test
+	$(BIN)/python tests/exits/sweep.py
+
 docs: .venv/has-docs
 	$(BIN)/mkdocs build
 
@@ -53,6 +56,7 @@ lint: .venv/has-lint
 bench: .venv/has-gpt2 .venv/has-test
 	$(BIN)/python -m benchmarks --chart docs/speed.png
 	$(BIN)/python -m benchmarks.distribution
+	$(BIN)/python -m benchmarks.models
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
