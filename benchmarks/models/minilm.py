@@ -17,7 +17,7 @@ def nested(weights):
 
 
 def dense(x, weight, bias):
-    return x.dot(weight.T) + bias
+    return np.dot(x, weight.T) + bias
 
 
 def layer_norm(x, weight, bias):
