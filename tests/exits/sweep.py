@@ -23,7 +23,7 @@ import tempfile
 import warnings
 from concurrent.futures import ProcessPoolExecutor
 
-import catalogue
+import discovery
 import numpy as np
 import pandas as pd
 import threadpoolctl
@@ -132,12 +132,12 @@ def references(name, function, by_length, keywords, begin):
         begin("float32", CPU_SECONDS)
         return run(function, arguments, keywords, dtype)
 
-    first, arguments = next(iter(TOLERANCES)), by_length[catalogue.SHORT]
+    first, arguments = next(iter(TOLERANCES)), by_length[discovery.SHORT]
     try:
         result, after = once(first)
-        quadratic = sum(x.size for x, _ in result) > catalogue.SHORT**2 / 8
-        if not quadratic and not catalogue.SLOW.fullmatch(name):
-            arguments = by_length[catalogue.LONG]
+        quadratic = sum(x.size for x, _ in result) > discovery.SHORT**2 / 8
+        if not quadratic and not discovery.SLOW.fullmatch(name):
+            arguments = by_length[discovery.LONG]
             result, after = once(first)
         finite = max((np.isfinite(x).mean() for x, _ in result if x.size), default=0)
         changes = (
@@ -154,7 +154,7 @@ def references(name, function, by_length, keywords, begin):
 def outcomes(name, function, announce):
     """Yield a function's Outcomes. Before each call, `announce` gets the one that a crash means."""
     suited = 0
-    for words, by_length, keywords in catalogue.attempts(function):
+    for words, by_length, keywords in discovery.attempts(function):
 
         def begin(side, seconds, words=words):
             verdict = "left out" if side == "float32" else "WRONG"
@@ -196,7 +196,7 @@ def _child(name, function, pipe, folder):
 
 def examine(name, function=None):
     """Return a function's Outcomes, from a process of its own, so that a crash costs no others."""
-    function = function or catalogue.functions()[name]
+    function = function or discovery.functions()[name]
     found, if_it_dies = [], Outcome("WRONG", "", "", "the sweep could not start it")
     reader, writer = FORK.Pipe(duplex=False)
     with tempfile.TemporaryDirectory() as folder, reader:
@@ -232,7 +232,7 @@ def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("pattern", nargs="?", default="", type=re.compile)
     pattern = parser.parse_args(arguments).pattern
-    names = list(filter(pattern.search, catalogue.functions()))
+    names = list(filter(pattern.search, discovery.functions()))
     threadpoolctl.threadpool_limits(1)
     autocast.set_num_threads(1)
     with ProcessPoolExecutor(min(os.cpu_count(), 4), FORK) as pool:

@@ -6,7 +6,7 @@ import signal
 import numpy as np
 import pytest
 import sweep
-from catalogue import Function
+from discovery import Function
 
 import autocast
 
