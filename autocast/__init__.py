@@ -19,7 +19,7 @@ from autocast._checkpoint.writing import save
 from autocast._numerics.config import show_config
 from autocast._numerics.dispatch.array import Array
 from autocast._numerics.dispatch.casting import cast
-from autocast._numerics.formats import is_floating
+from autocast._numerics.formats import Format, is_floating
 from autocast._numerics.kernels.threads import get_num_threads, set_num_threads
 from autocast._variables.factory import as_variables, create_autocast_variable
 from autocast._variables.full_precision import full_precision
@@ -36,6 +36,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Array",
     "AutoCastVariable",
+    "Format",
     "IndexedSlices",
     "Policy",
     "Variable",

@@ -5,10 +5,11 @@ of the context variables here.
 """
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 import numpy.typing as npt
@@ -16,10 +17,11 @@ import numpy.typing as npt
 T = TypeVar("T")
 
 
-class Frame(NamedTuple):
-    """One open scope. Frames are immutable, so contexts that are copied can share them."""
+@dataclasses.dataclass(slots=True, eq=False)
+class Frame:
+    """One open scope. A frame is never changed, so contexts that are copied can share it."""
 
-    dtype: np.dtype[Any] | None  # the C extension reads this field and the next by their positions
+    dtype: np.dtype[Any] | None
     narrow: bool
     owner: object
     outer: "Frame | None"
@@ -33,8 +35,8 @@ class Observer(Protocol):
 
     dtype: np.dtype[Any]  # what layers are to compute in, whatever their policies
 
-    def operation(self, name: str, operands: Any, options: Any, run: Callable[[], Any]) -> Any:
-        """Return ``run()``, which is an operation on an Array."""
+    def operation(self, operation: Any, run: Callable[[Any], Any]) -> Any:
+        """Return ``run(operation)``, for an `Operation` on Arrays."""
 
     def rounded(
         self, wide: npt.NDArray[Any], narrow: npt.NDArray[Any], overflowed: bool, name: str

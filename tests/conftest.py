@@ -1,6 +1,7 @@
 import os
 
 import numpy as np
+import own_conversions
 import pytest
 import threadpoolctl
 from hypothesis import HealthCheck, Phase, settings
@@ -19,6 +20,7 @@ os.environ.setdefault("MPLBACKEND", "agg")
 
 # Tests run in a process for each core, where BLAS's spinning workers would starve one another.
 threadpoolctl.threadpool_limits(1, "blas")
+own_conversions.watch()
 
 
 def pytest_collection_modifyitems(config, items):
@@ -34,3 +36,10 @@ def no_state_leaks():
     assert autocast.current_dtype() is None
     assert autocast.global_policy().name == "float32"
     assert np.geterr() == errstate
+
+
+@pytest.fixture(autouse=True)
+def no_conversions_of_our_own():
+    yield
+    found, own_conversions.found[:] = sorted(set(own_conversions.found)), []
+    assert not found, found

@@ -48,17 +48,32 @@ def quiet(function):
 
 
 def largest(dtype):
-    return float(ml_dtypes.finfo(dtype).max)
+    return float(ml_dtypes.finfo(real(dtype)).max)
 
 
 def every_value(dtype):
     return np.arange(256**dtype.itemsize, dtype=f"u{dtype.itemsize}").view(dtype)
 
 
+def real(dtype):
+    """Return the dtype that a Format stands for."""
+    return getattr(dtype, "storage", dtype)
+
+
+def plain(value):
+    """As `np.asarray`, but narrow values stay in their own dtype."""
+    return np.asarray(value, getattr(getattr(value, "dtype", None), "storage", None))
+
+
+def adopt(array):
+    """Return a plain narrow array as an Array over the same memory, unless that is swapped."""
+    return autocast.cast(np.asarray(array), array.dtype, copy=False)
+
+
 @quiet
 def astype(values, dtype):
     """The oracle of a cast. Every format converts to and from float64."""
-    return np.asarray(values).astype(F64).astype(dtype)
+    return np.asarray(values).astype(F64).astype(real(dtype))
 
 
 def wide(values):
@@ -67,7 +82,7 @@ def wide(values):
 
 def as_array(values, dtype):
     """Make an Array without using autocast's casts."""
-    return astype(values, dtype).view(autocast.Array)
+    return adopt(astype(values, dtype))
 
 
 def wrapper(value, dtype=None, **options):
@@ -77,6 +92,7 @@ def wrapper(value, dtype=None, **options):
 @functools.cache
 def holds(outer, inner):
     """Whether every value of `inner` survives a trip through `outer`, found by trying them."""
+    outer, inner = real(outer), real(inner)
     if inner.itemsize > 2:
         return outer.itemsize >= inner.itemsize
     values = astype(every_value(inner), F64)
@@ -85,13 +101,13 @@ def holds(outer, inner):
 
 def assert_same(actual, expected):
     """Assert equal dtype, shape and bits, NaN payloads aside, and that narrow means Array."""
-    dtype = np.asarray(expected).dtype.newbyteorder("=")
+    dtype = plain(expected).dtype.newbyteorder("=")
     assert isinstance(actual, autocast.Array) == (dtype in NARROW), type(actual)
     assert_same_values(actual, expected)
 
 
 def assert_same_values(actual, expected):
-    actual, expected = np.asarray(actual), np.asarray(expected)
+    actual, expected = plain(actual), plain(expected)
     assert actual.dtype.type is expected.dtype.type
     assert actual.shape == expected.shape
     if actual.dtype.newbyteorder("=") in FLOATS:
@@ -105,6 +121,7 @@ def assert_same_values(actual, expected):
 
 def assert_rounded(actual, exact, dtype, slack=0.0):
     """Assert that `actual` is the rounding of something within `slack` of the float64 `exact`."""
+    dtype = real(dtype)
     assert isinstance(actual, autocast.Array) == (dtype in NARROW)
     assert (actual.dtype, actual.shape) == (dtype, np.shape(exact))
     low, high = (astype(astype(exact + sign * slack, dtype), F64) for sign in (-1, 1))
@@ -150,7 +167,7 @@ def plain_arrays(draw, dtype, shape=shapes, special=True):
 
 
 def arrays(dtype=narrow_dtypes, shape=shapes, special=True):
-    return plain_arrays(dtype, shape, special).map(lambda array: array.view(autocast.Array))
+    return plain_arrays(dtype, shape, special).map(adopt)
 
 
 def in_threads(*jobs):

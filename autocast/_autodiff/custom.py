@@ -11,7 +11,7 @@ from autocast._autodiff.recording import keep, record_jointly, shape_of
 from autocast._autodiff.traced import is_live, live_in, value_of, values_of
 from autocast._context import SCOPE, setting
 from autocast._numerics.dispatch.array import wrap
-from autocast._numerics.dispatch.operands import is_float
+from autocast._numerics.dispatch.operands import as_plain, is_float
 from autocast._numerics.dispatch.value import read
 
 P = ParamSpec("P")
@@ -50,7 +50,9 @@ def _by_operand(name: str, args: Sequence[Any], shapes: list[Any], returned: Any
             )
     for i, (gradient, shape) in enumerate(zip(found, shapes, strict=True)):
         if gradient is not None and shape is not None:
-            found[i] = np.array(gradient, None if is_float(gradient) else np.float64)[...]
+            found[i] = (
+                as_plain(gradient).copy() if is_float(gradient) else np.array(gradient, np.float64)
+            )
             if found[i].shape != shape:
                 raise ValueError(
                     f"the gradient function of {name} returned shape {found[i].shape} for an "

@@ -11,9 +11,9 @@ from autocast import _nest
 from autocast._autodiff.tape import NOWHERE, Edge, Tape
 from autocast._autodiff.traced import Traced, is_live, live_in, value_of, values_of, would_drop
 from autocast._context import TRACER, setting
-from autocast._numerics.dispatch.operands import NUMPY_VALUES, is_float
-from autocast._numerics.dispatch.value import read
-from autocast._numerics.formats import FLOAT32, FORMATS
+from autocast._numerics.dispatch.operands import NUMPY_VALUES, dtype_of, is_float
+from autocast._numerics.dispatch.value import read, read_master
+from autocast._numerics.formats import FLOAT32, is_floating
 from autocast._variables.distributed import DistributedVariable
 from autocast._variables.scope import CASTING_OFF
 from autocast._variables.ties import source_of
@@ -66,7 +66,7 @@ class Trace(Tape):
             return None
         if key in self._written:
             return self._written[key]
-        if variable.dtype.type not in FORMATS or (owner := self._watches(variable)) is None:
+        if not is_floating(variable.dtype) or (owner := self._watches(variable)) is None:
             return None
         if (key := key_of(owner)) not in self._nodes:
             self._nodes.setdefault(key, self.add([]))
@@ -80,8 +80,8 @@ class Trace(Tape):
         return value if node is None else Traced(value, self, node)
 
     def stored(self, variable: Variable, value: Any) -> Any:
-        value = _nest.substitute(read, value)
-        if live_in(value) and variable.dtype.type in FORMATS:
+        value = _nest.substitute(read_master, value)
+        if live_in(value) and is_floating(variable.dtype):
 
             def refuse(gradient: Any) -> NoReturn:
                 raise would_drop(
@@ -95,9 +95,9 @@ class Trace(Tape):
     def gradients(self, loss: Any, variables: Sequence[Variable]) -> list[Any]:
         """Return the gradients of a single value, and close the tape."""
         loss = checked_loss(loss)
-        masters = {key_of(variable): variable.dtype for variable in variables}
+        masters = {key_of(variable): dtype_of(variable) for variable in variables}
         nodes = [self._nodes.get(key, NOWHERE) for key in masters]
-        seeds = [(loss._node, np.ones(loss.shape, loss.dtype))] if is_live(loss) else []
+        seeds = [(loss._node, np.ones(loss.shape, dtype_of(loss)))] if is_live(loss) else []
         if seeds and loss._tape is not self:
             raise would_drop("Returning the value of another gradient call")
         # Overflow is how a loss scale is found, and shows in the gradients.

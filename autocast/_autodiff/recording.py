@@ -24,7 +24,6 @@ from autocast._autodiff.sums import accumulator_of
 from autocast._autodiff.tape import NOWHERE, Edge, Pullback, Tape
 from autocast._autodiff.traced import (
     HANDLERS,
-    Function,
     Traced,
     is_live,
     live_in,
@@ -34,11 +33,19 @@ from autocast._autodiff.traced import (
     would_drop,
 )
 from autocast._context import OBSERVER, TRACER, setting
+from autocast._numerics.dispatch.array import wrap
 from autocast._numerics.dispatch.fusing import Symbol
-from autocast._numerics.dispatch.operands import NUMPY_VALUES, is_float, is_special
-from autocast._numerics.dispatch.promotion import as_array
-from autocast._numerics.dispatch.rounding import round_to, widen
-from autocast._numerics.formats import FLOAT32, NARROW, DType, NDArray
+from autocast._numerics.dispatch.operands import (
+    NUMPY_VALUES,
+    as_plain,
+    dtype_of,
+    is_float,
+    is_special,
+    plain,
+)
+from autocast._numerics.dispatch.rounding import round_to
+from autocast._numerics.dispatch.value import Function
+from autocast._numerics.formats import FLOAT32, NARROW, DType, NDArray, storage_of
 from autocast._numerics.kernels.conversion import convert
 from autocast._variables.updates import Shape
 
@@ -58,7 +65,7 @@ def shape_of(operand: Any) -> Shape:
 
 def kept_in(dtype: DType) -> AbstractContextManager[None]:
     """Return a context in which traced operands are kept rounded to a narrow `dtype`."""
-    return setting(_ROUNDED, (dtype, {}) if dtype.type in NARROW else None)
+    return setting(_ROUNDED, (storage_of(dtype), {}) if storage_of(dtype).type in NARROW else None)
 
 
 def keep(operand: Any) -> Any:
@@ -66,19 +73,20 @@ def keep(operand: Any) -> Any:
     if is_live(operand) and (rounding := _ROUNDED.get()):
         dtype, by_node = rounding
         if operand._node not in by_node:
-            by_node[operand._node] = convert(np.asarray(operand._value), dtype, saturate=True)[0]
+            by_node[operand._node] = convert(as_plain(operand._value), dtype, saturate=True)[0]
         return by_node[operand._node]
     if is_live(operand):
         # No write changes this array. But each makes a new one, which a view would hold whole.
-        return operand._value.copy() if operand._written and operand._source else operand._value
+        value = plain(operand._value)  # which holds no origin
+        return wrap(value.copy() if operand._written and operand._source else value)
     value = value_of(operand)
     if isinstance(value, list | tuple):
-        return as_array(values_of(value))
+        return as_plain(values_of(value))
     if not isinstance(value, np.ndarray):
         is_sequence = hasattr(value, "__len__") and not isinstance(value, str)
         return np.array(value) if is_sequence else value
-    tape = TRACER.get()
-    return tape.keep(value) if isinstance(tape, Tape) else value.copy("K")
+    tape, value = TRACER.get(), plain(value)
+    return wrap(tape.keep(value) if isinstance(tape, Tape) else value.copy("K"))
 
 
 def wide(gradient: NDArray, *operands: Any) -> list[Any]:
@@ -96,14 +104,15 @@ def wide(gradient: NDArray, *operands: Any) -> list[Any]:
 def rounded_dtype(operand_dtype: DType, is_whole: bool) -> DType:
     """Return what a float32 gradient may be rounded to. It `is_whole` if no sum is to come."""
     is_unwatched = OBSERVER.get() is None  # an audit has to see the value before it is rounded
-    return operand_dtype if is_whole and is_unwatched and operand_dtype.type in NARROW else FLOAT32
+    dtype = storage_of(operand_dtype)
+    return dtype if is_whole and is_unwatched and dtype.type in NARROW else FLOAT32
 
 
 def only(mask: Any, gradient: NDArray) -> NDArray:
     """Return ``np.where(mask, gradient, 0)``, without its unpredictable branches."""
-    if Symbol in (type(mask), type(gradient)) or np.asarray(gradient).itemsize > 8:
+    if Symbol in (type(mask), type(gradient)) or as_plain(gradient).itemsize > 8:
         return np.where(mask, gradient, 0)
-    gradient = np.asarray(gradient)
+    gradient = as_plain(gradient)
     return np.asarray(gradient.view(f"u{gradient.itemsize}") * mask).view(gradient.dtype)
 
 
@@ -117,7 +126,7 @@ def _tape_of(operands: Sequence[Traced]) -> Tape:
 def record(value: Any, pairs: Pairs, name: str = "the layer") -> Any:
     """Return the result `value`, traced if it is floating-point and an operand is traced."""
     live = [(operand, pullback) for operand, pullback in pairs if is_live(operand)]
-    if not live or (isinstance(value, NUMPY_VALUES) and value.dtype.kind in "biu"):
+    if not live or (isinstance(value, NUMPY_VALUES) and dtype_of(value).kind in "biu"):
         return value
     if not is_float(value) or is_special(value):
         kind = value.dtype if type(value) in (np.ndarray, np.complex64) else type(value).__name__
@@ -125,7 +134,7 @@ def record(value: Any, pairs: Pairs, name: str = "the layer") -> Any:
     tape = _tape_of([operand for operand, _ in live])
     if (observer := OBSERVER.get()) is not None:
         live = [(x, observer.pullback(pullback, name, x.size)) for x, pullback in live]
-    edges = [Edge(x._node, x._value.dtype, x._value.shape, pullback) for x, pullback in live]
+    edges = [Edge(x._node, dtype_of(x), x._value.shape, pullback) for x, pullback in live]
     return Traced(value, tape, tape.add(edges))
 
 
@@ -153,7 +162,7 @@ def record_jointly(
     If it is `required_on` a tape, it is called even if no operand is traced and no result used.
     """
     gradients = [
-        np.broadcast_to(np.zeros((), x.dtype), x.shape) if is_float(x) else None for x in values
+        np.broadcast_to(np.zeros((), dtype_of(x)), x.shape) if is_float(x) else None for x in values
     ]
 
     def arrive(index: int, dtype: Any, gradient: NDArray) -> Any:
@@ -168,7 +177,7 @@ def record_jointly(
     if required_on:
         required_on.require(joint._node)
     return [
-        record(x, [(joint, functools.partial(arrive, i, x.dtype))]) if is_float(x) else x
+        record(x, [(joint, functools.partial(arrive, i, dtype_of(x)))]) if is_float(x) else x
         for i, x in enumerate(values)
     ]
 
@@ -186,7 +195,7 @@ def note_view(result: Any, function: Function, args: Sequence[Any], kwargs: Any)
             continue
         if value is source._value:
             return source
-        if np.may_share_memory(np.asarray(value), np.asarray(source._value)):
+        if np.may_share_memory(as_plain(value), as_plain(source._value)):
             result._source = (
                 source,
                 functools.partial(_call_with, function, args[:i], args[i + 1 :], kwargs),
@@ -239,4 +248,4 @@ def rule_for(*keys: Any) -> Callable[[F], F]:
 
 def no_gradient(gradient: NDArray) -> Any:
     """The pullback of a step function."""
-    return widen(np.zeros((), gradient.dtype))
+    return np.zeros((), accumulator_of(gradient.dtype))

@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from autocast._numerics.dispatch.array import wrap
+from autocast._numerics.dispatch.operands import as_plain
 from autocast._numerics.dispatch.rounding import round_to, widen
-from autocast._numerics.formats import FLOAT32, NARROW, DType, NDArray
+from autocast._numerics.formats import FLOAT32, NARROW, DType, NDArray, storage_of
 from autocast._variables.sparse import IndexedSlices, distinct_rows
 from autocast._variables.updates import Shape
 
@@ -36,12 +37,12 @@ class Patch(NamedTuple):
 
 
 def accumulator_of(dtype: DType) -> DType:
-    return FLOAT32 if dtype.type in NARROW else dtype
+    return FLOAT32 if storage_of(dtype).type in NARROW else dtype
 
 
 def _unbroadcast(part: Any, dtype: DType, shape: Shape) -> Any:
     """Return `part` summed over the axes along which an operand of `shape` was broadcast."""
-    part = wrap(np.asarray(part))
+    part = wrap(as_plain(part))
     part = part[(None,) * (len(shape) - part.ndim) + (...,)]
     padded = (1,) * (part.ndim - len(shape)) + shape
     if axes := tuple(i for i, n in enumerate(padded) if n == 1 and part.shape[i] != 1):

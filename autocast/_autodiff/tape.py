@@ -11,6 +11,7 @@ import numpy as np
 from autocast._autodiff.sums import Patch, Sum
 from autocast._context import OBSERVER
 from autocast._numerics.dispatch.array import wrap
+from autocast._numerics.dispatch.operands import dtype_of
 from autocast._numerics.formats import DType, NDArray
 from autocast._variables.updates import Shape
 
@@ -41,7 +42,7 @@ def _is_frozen(array: NDArray) -> bool:
 def _checksum(array: NDArray) -> int:
     if isinstance(array.base, np.ndarray) and array.base.nbytes < array.nbytes:
         array = array.base  # of a broadcast, or of windows
-    return zlib.crc32(np.asarray(array).ravel("K").view(np.uint8).data)
+    return zlib.crc32(array.ravel("K").view(np.uint8).data)
 
 
 def _contents(array: NDArray) -> tuple[Any, ...]:
@@ -65,7 +66,7 @@ class Tape:
         return node
 
     def keep(self, array: NDArray) -> NDArray:
-        """Return the present values of a caller's array, for use in the backward pass.
+        """Return the present values of a caller's plain array, for use in the backward pass.
 
         A small array is copied, so that its buffer can be reused. A large one, such as a batch or a
         frozen weight, is borrowed, and `backward` checks that it has not changed.
@@ -99,7 +100,7 @@ class Tape:
         sums = {node: Sum(keeps_rows=True) for node in wanted}
         results = [sums[node] for node in wanted]
         for node, seed in (*seeds, *self._required):
-            sums.setdefault(node, Sum()).add(seed, seed.dtype, seed.shape, is_new=False)
+            sums.setdefault(node, Sum()).add(seed, dtype_of(seed), seed.shape, is_new=False)
         observer = OBSERVER.get()
         with observer.within(None) if observer else contextlib.nullcontext():
             for node in sorted(self._edges, reverse=True):

@@ -72,17 +72,17 @@ def _check_tied(path: Any, variables: dict[str, Variable], arrays: dict[str, NDA
 
 
 def _check_views(
-    model: Model, path: Any, leaves: dict[str, Any], arrays: dict[str, NDArray]
+    checkpoint: Checkpoint, path: Any, leaves: dict[str, Any], arrays: dict[str, NDArray]
 ) -> None:
     """A live view follows its variable, so what the file has for it must follow too."""
     names = {id(unwrap(leaves[name])): name for name in arrays}
     for name, leaf in leaves.items():
         source = source_of(leaf)
-        if source is leaf or name not in model.files or id(unwrap(source)) not in names:
+        if source is leaf or name not in checkpoint.files or id(unwrap(source)) not in names:
             continue
         first = names[id(unwrap(source))]
         expected = viewed_as(leaf, arrays[first])
-        stored = model.files[name].read(name, expected.dtype if is_float(expected) else None)
+        stored = checkpoint.files[name].read(name, expected.dtype if is_float(expected) else None)
         if stored.shape != expected.shape or stored.tobytes() != expected.tobytes():
             raise ValueError(
                 f"cannot restore '{path}': {name!r} is a view of {first!r} in the nest, but not in "
@@ -136,5 +136,5 @@ def read_into(
         except ValueError as error:
             raise ValueError(f"cannot restore '{path}': {error}") from None
     _check_tied(path, variables, arrays)
-    _check_views(model, path, leaves, arrays)
+    _check_views(checkpoint, path, leaves, arrays)
     return [(variable, arrays[name]) for name, variable in variables.items()]

@@ -16,22 +16,33 @@ def use_instruction_set(name: str | None, /) -> str | None:
 
 def set_threads(threads: int, within_affinity: bool, /) -> None: ...
 def register_rules(
-    array_type: type,
+    array: tuple[Any, ...],
+    frame: tuple[Any, ...],
     scope: ContextVar[Any],
     observer: ContextVar[Any],
-    join: Callable[[type, type], DType],
-    ufuncs: list[tuple[np.ufunc, str, float | None]],
+    promote_types: Callable[..., Any],
+    ufuncs: list[tuple[np.ufunc, str, float | None, bool]],
     /,
 ) -> None:
-    """Hand down what shortcuts need. Each ufunc has its role, and what its folds start from."""
+    """Hand down what the fast paths need. A class comes with the descriptors of its slots.
 
-def register_variables(wrapper: type, plain: type, view: type, tracer: ContextVar[Any], /) -> None:
-    """Name the classes whose cached casts shortcuts may read."""
+    Each ufunc has its role, what its folds start from, and whether its operands are bounds.
+    """
+
+def register_variables(
+    wrapper: type,
+    plain: type,
+    view: tuple[Any, ...],
+    storage: tuple[Any, ...],
+    tracer: ContextVar[Any],
+    /,
+) -> None:
+    """Name the classes whose cached casts the fast paths may read."""
 
 class FastPath:
-    """Makes an attempt of shortcut.h, and if that declines calls `general`, unless it is None."""
+    """Calls a handler of fast_path.h, and if that declines calls `general`, unless it is None."""
 
-    def __new__(cls, attempt: str, detail: Any, general: Any, /) -> FastPath: ...
+    def __new__(cls, handler: str, detail: Any, general: Any, /) -> FastPath: ...
     def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
 
 def convert(array: NDArray, dtype: DType, saturate: bool, /) -> tuple[NDArray, bool]:

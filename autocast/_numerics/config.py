@@ -12,7 +12,7 @@ _DESCRIPTIONS = {
     "avx2": "native, avx2 (AVX2, F16C and FMA)",
     "neon": "native, neon",
     "portable": "native, portable (plain C)",
-    "numpy": "numpy (the slow twins of the C kernels)",
+    "numpy": "numpy (the slow reference implementations of the C kernels)",
 }
 
 

@@ -21,7 +21,7 @@ def _unchanged(value: Any) -> Any:
 
 
 @dataclasses.dataclass
-class Call:
+class Invocation:
     """One call: the scopes that its body has open, its arguments, and what its results undergo."""
 
     frame: Frame
@@ -75,7 +75,7 @@ def _unregistered(body: AsyncGenerator[Any, Any]) -> Any:
         sys.set_asyncgen_hooks(*hooks)
 
 
-def _async_generator(start: Callable[..., tuple[Call, Any]]) -> Callable[..., Any]:
+def _async_generator(start: Callable[..., tuple[Invocation, Any]]) -> Callable[..., Any]:
     """Return an async generator function, which cannot delegate to a method as the others do."""
 
     async def async_generator(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
@@ -94,7 +94,7 @@ def _async_generator(start: Callable[..., tuple[Call, Any]]) -> Callable[..., An
     return async_generator
 
 
-def decorate(function: F, begin: Callable[[tuple[Any, ...], dict[str, Any]], Call]) -> F:
+def decorate(function: F, begin: Callable[[tuple[Any, ...], dict[str, Any]], Invocation]) -> F:
     """Wrap `function` in one of the same kind, whose calls go as `begin` says."""
     if isinstance(function, staticmethod | classmethod):
         return cast(F, type(function)(decorate(function.__func__, begin)))
@@ -104,7 +104,7 @@ def decorate(function: F, begin: Callable[[tuple[Any, ...], dict[str, Any]], Cal
             "and give options by keyword"
         )
 
-    def start(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Call, Any]:
+    def start(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Invocation, Any]:
         call = begin(args, kwargs)
         return call, call.step(function, *call.args, **call.kwargs)
 
@@ -120,10 +120,10 @@ def decorate(function: F, begin: Callable[[tuple[Any, ...], dict[str, Any]], Cal
         return call.finish(result)
 
     async def coroutine(*args: Any, **kwargs: Any) -> Any:
-        return await Call.coroutine(*start(args, kwargs))
+        return await Invocation.coroutine(*start(args, kwargs))
 
     def generator(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
-        return (yield from Call.generator(*start(args, kwargs)))
+        return (yield from Invocation.generator(*start(args, kwargs)))
 
     kinds: dict[Callable[[Any], bool], Callable[..., Any]] = {
         inspect.iscoroutinefunction: coroutine,

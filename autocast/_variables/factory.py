@@ -9,6 +9,7 @@ from typing import Any, SupportsIndex
 import numpy as np
 
 from autocast import _nest
+from autocast._numerics.dispatch.casting import imported
 from autocast._numerics.dispatch.operands import is_float
 from autocast._numerics.formats import DType, as_float_dtype, is_floating
 from autocast._variables import ties
@@ -124,8 +125,9 @@ def as_variables(nest: Any, *, dtype: Any = "float32", aggregation: str = "none"
     Parameters
     ----------
     nest
-        An array, or dicts, lists and tuples of them. NumPy's float scalars count as arrays. A
-        floating-point `Variable` is wrapped as it is, and all other leaves pass through.
+        An array, or dicts, lists and tuples of them. NumPy's float scalars count as arrays, and so
+        do other libraries' tensors, as in a torch state dict. A floating-point `Variable` is wrapped
+        as it is, and all other leaves pass through.
     dtype
         The dtype of the masters, which are copies.
     aggregation
@@ -147,7 +149,7 @@ def as_variables(nest: Any, *, dtype: Any = "float32", aggregation: str = "none"
     >>> params["dense"][1].name, params["heads"]
     ('dense.1', 12)
     """
-    dtype, nest = as_float_dtype(dtype), _nest.opened(nest)
+    dtype, nest = as_float_dtype(dtype), _nest.substitute(imported, _nest.opened(nest))
     if not (isinstance(nest, (*_nest.CONTAINERS, np.ndarray, Variable)) or is_weight(nest)):
         raise TypeError(
             f"expected an array, or a dict, list or tuple of them, got {type(nest).__name__}: for "

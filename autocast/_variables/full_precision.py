@@ -10,7 +10,7 @@ from autocast._numerics.dispatch.operands import is_float
 from autocast._numerics.dispatch.rounding import report_widening
 from autocast._numerics.dispatch.value import Tracked
 from autocast._numerics.formats import FLOAT32
-from autocast._variables.decorating import Call, decorate
+from autocast._variables.decorating import Invocation, decorate
 from autocast._variables.lending import Lender
 from autocast._variables.scope import CASTING_OFF, current_dtype
 
@@ -41,7 +41,7 @@ def full_precision(function: Any = None, /, *, cast_back: bool = True) -> Any:
     if function is None:
         return functools.partial(full_precision, cast_back=cast_back)
 
-    def begin(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+    def begin(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Invocation:
         report_widening(FLOAT32)
         dtype, lender = current_dtype() if cast_back else None, Lender()
 
@@ -53,6 +53,6 @@ def full_precision(function: Any = None, /, *, cast_back: bool = True) -> Any:
 
         args = tuple(map(lender.lend, args))
         kwargs = {name: lender.lend(value) for name, value in kwargs.items()}
-        return Call(CASTING_OFF._frame(), args, kwargs, finish, lender)
+        return Invocation(CASTING_OFF._frame(), args, kwargs, finish, lender)
 
     return decorate(function, begin)

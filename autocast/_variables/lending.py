@@ -14,11 +14,10 @@ from numpy.lib.array_utils import byte_bounds
 from autocast import _nest
 from autocast._numerics.dispatch.array import wrap
 from autocast._numerics.dispatch.casting import cast
-from autocast._numerics.dispatch.operands import is_narrow, is_scalar, is_special, plain
+from autocast._numerics.dispatch.operands import dtype_of, is_narrow, is_scalar, is_special, plain
 from autocast._numerics.dispatch.rounding import widen
-from autocast._numerics.dispatch.value import Tracked
-from autocast._numerics.formats import FLOAT32, NARROW, NDArray, as_dtype
-from autocast._variables.array_like import ArrayLike
+from autocast._numerics.dispatch.value import Readable, Tracked
+from autocast._numerics.formats import FLOAT32, NARROW, NDArray
 from autocast._variables.scope import CASTING_OFF
 
 # Other subclasses may have state besides their items, which a copy would part from.
@@ -33,7 +32,7 @@ _CONFLICT = (
 def _parts(x: Any) -> list[Any]:
     """Return the objects that a container or a traced array holds. A write changes which."""
     if isinstance(x, Tracked):
-        return [x._array()]
+        return [x._concrete()]
     return [*x, *x.values()] if isinstance(x, dict) else list(x)
 
 
@@ -93,16 +92,16 @@ class Lender:
                 return x
             self._others.append((x, copy := _nest.rebuild(x, lent)))
             return copy
-        if not isinstance(x, ArrayLike | Tracked) or as_dtype(x.dtype).type not in NARROW:
+        if not isinstance(x, Readable | Tracked) or dtype_of(x).type not in NARROW:
             return self._copy_of_array(x) if is_narrow(x) else x
         with CASTING_OFF:
             copy = cast(x, FLOAT32)
-        if isinstance(x, ArrayLike):  # Every read of a variable is read-only.
-            (copy._array() if isinstance(copy, Tracked) else copy).setflags(write=False)
+        if isinstance(x, Readable):  # Every read of a variable is read-only.
+            copy.setflags(write=False)
         elif isinstance(copy, Tracked):
             self._others.append((x, copy))
         else:  # It has outlived its gradient call, and is an array like any other.
-            return self._copy_of_array(x._array())
+            return self._copy_of_array(x._concrete())
         return copy
 
     def _copy_of_array(self, array: Any) -> Any:
@@ -114,7 +113,7 @@ class Lender:
             copy.setflags(write=False)
             self._read_only.append(memory)
         else:
-            self._arrays.append((memory, copy.view()))  # The function may set the copy's shape.
+            self._arrays.append((array, copy.view()))  # The function may set the copy's shape.
         return copy
 
     def __enter__(self) -> None:
@@ -148,5 +147,5 @@ class Lender:
 
 def _memory_of(loans: list[Any]) -> list[NDArray]:
     """Return the arrays of those originals that are no containers."""
-    originals = (x._array() if isinstance(x, Tracked) else x for x, *_ in loans)
+    originals = (x._concrete() if isinstance(x, Tracked) else x for x, *_ in loans)
     return [plain(x) for x in originals if not isinstance(x, _nest.CONTAINERS)]

@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 from autocast._numerics.dispatch.casting import cast
-from autocast._numerics.formats import FLOAT32, DType, as_dtype, is_floating
+from autocast._numerics.formats import FLOAT32, DType, as_dtype, is_floating, public_dtype
 from autocast._variables.scope import enable_auto_cast_variables
 from autocast._variables.values import storable_dtype
 
@@ -47,7 +47,7 @@ class Policy:
     @property
     def compute_dtype(self) -> DType:
         """The dtype of activations, and of reads of the weights."""
-        return as_dtype(_MIXED.get(self.name, self.name))
+        return public_dtype(as_dtype(_MIXED.get(self.name, self.name)))
 
     @property
     def variable_dtype(self) -> DType:

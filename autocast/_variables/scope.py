@@ -1,19 +1,31 @@
 """The autocast scope."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 from autocast._context import SCOPE, Frame
-from autocast._numerics.formats import FORMATS, NARROW, DType, as_dtype, as_float_dtype
-from autocast._variables.decorating import Call, decorate
+from autocast._numerics.formats import (
+    FORMATS,
+    NARROW,
+    DType,
+    as_dtype,
+    as_float_dtype,
+    public_dtype,
+)
+from autocast._variables.decorating import Invocation, decorate
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 
 def current_dtype() -> DType | None:
-    """Return the dtype that AutoCastVariables now read as, or None if casting is off."""
-    return SCOPE.get().dtype
+    """Return the dtype that AutoCastVariables now read as, or None if casting is off.
+
+    A narrow one is a `Format`.
+    """
+    dtype = SCOPE.get().dtype
+    return None if dtype is None else public_dtype(dtype)
 
 
 def _without(frame: Frame, owner: object) -> Frame:
@@ -26,7 +38,7 @@ def _without(frame: Frame, owner: object) -> Frame:
         return frame
     if frame.owner is owner:
         return frame.outer
-    return frame._replace(outer=_without(frame.outer, owner))
+    return dataclasses.replace(frame, outer=_without(frame.outer, owner))
 
 
 class enable_auto_cast_variables:
@@ -65,7 +77,7 @@ class enable_auto_cast_variables:
         SCOPE.set(_without(SCOPE.get(), self))
 
     def __call__(self, function: Callable[P, R]) -> Callable[P, R]:
-        return decorate(function, lambda args, kwargs: Call(self._frame(), args, kwargs))
+        return decorate(function, lambda args, kwargs: Invocation(self._frame(), args, kwargs))
 
     def __repr__(self) -> str:
         name = None if self._dtype is None else self._dtype.name

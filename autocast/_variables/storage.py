@@ -10,21 +10,28 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from autocast._context import OBSERVER
-from autocast._numerics.dispatch.array import wrap
+from autocast._numerics.dispatch.array import Array, new_array, wrap
+from autocast._numerics.dispatch.operands import as_plain
 from autocast._numerics.dispatch.rounding import report_overflow
-from autocast._numerics.formats import DType, NDArray
+from autocast._numerics.formats import NARROW, DType, NDArray
 from autocast._numerics.kernels.conversion import convert
+from autocast._variables.selections import selected
 
 WHOLE = object()
 
 _view = np.ndarray.view
 
 
-class _Cast(NamedTuple):
-    """The C extension reads these fields by their positions."""
+# A slice is its own origin, and not a copy of that, if it is over this share of the master. A
+# partial write then copies the master while the slice is held.
+_LARGE_SHARE = 1 / 64
+_LARGE_SLICE = 1 << 14  # values; fast_variables.c leaves larger slices to this module
 
+
+class _Cast(NamedTuple):
     dtype: DType
     array: NDArray
+    origin: NDArray | None
     overflowed: bool
 
 
@@ -32,7 +39,7 @@ def _freeze(array: NDArray) -> tuple[NDArray, "weakref.ref[NDArray]"]:
     """Return a view that cannot be made writeable, and a reference that dies with its last view."""
     memory = array.reshape(-1).view(np.uint8).data.toreadonly()
     root = np.frombuffer(memory, array.dtype)  # NumPy makes this the base of all further views
-    return wrap(root.reshape(array.shape)), weakref.ref(root)
+    return root.reshape(array.shape), weakref.ref(root)
 
 
 def _report_overflow() -> None:
@@ -50,13 +57,23 @@ class Storage:
     the C extension's partial reads, which hold if `settled` is the same object before and after.
     """
 
-    __slots__ = ("__weakref__", "_lent", "_lock", "_master", "_snapshot", "casts", "settled")
+    __slots__ = (
+        "__weakref__",
+        "_lent",
+        "_lock",
+        "_master",
+        "_snapshot",
+        "casts",
+        "latest",
+        "settled",
+    )
 
     def __init__(self, master: NDArray) -> None:
         self._master = np.asarray(master, order="C")
         self._snapshot: NDArray | None = None
         self._lent: weakref.ref[NDArray] | None = None
         self.casts: tuple[_Cast, ...] = ()  # the latest first
+        self.latest: Array | None = None  # that one, for the C extension, unless it overflowed
         self.settled: NDArray | None = self._master  # None during a write
         self._lock = threading.RLock()  # a warning's handler may read the variable
         _ALL.add(self)
@@ -76,17 +93,18 @@ class Storage:
             cast = casts[0]
         elif dtype is None or dtype == self._master.dtype:
             snapshot = self._snapshot
-            return _view(self._lend() if snapshot is None else snapshot)
+            return wrap(_view(self._lend() if snapshot is None else snapshot))  # type: ignore[no-any-return]
         else:
             cast = self._cast(dtype)
         if cast.overflowed:  # on every read, so that the cache cannot be told from a fresh cast
             _report_overflow()
-        return _view(cast.array)  # of the reader's own, who may set its shape
+        view = _view(cast.array)  # of the reader's own, who may set its shape
+        return new_array(view, origin=cast.origin) if view.dtype.type in NARROW else view  # type: ignore[return-value]
 
     def is_read_as(self, value: NDArray) -> bool:
         """Return whether `value` is an uncast snapshot of the present master."""
-        master = self._master
-        layouts = {(x.dtype, x.shape, x.strides) for x in (np.asarray(value), master)}
+        master, value = self._master, as_plain(value)
+        layouts = {(x.dtype, x.shape, x.strides) for x in (value, master)}
         return len(layouts) == 1 and np.may_share_memory(value, master)
 
     def _lend(self) -> NDArray:
@@ -98,29 +116,57 @@ class Storage:
     def _cast(self, dtype: DType) -> _Cast:
         with self._lock:
             found = next((cast for cast in self.casts if cast.dtype == dtype), None)
-            self.casts = tuple(cast for cast in self.casts if cast is not found)[:1]
+            self.casts, self.latest = (
+                tuple(cast for cast in self.casts if cast is not found)[:1],
+                None,
+            )
             if found is None:
                 array, overflowed = convert(self._master, dtype)
-                found = _Cast(dtype, _freeze(array)[0], overflowed)
+                origin = self._lend() if self._is_wide() else None
+                found = _Cast(dtype, _freeze(array)[0], origin, overflowed)
             self.casts = (found, *self.casts)
+            if dtype.type in NARROW and not found.overflowed:
+                self.latest = new_array(found.array, origin=found.origin)
             return found
+
+    def _is_wide(self) -> bool:
+        return self._master.dtype.type not in NARROW
+
+    def copy(self) -> NDArray:
+        """Return a writeable copy of the master."""
+        with self._lock:
+            return wrap(self._master.copy())  # type: ignore[no-any-return]
 
     def select(self, pick: Callable[[NDArray], Any], dtype: DType | None) -> Any:
         """Return a copy of ``pick(master)`` in `dtype`. Only what is picked is cast."""
         with self._lock:
-            picked = pick(self._master)
-            if dtype is None or dtype == picked.dtype:
-                is_view = isinstance(picked, np.ndarray) and np.may_share_memory(
-                    picked, self._master
-                )
-                return wrap(picked.copy() if is_view else picked)
-            array, overflowed = convert(np.asarray(picked), dtype)
+            return self.copy_of(pick(self._master), self._master, dtype)
+
+    def copy_of(self, picked: Any, master: NDArray, dtype: DType | None) -> Any:
+        """Return what `select` does, for what has been `picked` from this or an earlier master."""
+        is_array = isinstance(picked, np.ndarray)
+        is_slice = is_array and np.may_share_memory(picked, master)
+        if dtype is None or dtype == picked.dtype:
+            return selected(picked.copy() if is_slice else picked, None, is_slice)
+        array, overflowed = convert(np.asarray(picked), dtype)
         if overflowed:
             _report_overflow()
-        return wrap(array if isinstance(picked, np.ndarray) else array[()])
+        origin = picked if self._is_wide() and dtype.type in NARROW else None
+        if origin is not None and is_slice:
+            origin = self._kept(picked, master)
+        return selected(array if is_array else array[()], origin, is_slice)
+
+    def _kept(self, part: NDArray, master: NDArray) -> NDArray:
+        """Return a slice of `master` as an array that no write will change."""
+        if part.size <= max(_LARGE_SLICE, master.size * _LARGE_SHARE):
+            return part.copy()
+        if master is not self._master:
+            return part  # of a snapshot
+        offset = part.__array_interface__["data"][0] - master.__array_interface__["data"][0]
+        return np.ndarray(part.shape, part.dtype, self._lend(), offset, part.strides)
 
     def _write(self, key: Any, values: NDArray) -> None:
-        self.casts, self._snapshot, self.settled = (), None, None
+        self.latest, self.casts, self._snapshot, self.settled = None, (), None, None
         try:
             if key is WHOLE:
                 self._master, self._lent = np.asarray(values, order="C"), None
@@ -133,7 +179,7 @@ class Storage:
 
     def clear_cache(self) -> None:
         with self._lock:
-            self.casts = ()
+            self.latest, self.casts = None, ()
 
 
 def commit(

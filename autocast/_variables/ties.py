@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from autocast._numerics.dispatch.operands import is_scalar, is_special, plain
+from autocast._numerics.dispatch.operands import is_special, plain
 from autocast._numerics.formats import NDArray
 from autocast._variables.variable import Variable
 from autocast._variables.views import VariableView
@@ -49,12 +49,14 @@ def groups(weights: Sequence[Any]) -> list[list[int]]:
     Each group starts with the weight that the others are to be views of.
     """
     found: dict[Hashable, list[int]] = {}
-    originals, weights = weights, [x if is_scalar(x) else plain(x) for x in weights]
+    originals, weights = weights, [plain(x) for x in weights]
     for i, x in enumerate(weights):
         key: Hashable
         if isinstance(source := source_of(x), Variable):
             key = unwrap(source).ref()
-        elif is_scalar(x):  # It cannot be written to, so to share it is not to tie it.
+        elif not isinstance(
+            x, np.ndarray
+        ):  # It cannot be written to, so to share it is not to tie it.
             key = "scalar", i
         else:
             key = _footprint(x) if x.size and not is_special(x) else id(originals[i])
@@ -67,14 +69,14 @@ def groups(weights: Sequence[Any]) -> list[list[int]]:
 
 def _how_derived(x: Any) -> tuple[bool, bool]:
     """Return a key by which the original sorts before its views, as far as that can be told."""
-    if is_scalar(x):
+    if not isinstance(x, np.ndarray):
         return isinstance(x, VariableView), False
     return isinstance(x.base, np.ndarray), not x.flags.c_contiguous
 
 
 def _is_arranged_as(x: Any, other: Any) -> bool:
     """Return whether two tied weights have the same element at every index."""
-    if is_scalar(x):
+    if not isinstance(x, np.ndarray):
         return not isinstance(x, VariableView)
     steps = zip(x.shape, x.strides, other.strides, strict=False)
     return x.shape == other.shape and all(a == b for length, a, b in steps if length > 1)

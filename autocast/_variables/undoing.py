@@ -3,9 +3,8 @@
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
 
-import numpy as np
-
 from autocast._context import BEFORE_WRITE, setting
+from autocast._numerics.dispatch.operands import as_plain
 from autocast._numerics.formats import NDArray
 from autocast._variables.storage import Storage, commit
 from autocast._variables.updates import Update
@@ -14,7 +13,7 @@ from autocast._variables.variable import Variable
 
 def _undoer(variable: Variable) -> Callable[[], None]:
     """Return a function that puts back the present masters."""
-    masters = {storage: np.asarray(storage.read(None)) for storage in variable._storages()}
+    masters = {storage: as_plain(storage.read(None)) for storage in variable._storages()}
     return lambda: commit({s: Update(None, master).change for s, master in masters.items()})
 
 

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from autocast._numerics.dispatch.array import wrap
+from autocast._numerics.dispatch.operands import as_plain
 from autocast._numerics.dispatch.rounding import round_to, widen
-from autocast._numerics.dispatch.value import read
 from autocast._numerics.formats import NDArray
 from autocast._variables.storage import WHOLE
 
@@ -78,7 +78,7 @@ def check_in_place(ufunc: np.ufunc, operand: Shape, shape: Shape, name: str) -> 
 
 
 def as_indices(indices: Any) -> NDArray:
-    array = np.asarray(read(indices))
+    array = as_plain(indices)
     if array.size and array.dtype.kind not in "iu":
         raise IndexError(f"indices must be integers, got {array.dtype}: convert them with astype")
     return array

@@ -6,10 +6,9 @@ import numpy as np
 
 from autocast import _nest
 from autocast._numerics.dispatch.array import Array, wrap
-from autocast._numerics.dispatch.operands import refuse_masked
-from autocast._numerics.dispatch.promotion import as_array
+from autocast._numerics.dispatch.operands import as_plain, dtype_of, refuse_masked
 from autocast._numerics.dispatch.rounding import round_to
-from autocast._numerics.dispatch.value import Tracked, read
+from autocast._numerics.dispatch.value import Tracked, read, read_master
 from autocast._numerics.formats import (
     FLOAT32,
     FLOAT64,
@@ -35,12 +34,13 @@ def storable_dtype(dtype: Any) -> DType:
 
 
 def _numbers(value: Any, purpose: str) -> tuple[NDArray, list[Any]]:
-    """Return `value` as an array of numbers, and its leaves."""
-    value = _nest.map_leaves(read, value) if isinstance(value, list | tuple) else read(value)
+    """Return `value` as a plain array of numbers, and its leaves. A variable gives its master."""
+    is_list = isinstance(value, list | tuple)
+    value = _nest.map_leaves(read_master, value) if is_list else read_master(value)
     leaves = _nest.leaves(value)
     for leaf in leaves:
         refuse_masked(leaf)
-    array = as_array(value)
+    array = as_plain(value)
     if array.dtype.hasobject and all(isinstance(x, int | float) for x in array.flat):
         array = array.astype(FLOAT64)  # integers beyond 64 bits
     if array.dtype.type not in FORMATS and array.dtype.kind not in "biuc":
@@ -93,7 +93,7 @@ def replacement(value: Any, dtype: DType, name: str) -> NDArray:
     purpose = f"a value for {dtype} variable {name!r}"
     array, leaves = _numbers(value, purpose)
     for leaf in leaves if dtype.type in FORMATS else ():
-        if isinstance(leaf, Array) and leaf.dtype.type in NARROW and not holds(leaf.dtype, dtype):
+        if type(leaf) is Array and not holds(dtype_of(leaf), dtype):
             raise ValueError(
                 f"cannot assign a {leaf.dtype.name} value to {dtype} variable {name!r}: it was "
                 "computed in reduced precision and would round the master. Use assign_add or "
@@ -121,7 +121,7 @@ def convert_to_array(x: Any, dtype: Any = None) -> NDArray:
     ValueError
         If `dtype` is given, and is not the one that `x` reads as.
     """
-    x = read(x)
+    x = _nest.substitute(read, x)
     array: Any
     array, leaves = (x, [x]) if isinstance(x, Tracked) else _numbers(x, "the value to convert")
     if _is_python(leaves):
@@ -131,4 +131,4 @@ def convert_to_array(x: Any, dtype: Any = None) -> NDArray:
             f"asked for {as_dtype(dtype)}, but the value reads as {array.dtype}: leave dtype out, "
             "or change it on purpose with autocast.cast"
         )
-    return wrap(array)  # type: ignore[no-any-return]
+    return x if type(x) is Array else wrap(array)  # type: ignore[no-any-return]

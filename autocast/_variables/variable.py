@@ -9,14 +9,13 @@ import numpy as np
 
 from autocast import _arguments
 from autocast._context import BEFORE_WRITE, OBSERVER, SCOPE, STRATEGY, TRACER, Distributor, setting
-from autocast._numerics.dispatch.casting import cast
-from autocast._numerics.formats import DType, NDArray
+from autocast._numerics.dispatch.operands import as_plain, dtype_of, plain
+from autocast._numerics.formats import DType, NDArray, public_dtype
 from autocast._variables import updates, values
-from autocast._variables.array_like import read_key
 from autocast._variables.sparse import IndexedSlices
 from autocast._variables.storage import WHOLE, Storage, commit
 from autocast._variables.updates import split_coordinates
-from autocast._variables.views import Viewable
+from autocast._variables.views import Viewable, read_key
 
 V = TypeVar("V", bound="Variable")
 
@@ -49,16 +48,6 @@ def traced(variable: Any, value: NDArray) -> NDArray:
     return value if tracer is None else tracer.read(variable, value)
 
 
-def _in_place(ufunc: np.ufunc) -> Callable[[V, Any], V]:
-    def method(self: V, other: Any) -> V:
-        operand = self._values(ufunc, other)
-        updates.check_in_place(ufunc, operand.shape, self.shape, self.name)
-        self._apply(updates.Update(ufunc, operand))
-        return self
-
-    return method
-
-
 def _checked(sparse_delta: Any) -> IndexedSlices:
     if not isinstance(sparse_delta, IndexedSlices):
         raise TypeError(
@@ -72,7 +61,8 @@ class Variable(Viewable):
     """A named array of fixed shape and dtype, which threads can share.
 
     In operators, NumPy calls, ndarray methods and indexing, a variable acts as its `read_value()`.
-    It changes only through ``assign*``, ``scatter_*``, ``v[i] = x`` and ``v += x`` with its kin.
+    But where a plain array makes the result wide, and in `np.asarray`, the master is used. It
+    changes only through ``assign*``, ``scatter_*``, ``v[i] = x`` and ``v += x`` with its kin.
     Each write is atomic, happens in the variable's own dtype, and changes nothing if it fails.
 
     Parameters
@@ -206,7 +196,7 @@ class Variable(Viewable):
     @property
     def dtype(self) -> DType:
         """The dtype of the master, in any scope."""
-        return self._storage.dtype
+        return public_dtype(self._storage.dtype)
 
     @property
     def true_dtype(self) -> DType:
@@ -214,10 +204,9 @@ class Variable(Viewable):
         return self.dtype
 
     @property
-    def cast_dtype(self) -> DType:
-        """The dtype that the variable reads as now."""
+    def _reads_as(self) -> DType:
         dtype = self._read_dtype()
-        return self.dtype if dtype is None else dtype
+        return dtype_of(self) if dtype is None else dtype
 
     def get_shape(self) -> tuple[int, ...]:
         """Keras's other way to ask for `shape`."""
@@ -246,6 +235,11 @@ class Variable(Viewable):
         """Return the value as a read-only array, which no later write changes."""
         return traced(self, self._source().read(self._read_dtype()))
 
+    def _materialize(self, unrounded: bool = False) -> Any:
+        if unrounded and self._read_dtype() is not None:
+            return traced(self, self._master().read(None))
+        return self.read_value()
+
     def _master(self) -> Storage:
         """Return a storage that holds what `read_value` gives, which a subclass may override."""
         if type(self).read_value is Variable.read_value:
@@ -258,7 +252,12 @@ class Variable(Viewable):
         if (observer := OBSERVER.get()) is not None:
             observer.read(self)
         if (tracer := TRACER.get()) is not None and tracer.follows(self):
-            return cast(pick(tracer.read(self, self._master().read(None))), self.cast_dtype)
+            storage = self._master()
+            master = storage.read(None)
+            picked = pick(tracer.read(self, master))
+            return picked._converted(
+                lambda x: storage.copy_of(plain(x), plain(master), self._read_dtype()), None
+            )
         return self._pick(pick, key, self._read_dtype())
 
     def _pick(self, pick: Callable[[NDArray], Any], key: Any, dtype: DType | None) -> Any:
@@ -270,8 +269,7 @@ class Variable(Viewable):
 
     def numpy(self) -> NDArray:
         """Return a writeable copy of the master, whatever the scope."""
-        copy: NDArray = self._master().select(lambda master: master, None)
-        return traced(self, copy)
+        return traced(self, self._master().copy())
 
     def sparse_read(self, indices: Any) -> Any:
         """Return a copy of the rows at `indices`. Only those are cast."""
@@ -288,7 +286,7 @@ class Variable(Viewable):
             before_write(self)
         if (tracer := TRACER.get()) is not None:
             value = tracer.stored(self, value)
-        return (values.operand if ufunc else values.replacement)(value, self.dtype, self.name)
+        return (values.operand if ufunc else values.replacement)(value, dtype_of(self), self.name)
 
     def _assign(self: V, ufunc: np.ufunc | None, value: Any, read_value: bool) -> V:
         array = self._values(ufunc, value)
@@ -383,13 +381,11 @@ class Variable(Viewable):
         """As `scatter_min`, at the coordinates along the last axis of `indices`."""
         return self._scatter(np.fmin, updates, split_coordinates(indices))
 
-    __iadd__, __isub__ = _in_place(np.add), _in_place(np.subtract)
-    __imul__, __itruediv__ = _in_place(np.multiply), _in_place(np.divide)
-    __ifloordiv__, __imod__ = _in_place(np.floor_divide), _in_place(np.remainder)
-    __ipow__, __imatmul__ = _in_place(np.power), _in_place(np.matmul)
-    __iand__, __ior__ = _in_place(np.bitwise_and), _in_place(np.bitwise_or)
-    __ilshift__, __irshift__ = _in_place(np.left_shift), _in_place(np.right_shift)
-    __ixor__ = _in_place(np.bitwise_xor)
+    def _update(self: V, ufunc: np.ufunc, other: Any) -> V:
+        operand = self._values(ufunc, other)
+        updates.check_in_place(ufunc, operand.shape, self.shape, self.name)
+        self._apply(updates.Update(ufunc, operand))
+        return self
 
     # Copying and printing
 
@@ -402,7 +398,7 @@ class Variable(Viewable):
         )
         state = vars(self) | {name: getattr(self, name) for name in slots}  # a subclass's
         if "_storage" in state:
-            state["_storage"] = np.asarray(self._storage.read(None))
+            state["_storage"] = as_plain(self._storage.read(None))
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -413,7 +409,7 @@ class Variable(Viewable):
 
     def _describe(self, detail: str, show_scalar: Callable[[Any], str]) -> str:
         with np.errstate(over="ignore"), setting(TRACER, None):
-            value = np.asarray(self[...])
+            value = as_plain(self[...])
         text = repr(value) if value.ndim else show_scalar(value[()])
         text = f"\n{text}" if "\n" in text else text
         kind = type(self).__name__

@@ -1,21 +1,69 @@
 """Live transposes and reshapes of a variable."""
 
+import operator
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 import numpy as np
 
-from autocast._numerics.formats import DType, NDArray
-from autocast._variables.array_like import ArrayLike
+from autocast import _nest
+from autocast._numerics.dispatch.operation import Operation
+from autocast._numerics.dispatch.value import Readable, read
+from autocast._numerics.formats import DType, NDArray, public_dtype
+
+_ANSWERED = (np.take, np.transpose, np.matrix_transpose, np.reshape)
 
 
-class Viewable(ArrayLike):
-    """An ArrayLike whose transposes and reshapes follow it. Subclasses also give `numpy`."""
+def read_key(key: Any) -> Any:
+    return tuple(map(read, key)) if isinstance(key, tuple) else read(key)
+
+
+class Viewable(Readable):
+    """A variable or a view of one. An index reads a part of it, and its transposes follow it."""
 
     __slots__ = ()
 
+    @property
+    def cast_dtype(self) -> DType:
+        """The dtype that the variable reads as now."""
+        return public_dtype(self._reads_as)
+
     def numpy(self) -> NDArray:
         raise NotImplementedError
+
+    def _select(self, pick: Callable[[NDArray], Any], key: Any) -> Any:
+        """Return a copy of ``pick(self.read_value())``, having cast no more than that.
+
+        `key` is a nest of the indices that `pick` uses, which ranks that read together compare.
+        """
+        raise NotImplementedError
+
+    def __getitem__(self, key: Any) -> Any:
+        key = read_key(key)
+        return self._select(lambda array: array[key], key)
+
+    def __index__(self) -> int:
+        return operator.index(self._plain())
+
+    def _answer(self, operation: Operation) -> Any:
+        function = operation.function
+        if function not in _ANSWERED or "out" in operation.kwargs:
+            return NotImplemented
+        _, *rest = _nest.map_leaves(
+            lambda x: x if x is self else read(x), [*operation.arguments.items()]
+        )
+        options = dict(rest)
+        if function is np.take:
+            return self._select(lambda array: np.take(array, **options), [*options.values()])
+        if function is np.reshape:
+            return self.reshape(options.pop("shape", options.pop("newshape", None)), **options)
+        return self.transpose(options.get("axes")) if function is np.transpose else self.mT
+
+    def _before_write(self, how: str) -> NoReturn:
+        raise TypeError(
+            f"cannot change a variable through {how}, which would only reach the value read from "
+            "it. Use its assign, assign_add or scatter_* methods, or v[i] = x."
+        )
 
     @property
     def T(self) -> "VariableView":
@@ -68,8 +116,8 @@ class VariableView(Viewable):
         return self._source.dtype
 
     @property
-    def cast_dtype(self) -> DType:
-        return self._source.cast_dtype
+    def _reads_as(self) -> DType:
+        return self._source._reads_as
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -79,12 +127,15 @@ class VariableView(Viewable):
     def _strategy(self) -> Any:
         return getattr(self._source, "_strategy", None)
 
-    def read_value(self) -> NDArray:
-        """Return a read-only snapshot, cast as the variable's is."""
-        value = self._arrange(self._source.read_value())
+    def _materialize(self, unrounded: bool = False) -> Any:
+        value = self._arrange(self._source._materialize(unrounded))
         if self._method == "reshape":
             value.flags.writeable = False  # it may have had to copy
         return value
+
+    def read_value(self) -> NDArray:
+        """Return a read-only snapshot, cast as the variable's is."""
+        return self._materialize()  # type: ignore[no-any-return]
 
     def numpy(self) -> NDArray:
         """Return a copy in the master's dtype, whatever the scope."""
@@ -99,13 +150,8 @@ class VariableView(Viewable):
     def __repr__(self) -> str:
         return f"<view with shape={self.shape} of {self._source!r}>"
 
-    def _refuse(self, *args: Any) -> NoReturn:
+    def _before_write(self, how: str) -> NoReturn:
         raise TypeError(
-            "a transposed or reshaped view of a variable is read-only: write to the variable "
-            "itself, with assign, assign_add, scatter_* or v[i] = x"
+            f"cannot change a variable through {how}: a transposed or reshaped view of it is "
+            "read-only. Write to the variable itself, with assign, assign_add, scatter_* or v[i] = x."
         )
-
-    # Without these, ``view += x`` would quietly bind the name to a sum and change nothing.
-    __setitem__ = __iadd__ = __isub__ = __imul__ = __itruediv__ = __ifloordiv__ = _refuse
-    __imod__ = __ipow__ = __imatmul__ = __iand__ = __ior__ = __ixor__ = _refuse
-    __ilshift__ = __irshift__ = _refuse

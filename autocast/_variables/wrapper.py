@@ -7,7 +7,7 @@ from typing import Any
 
 from autocast._context import SCOPE, TRACER
 from autocast._numerics.dispatch import fast_paths
-from autocast._numerics.formats import FORMATS, DType, NDArray
+from autocast._numerics.formats import DType, NDArray, is_floating
 from autocast._numerics.kernels.backend import NATIVE, native
 from autocast._variables.storage import Storage
 from autocast._variables.variable import Variable, traced
@@ -38,7 +38,7 @@ class AutoCastVariable(Variable):
                 f"expected a Variable to wrap, got {type(variable).__name__}: wrap "
                 "autocast.Variable(array), or use autocast.as_variables on arrays"
             )
-        if variable.dtype.type not in FORMATS:
+        if not is_floating(variable.dtype):
             raise ValueError(
                 f"expected a floating-point variable, but {variable.name!r} is {variable.dtype}: "
                 "use it as it is, since only floats are cast"
@@ -129,6 +129,11 @@ for _name in _WRITES.split():
     setattr(AutoCastVariable, _name, delegated_method(_name, Variable))
 
 if NATIVE:
-    native.register_variables(AutoCastVariable, Variable, VariableView, TRACER)
-fast_paths.install(AutoCastVariable, fast_paths.OPERATORS | {"__getitem__": ("select", None)})
-fast_paths.install(VariableView, fast_paths.OPERATORS)
+    native.register_variables(
+        AutoCastVariable,
+        Variable,
+        fast_paths.with_slots(VariableView, "_source", "_method", "_arguments"),
+        fast_paths.with_slots(Storage, "latest", "settled"),
+        TRACER,
+    )
+fast_paths.put_in_front(AutoCastVariable, {"__getitem__": ("select", None)})

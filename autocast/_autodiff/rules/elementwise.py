@@ -22,11 +22,14 @@ from autocast._autodiff.recording import (
 )
 from autocast._autodiff.sums import accumulator_of
 from autocast._autodiff.tape import Pullback
-from autocast._autodiff.traced import Function, is_live, value_of
+from autocast._autodiff.traced import is_live, value_of
 from autocast._numerics.dispatch.fusing import fused, may_occur
-from autocast._numerics.dispatch.promotion import comparable, promote
+from autocast._numerics.dispatch.numbers import comparable, guarded
+from autocast._numerics.dispatch.promotion import promote
 from autocast._numerics.dispatch.rounding import widen
-from autocast._numerics.formats import FLOAT32, DType, NDArray
+from autocast._numerics.dispatch.ufunc_table import BOUNDS
+from autocast._numerics.dispatch.value import Function, astype
+from autocast._numerics.formats import FLOAT32, NARROW, DType, NDArray
 from autocast._variables.updates import Shape
 
 _LN2, _LN10 = math.log(2), math.log(10)
@@ -130,17 +133,17 @@ def _needs(derivative: Function) -> list[int]:
     return ["xy".index(name) for name in list(inspect.signature(derivative).parameters)[1:]]
 
 
-_SELECTIONS = [DERIVATIVES[name] for name in ("maximum", "minimum", "fmax", "fmin")]
+_SELECTIONS = {DERIVATIVES[name]: name for name in BOUNDS if name in DERIVATIVES}
 
 
-def _as_compared(operands: Sequence[Any]) -> list[Any]:
-    """Round numbers as a comparison does, so that a narrow value can lie on a bound of 0.1."""
-    dtype = promote(map(value_of, operands))
+def _as_compared(name: str, operands: Sequence[Any]) -> list[Any]:
+    """Round bounds as the operation did, so that a narrow value can lie on a bound of 0.1."""
+    dtype = promote(operands).dtype
+    if dtype is None or dtype.type not in NARROW:
+        return list(operands)
     return [
-        x
-        if dtype is None or x is None or is_live(x) or np.ndim(x)
-        else comparable(value_of(x), dtype)
-        for x in operands
+        x if x is None or is_live(x) or np.ndim(x) else comparable(value_of(x), dtype)
+        for x in guarded(name, operands, dtype)
     ]
 
 
@@ -169,7 +172,7 @@ def _ufunc_rule(
     subok: Any = None,
 ) -> Pairs:
     where = where if where is True else keep(where)
-    values = _as_compared(operands) if derivatives in _SELECTIONS else operands
+    values = _as_compared(name, operands) if (name := _SELECTIONS.get(derivatives)) else operands
     for operand, derivative in zip(operands, derivatives, strict=True):
         if is_live(operand):
             kept = [keep(values[i]) for i in _needs(derivative)]
@@ -184,6 +187,9 @@ def _outer(function: Any, a: Any, b: Any, **options: Any) -> Any:
 for _names, _derivatives in DERIVATIVES.items():
     rule_for(*_names.split())(functools.partial(_ufunc_rule, _derivatives))
     handles(*(f"{name}.outer" for name in _names.split()))(_outer)
+
+
+handles("divmod")(lambda function, a, b: (a // b, a % b))
 
 
 @rule_for(np.where)
@@ -207,7 +213,7 @@ def _clip(
 ) -> Pairs:
     """A value that lies on a bound gets the whole gradient."""
     operands = a, (min if a_min is None else a_min), (max if a_max is None else a_max)
-    kept = [*map(keep, _as_compared(operands))]
+    kept = [*map(keep, _as_compared("clip", operands))]
 
     def pullback(index: int, g: NDArray) -> NDArray:
         _, x, low, high = wide(g, *kept)
@@ -247,4 +253,4 @@ def _cast(x: Any, limit: float | None) -> Pairs:
     return [(x, lambda g: only(within, g))]
 
 
-rule_for(np.astype, np.copy, np.real)(lambda x, *args, **kwargs: [(x, _same)])
+rule_for(astype, np.astype, np.copy, np.real)(lambda x, *args, **kwargs: [(x, _same)])

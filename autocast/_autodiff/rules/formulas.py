@@ -22,9 +22,9 @@ from autocast._autodiff.recording import (
     wide,
 )
 from autocast._autodiff.tape import Tape
-from autocast._autodiff.traced import Function, Traced, is_live, live_in, no_rule, values_of
+from autocast._autodiff.traced import Traced, is_live, live_in, no_rule, values_of
 from autocast._numerics.dispatch.operands import is_float
-from autocast._numerics.dispatch.value import read
+from autocast._numerics.dispatch.value import Function, read
 from autocast._numerics.formats import NDArray
 
 

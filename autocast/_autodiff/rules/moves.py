@@ -22,8 +22,9 @@ from autocast._autodiff.recording import (
     wide,
 )
 from autocast._autodiff.sums import Patch
-from autocast._autodiff.traced import Function, Traced, is_live, live_in, no_rule, values_of
+from autocast._autodiff.traced import Traced, is_live, live_in, no_rule, values_of
 from autocast._numerics.dispatch.function_table import arguments_of, implementation_of
+from autocast._numerics.dispatch.value import Function
 from autocast._numerics.formats import NDArray
 from autocast._variables.updates import Shape
 

@@ -18,9 +18,11 @@ from autocast._autodiff.recording import (
     wide,
 )
 from autocast._autodiff.sums import accumulator_of
-from autocast._autodiff.traced import Function, is_live, value_of
-from autocast._numerics.dispatch.labels import Labels, of_einsum, of_tensordot
+from autocast._autodiff.traced import is_live, value_of
+from autocast._numerics.dispatch.labels import Labels, einsum_arguments, of_einsum, of_tensordot
+from autocast._numerics.dispatch.operands import as_plain
 from autocast._numerics.dispatch.products import contract, matmul
+from autocast._numerics.dispatch.value import Function
 from autocast._numerics.formats import DType, NDArray
 from autocast._variables.updates import Shape
 
@@ -39,7 +41,7 @@ def _times(a: NDArray, b: NDArray, g: NDArray, shape: Shape, dtype: DType) -> ND
 
 def _as_matrices(g: NDArray, left: Shape, right: Shape) -> NDArray:
     """Return a product's gradient with the axes that vector operands leave out."""
-    g = np.asarray(g)[..., None] if len(right) == 1 else np.asarray(g)
+    g = as_plain(g)[..., None] if len(right) == 1 else as_plain(g)
     return g[..., None, :] if len(left) == 1 else g
 
 
@@ -61,9 +63,9 @@ def _by_right(a: NDArray, shape: Shape, dtype: DType, g: NDArray) -> NDArray:
 @rule_for("matmul", np.linalg.matmul)
 def _matmul(a: Any, b: Any, dtype: Any = None, casting: Any = None) -> Pairs:
     if is_live(a):
-        yield a, functools.partial(_by_left, np.asarray(keep(b)), a.shape, a.dtype)
+        yield a, functools.partial(_by_left, as_plain(keep(b)), a.shape, a.dtype)
     if is_live(b):
-        yield b, functools.partial(_by_right, np.asarray(keep(a)), b.shape, b.dtype)
+        yield b, functools.partial(_by_right, as_plain(keep(a)), b.shape, b.dtype)
 
 
 def _contracted(operands: Sequence[NDArray], terms: Sequence[Labels], result: Labels) -> Any:
@@ -102,21 +104,11 @@ def _sum_of_products(operands: Sequence[Any], terms: Sequence[Labels], result: L
             yield operand, functools.partial(_by_factor, others, labels, terms[i], operand.shape)
 
 
-def _spelled(sublist: Any) -> str:
-    """Return one of einsum's lists of axes as subscripts."""
-    return "".join("..." if x is ... else chr(x + (65 if x < 26 else 71)) for x in sublist)
-
-
 @rule_for(np.einsum)
 def _einsum(
     *args: Any, optimize: Any = None, dtype: Any = None, order: Any = None, casting: Any = None
 ) -> Pairs:
-    if isinstance(args[0], str):
-        subscripts, operands = args[0], args[1:]
-    else:
-        operands = args[: len(args) // 2 * 2 : 2]
-        subscripts = ",".join(map(_spelled, args[1::2]))
-        subscripts += f"->{_spelled(args[-1])}" if len(args) % 2 else ""
+    subscripts, operands = einsum_arguments(args)
     return _sum_of_products(operands, *of_einsum(subscripts, [len(shape_of(x)) for x in operands]))
 
 

@@ -10,7 +10,8 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from autocast._autodiff.recording import Pairs, Rule, keep, only, rule_for, shape_of, wide
 from autocast._autodiff.rules.elementwise import lead
-from autocast._autodiff.traced import Function, no_rule
+from autocast._autodiff.traced import no_rule
+from autocast._numerics.dispatch.value import Function
 from autocast._numerics.formats import NDArray
 from autocast._variables.updates import Shape
 

@@ -14,10 +14,11 @@ import numpy as np
 from autocast._autodiff.recording import handles, record
 from autocast._autodiff.rules.moves import kept_key
 from autocast._autodiff.sums import may_repeat
-from autocast._autodiff.traced import Function, Traced, is_live, value_of, values_of, would_drop
+from autocast._autodiff.traced import Traced, is_live, value_of, values_of, would_drop
 from autocast._numerics.dispatch.array import wrap
-from autocast._numerics.dispatch.operands import is_float
-from autocast._numerics.dispatch.promotion import require_writeable
+from autocast._numerics.dispatch.operands import as_plain, is_float
+from autocast._numerics.dispatch.plan import require_writeable
+from autocast._numerics.dispatch.value import Function
 from autocast._numerics.formats import NDArray
 
 
@@ -49,7 +50,7 @@ def _with_view(source: Traced, view_of: Function, new: Traced) -> Any:
 
     def laid_out(array: Any) -> Any:
         """Copy into the layout of `source`, in which the same call gives a view again."""
-        return wrap(np.asarray(array).transpose(order).copy().transpose(np.argsort(order)))
+        return wrap(as_plain(array).transpose(order).copy().transpose(np.argsort(order)))
 
     def holding(array: Any, values: Any) -> Any:
         view_of(array := laid_out(array))[...] = values
@@ -73,12 +74,12 @@ def _with_items(target: Traced, key: Any, values: Any) -> Any:
     key, shape = kept_key(key), target.shape
 
     def of_target(g: NDArray) -> NDArray:
-        part = np.array(g)
+        part = as_plain(g).copy()
         part[key] = 0
         return part
 
     def of_values(g: NDArray) -> Any:
-        part = np.asarray(g)[key]
+        part = as_plain(g)[key]
         if may_repeat(key):  # only the value that was written last counts
             numbers, written = np.arange(part.size).reshape(part.shape), np.empty(shape, np.intp)
             written[key] = numbers

@@ -1,244 +1,198 @@
-"""`Array`: the ndarray subclass that carries the rules."""
+"""`Array`: narrow values that answer NumPy's dispatch."""
 
-import functools
+import inspect
+import operator
+import pickle
 import re
-from collections.abc import Callable, Iterable
-from typing import Any, SupportsIndex
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from autocast import _nest
-from autocast._context import OBSERVER
-from autocast._numerics.dispatch import fast_paths, functions, ufuncs
-from autocast._numerics.dispatch.function_table import METHODS, respell
-from autocast._numerics.dispatch.operands import NUMPY_VALUES, is_scalar, is_special
-from autocast._numerics.dispatch.promotion import require_castable, storable
-from autocast._numerics.dispatch.rounding import report_widening, widen
-from autocast._numerics.dispatch.value import read
-from autocast._numerics.formats import FORMATS, NARROW, NDArray
+from autocast._numerics import disguise
+from autocast._numerics.dispatch.origins import Origin, note_write
+from autocast._numerics.dispatch.value import Value
+from autocast._numerics.formats import FORMATS, NARROW, NDArray, as_numpy_dtype
+from autocast._numerics.kernels.backend import NATIVE, native
 
-_view: Callable[..., Any] = np.ndarray.view
-_getitem: Callable[[Any, Any], Any] = np.ndarray.__getitem__
+_claimed_class: Any = disguise.claimed_class
+if NATIVE:  # every isinstance that fails comes here
+    _claimed_class = native.FastPath("claim", disguise.CLAIMED_CLASSES, _claimed_class)
 
 
-def wrap(value: Any) -> Any:
-    """Return a narrow array or scalar as an Array, and no other value as one."""
-    if type(value) is Array:
-        return value if value.dtype.type in NARROW else np.asarray(value)
-    if isinstance(value, NUMPY_VALUES) and value.dtype.type in NARROW and not is_special(value):
-        array = _view(np.asarray(value), Array)
-        if not isinstance(value, np.ndarray):
-            array._is_scalar = True
-        return array
-    return value
+def _of_narrow(name: str) -> Any:
+    return property(operator.attrgetter(f"_narrow.{name}"))
 
 
-def _wrap_results(results: Any, outs: Iterable[Any]) -> Any:
-    if isinstance(results, _nest.CONTAINERS):
-        return _nest.map_leaves(lambda result: _wrap_results(result, outs), results)
-    for out in outs:
-        if results is out:
-            return out
-    return wrap(results)
-
-
-def _overrides(cls: type, hook: str) -> bool:
-    """Return whether `cls` has its own idea of a NumPy hook, and so must be asked first."""
-    default = getattr(np.ndarray, hook)
-    return getattr(cls, hook, default) is not default and not issubclass(cls, Array)
-
-
-class Array(np.ndarray[Any, np.dtype[Any]]):
+class Array(Value):
     """An array of float16, bfloat16 or float8 values on which NumPy rounds only once.
 
     Every ufunc, array function and method widens it to float32, computes there, and rounds the
     result. Narrow results are Arrays again, and all others are plain NumPy. A single value is a
     0-d Array. Make one with `autocast.cast`.
 
-    >>> autocast.cast(np.ones(1000), "bfloat16").sum()
-    Array(1000, dtype=bfloat16)
+    It has ndarray's operators and methods, but is no subclass of it. `np.asarray`, and so any other
+    library, gets its exact values in float32. Its `dtype` is a `Format`.
+
+    >>> ones = autocast.cast(np.ones(1000), "bfloat16")
+    >>> ones.sum(), np.asarray(ones).dtype
+    (Array(1000, dtype=bfloat16), dtype('float32'))
     """
 
     __module__ = "autocast"
-    __slots__ = ("_is_scalar",)  # set where NumPy would have given a scalar
+    __slots__ = ("__weakref__", "_is_scalar", "_narrow", "_origin", "_rebinds")
+
+    _narrow: NDArray  # plain, and in native byte order
+    _origin: Origin | NDArray | None  # see origins.py
 
     def __new__(cls, *args: Any, **kwargs: Any) -> "Array":
-        raise TypeError(
-            "Array cannot be called, because ndarray's constructor would take the values for a "
-            "shape. Use autocast.cast(np.asarray(values), dtype)."
-        )
+        raise TypeError("Array cannot be called: use autocast.cast(np.asarray(values), dtype)")
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
-        outs = kwargs.get("out", ())
-        for value in (*inputs, *outs, kwargs.get("where")):
-            if _overrides(type(value), "__array_ufunc__"):
-                return NotImplemented
-        if (observer := OBSERVER.get()) is None:
-            return _wrap_results(ufuncs.apply(ufunc, method, inputs, kwargs), outs)
-        name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
-        run = functools.partial(ufuncs.apply, ufunc, method, inputs, dict(kwargs))
-        return _wrap_results(
-            observer.operation(name, [inputs, kwargs.get("initial")], kwargs, run), outs
-        )
+    __class__ = property(_claimed_class)
+    ndim, size, nbytes, flags = map(_of_narrow, ("ndim", "size", "nbytes", "flags"))
 
-    def __array_function__(
-        self, func: Callable[..., Any], types: Any, args: Any, kwargs: Any
-    ) -> Any:
-        if len(types) > 1 and any(_overrides(cls, "__array_function__") for cls in types):
-            return NotImplemented
-        # A variable gets here if NumPy took it for a sequence, and found Arrays in it.
-        args, kwargs = respell(func, tuple(map(read, args)), kwargs)
-        outs = (kwargs.get("out"),)
-        if (observer := OBSERVER.get()) is None:
-            return _wrap_results(functions.apply(func, args, kwargs), outs)
-        run = functools.partial(functions.apply, func, args, dict(kwargs))
-        return _wrap_results(observer.operation(func.__name__, [args, kwargs], kwargs, run), outs)
+    def _reshape_in_place(self, shape: Any) -> None:
+        view = self._narrow.reshape(shape)
+        if view.size and not np.may_share_memory(view, self._narrow):
+            raise AttributeError(f"this view cannot take the shape {shape} in place: use reshape")
+        note_write(self)
+        self._narrow = view
 
-    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
-        return wrap(np.asarray(array)[()] if return_scalar else np.asarray(array))
+    shape = _of_narrow("shape").setter(_reshape_in_place)
 
-    def __getitem__(self, key: Any) -> Any:
-        item = _getitem(self, key)
-        return item if type(item) is Array else wrap(item)
+    @property
+    def dtype(self) -> Any:
+        """The `Format`."""
+        return FORMATS[self._narrow.dtype.type]
 
-    def __setitem__(self, key: Any, value: Any) -> None:
-        if type(value) is not Array or value.dtype is not self.dtype:
-            value = storable(value, self.dtype)
-        super().__setitem__(key, value)
+    @property
+    def base(self) -> Any:
+        """The Array whose memory this is a view of, or None."""
+        base = wrap(self._narrow.base)
+        self._before_export()
+        return base if type(base) is Array else None
 
-    def astype(
-        self,
-        dtype: Any,
-        order: Any = "K",
-        casting: Any = "unsafe",
-        subok: bool = True,
-        copy: Any = True,
-    ) -> Any:
-        dtype, source = np.dtype(dtype), np.asarray(self)
-        if dtype.type in FORMATS and dtype.type not in NARROW:
-            report_widening(dtype)
-        if dtype != self.dtype:
-            if dtype.type in FORMATS and casting in ("safe", "same_kind"):
-                require_castable(self.dtype, np.empty(0, dtype), casting)
-            elif casting not in ("unsafe", "same_value"):
-                np.empty(0, self.dtype).astype(dtype, casting=casting)  # raises if it should
-            if dtype.type in FORMATS or dtype.kind in "biuc":
-                source = storable(source, dtype)
-                copy = copy and np.may_share_memory(source, self)
-        result = source.astype(dtype, order, copy=copy)
-        if casting == "same_value" and not np.array_equal(
-            widen(result), widen(np.asarray(self)), equal_nan=True
-        ):
-            raise ValueError(f"some {self.dtype} values change in {dtype}: use casting='unsafe'")
-        if not subok:
-            return result
-        if result is source and dtype == self.dtype:
-            return self
-        return wrap(result[()] if is_scalar(self) and not dtype.hasobject else result)
+    _reads_as = _of_narrow("dtype")
 
-    def view(self, *args: Any, **kwargs: Any) -> Any:
-        view = _view(self, *args, **kwargs)
-        if view.dtype.kind == "c" and self.dtype.type in NARROW:
+    def _materialize(self, unrounded: bool = False) -> "Array":
+        return self
+
+    def _plain(self, how: str = "", unrounded: bool = False) -> NDArray:
+        return self._narrow
+
+    def _before_write(self, how: str) -> None:
+        if self._is_scalar:
             raise TypeError(
-                f"cannot view {self.dtype} as {view.dtype}, whose parts are wider floats: widen it "
-                "with astype first, in a function under full_precision"
+                f"cannot change a single value through {how}: make an array with x[...]"
             )
-        return wrap(view) if type(view) is Array else view
 
-    def getfield(self, dtype: Any, offset: Any = 0) -> Any:
-        return wrap(np.asarray(self).getfield(dtype, offset))
+    def _before_export(self) -> None:
+        if self._narrow.flags.writeable:
+            note_write(self)
 
-    def fill(self, value: Any) -> None:
-        np.asarray(self).fill(storable(value, self.dtype))
+    def view(self, dtype: Any = None, type: Any = None) -> Any:
+        """Return a view of the narrow bits, such as ``h.view(np.uint16)``.
 
-    def sort(self, *args: Any, **kwargs: Any) -> None:
-        self._rearrange("sort", args, kwargs)
+        A dtype of four bytes or more, or a subclass of ndarray, views the float32 copy instead,
+        which is read-only. Those are the bits that `itemsize` describes.
+        """
+        if inspect.isclass(dtype) and issubclass(dtype, np.ndarray):
+            dtype, type = None, dtype
+        if type is not None:
+            return np.asarray(self if dtype is None else self.view(dtype)).view(type=type)
+        if dtype is None:
+            return self[...]
+        if (dtype := as_numpy_dtype(dtype)).itemsize >= self.itemsize:
+            return np.asarray(self).view(dtype)
+        self._before_export()
+        return wrap(unwrap(self).view(dtype))
 
-    def partition(self, *args: Any, **kwargs: Any) -> None:
-        self._rearrange("partition", args, kwargs)
+    @property
+    def flat(self) -> "_Flat":
+        """As `ndarray.flat`."""
+        return _Flat(self)
 
-    def _rearrange(self, method: str, args: Any, kwargs: Any) -> None:
-        wide = widen(np.asarray(self))  # ml_dtypes' own ordering goes wrong at NaN
-        getattr(wide, method)(*args, **kwargs)
-        self[...] = wide
+    @flat.setter
+    def flat(self, values: Any) -> None:
+        self.flat[:] = values
 
-    def compress(self, condition: Any, axis: Any = None, out: Any = None) -> Any:
-        return np.compress(condition, self, axis, out)
+    def dump(self, file: Any) -> None:
+        """Write a pickle to a file, or to a path."""
+        (file.write if hasattr(file, "write") else Path(file).write_bytes)(pickle.dumps(self))
 
-    def put(self, indices: Any, values: Any, mode: Any = "raise") -> None:
-        np.put(self, indices, values, mode)
+    def __len__(self) -> int:
+        return len(self._narrow)
 
-    def __imatmul__(self, other: Any) -> Any:  # type: ignore[misc]
-        # ndarray's own passes `axes`, which keeps a thin product from its kernel.
-        if np.ndim(other) < 2 or np.shape(other)[-1] != np.shape(other)[-2]:
-            return super().__imatmul__(other)  # which raises
-        return np.matmul(self, other, out=self)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickled, (self._narrow, self._is_scalar)
 
-    def __trunc__(self) -> int:
-        return int(self)
+    def __copy__(self) -> Any:
+        return self.copy("K")
 
-    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
-        # Unpickling a byte-swapped ml_dtypes array swaps that dtype for the whole process.
-        native_order = self if self.dtype.isnative else self.astype(self.dtype.type)
-        return np.ndarray.__reduce_ex__(native_order, protocol)
+    def __deepcopy__(self, memo: Any) -> "Array":
+        return _unpickled(self._narrow.copy("K"), self._is_scalar)
 
     def __repr__(self) -> str:
-        text = "Array" + repr(np.asarray(self)).removeprefix("array")
-        name = self.dtype.name  # which NumPy's versions spell in three ways
+        text = "Array" + repr(self._narrow).removeprefix("array")
+        name = self._narrow.dtype.name  # which NumPy's versions spell in three ways
         return re.sub(rf"dtype=(dtype\({name}\)|'{name}')", f"dtype={name}", text)
 
     def __str__(self) -> str:
-        return str(np.asarray(self))
-
-    def __format__(self, spec: str) -> str:
-        if not spec:
-            return str(self)
-        return format(self.item(), spec) if self.ndim == 0 else super().__format__(spec)
-
-    def __round__(self, ndigits: int | None = None) -> Any:
-        if self.ndim:
-            raise TypeError(
-                f"round() takes a single value, not an Array of shape {self.shape}: use np.round"
-            )
-        return round(self.item()) if ndigits is None else self.round(ndigits)
+        return str(self._narrow)
 
 
-def _as_method(function: Callable[..., Any]) -> Callable[..., Any]:
-    def method(self: NDArray, /, *args: Any, **kwargs: Any) -> Any:
-        return function(self, *args, **kwargs)
+class _Flat:
+    """An Array's values in C order, to iterate over, index and assign to."""
 
-    method.__name__ = function.__name__
-    method.__qualname__ = f"Array.{function.__name__}"
-    method.__doc__ = f"As `numpy.{function.__name__}`."
-    return method
+    def __init__(self, array: Array) -> None:
+        self.base, self._values = array, array._narrow.flat
+
+    def __len__(self) -> int:
+        return self.base.size  # type: ignore[no-any-return]
+
+    def __iter__(self) -> Iterator[Any]:
+        return self
+
+    def __next__(self) -> Any:
+        return wrap(next(self._values))
+
+    def __getitem__(self, key: Any) -> Any:
+        return wrap(self.base._narrow.flat[key])
+
+    def __setitem__(self, key: Any, values: Any) -> None:
+        if isinstance(key, slice):
+            key = np.arange(*key.indices(len(self)))
+        elif key is ... or np.asarray(key).dtype == bool:
+            key = np.arange(len(self))[key]
+        np.put(self.base, key, values)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray:
+        return np.array(self.base.ravel(), dtype, copy=copy)
 
 
-def _in_place(name: str) -> Callable[[Array, Any], Any]:
-    inherited = getattr(np.ndarray, name)
-
-    def method(self: Array, other: Any) -> Any:
-        if is_scalar(self):
-            return NotImplemented  # so `total += x` makes a new value, as it does of a scalar
-        return inherited(self, other)
-
-    return method
+def new_array(narrow: NDArray, is_scalar: bool = False, origin: NDArray | None = None) -> Array:
+    array = object.__new__(Array)
+    array._narrow, array._origin = narrow, origin
+    array._is_scalar = array._rebinds = is_scalar
+    return array
 
 
-for _name in "add sub mul truediv floordiv mod pow".split():
-    setattr(Array, f"__i{_name}__", _in_place(f"__i{_name}__"))
-for _name in METHODS["function"].split():
-    setattr(Array, _name, _as_method(getattr(np, _name)))
+def _unpickled(narrow: NDArray, is_scalar: bool) -> Array:
+    """Pickles name this function: do not move it."""
+    return new_array(narrow, is_scalar)
 
-# C goes in front of these methods, and calls them with whatever it declines.
-fast_paths.register(Array)
-fast_paths.install(
-    Array,
-    fast_paths.OPERATORS
-    | fast_paths.METHODS
-    | {
-        "__array_function__": ("function", fast_paths.functions()),
-        "__getitem__": ("getitem", wrap),
-        "__setitem__": ("setitem", None),
-        "astype": ("astype", None),
-    },
-)
+
+def wrap(value: Any) -> Any:
+    """Return a plain narrow array or scalar as an Array, and anything else as it is."""
+    if type(value) is np.ndarray:
+        is_narrow = value.dtype.type in NARROW and value.dtype.isnative
+        return new_array(value) if is_narrow else value
+    return new_array(np.asarray(value), is_scalar=True) if type(value) in NARROW else value
+
+
+def unwrap(value: Any) -> Any:
+    """Undo `wrap`."""
+    if type(value) is not Array:
+        return value
+    return value._narrow[()] if value._is_scalar else value._narrow

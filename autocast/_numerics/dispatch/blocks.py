@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from autocast._context import OBSERVER
-from autocast._numerics.dispatch.operands import is_special, plain
 
 _BLOCK = 1 << 15
 
@@ -18,7 +17,7 @@ def is_large(values: Sequence[Any]) -> bool:
     return (
         math.prod(array.size for array in arrays) > _BLOCK
         and OBSERVER.get() is None  # which judges a result as a whole
-        and not any(is_special(array) or array.dtype.kind in "OSUT" for array in arrays)
+        and not any(array.dtype.kind in "OSUT" for array in arrays)
         and np.broadcast(*arrays).size > _BLOCK
     )
 
@@ -48,7 +47,7 @@ def in_blocks(
         for out in outs
     ]
     with np.nditer(
-        [*inputs, *map(plain, outs)],
+        [*inputs, *outs],
         flags=["external_loop", "buffered", "copy_if_overlap"],
         op_flags=flags,
         op_dtypes=[array.dtype for array in (*inputs, *samples)],

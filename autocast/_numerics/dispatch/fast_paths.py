@@ -1,19 +1,23 @@
-"""Which calls the C extension tries before the general path, and with which of its attempts."""
+"""Which calls the C extension tries before the dispatcher, and with which of its handlers."""
 
 import functools
+import inspect
+import operator
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from autocast._context import OBSERVER, SCOPE
+from autocast._context import OBSERVER, SCOPE, Frame
 from autocast._numerics.dispatch import ufunc_table
-from autocast._numerics.dispatch.function_table import KINDS, Kind, implementation_of
-from autocast._numerics.dispatch.promotion import join
+from autocast._numerics.dispatch.array import Array
+from autocast._numerics.dispatch.function_table import KINDS, Kind, implementation_of, takes_like
+from autocast._numerics.dispatch.promotion import promote_types
+from autocast._numerics.dispatch.value import Value
 from autocast._numerics.formats import as_float_dtype
 from autocast._numerics.kernels.backend import NATIVE, native
 
-Way = tuple[str, Any]  # an attempt of shortcut.h, and its detail
+Route = tuple[str, Any]  # a handler of fast_path.h, and its detail
 
 _ARITHMETIC = {
     "add": np.add,
@@ -22,33 +26,43 @@ _ARITHMETIC = {
     "truediv": np.divide,
     "matmul": np.matmul,
 }
-OPERATORS: dict[str, Way] = {
-    **{f"__{name}__": ("operator", ufunc) for name, ufunc in _ARITHMETIC.items()},
+_COMPARISONS = {"lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal}
+_OPERATORS: dict[str, Route] = {
+    **{f"__{name}__": ("operator", x) for name, x in (_ARITHMETIC | _COMPARISONS).items()},
     **{f"__r{name}__": ("reflected", ufunc) for name, ufunc in _ARITHMETIC.items()},
     "__neg__": ("operator", np.negative),
     "__array_ufunc__": ("ufunc", None),
 }
 # Each is both a method and a function of NumPy.
-METHODS: dict[str, Way] = {
+_METHODS: dict[str, Route] = {
     "sum": ("total", np.add),
     "max": ("total", np.maximum),
     "min": ("total", np.minimum),
     **{name: (name, np.add) for name in ("mean", "var", "std")},
     "dot": ("dot", np.matmul),
 }
+_MOVING_METHODS = "copy diagonal flatten ravel repeat reshape squeeze swapaxes transpose"
+_OF_ARRAYS: dict[str, Route] = {
+    **{name: ("move", getattr(np.ndarray, name)) for name in _MOVING_METHODS.split()},
+    **{name: ("move", operator.attrgetter(name)) for name in ("T", "mT")},
+    "__getitem__": ("getitem", None),
+    "__setitem__": ("setitem", None),
+    "astype": ("astype", None),
+}
 
 
-def functions() -> dict[Callable[..., Any], Any]:
-    """Return the shortcut of each array function that has one."""
-    ways = {getattr(np, name): way for name, way in METHODS.items()}
-    ways |= {np.amax: METHODS["max"], np.amin: METHODS["min"], np.where: ("where", None)}
-    attempts = {Kind.MOVE: "move", Kind.JOIN: "join"}
+def _functions() -> dict[Callable[..., Any], Any]:
+    """Return the fast path of each array function that has one."""
+    routes = {getattr(np, name): route for name, route in _METHODS.items()}
+    routes |= {np.amax: _METHODS["max"], np.amin: _METHODS["min"], np.where: ("where", None)}
+    handlers = {Kind.MOVE: "move", Kind.JOIN: "join", Kind.LIKE: "like", Kind.SHAPE: "like"}
+    # These promote, or round, another argument than their first, or give a dtype.
+    left_out = ("append", "full_like", "min_scalar_type")
     for (module, name), kind in KINDS.items():
-        function = vars(np).get(name) if module == "numpy" else None
-        # Those with no `__wrapped__` dispatch only on like=. `append` promotes its second argument.
-        if kind in attempts and hasattr(function, "__wrapped__") and name != "append":
-            ways.setdefault(function, (attempts[kind], implementation_of(function)))
-    return {f: native.FastPath(*way, None) for f, way in ways.items()} if NATIVE else {}
+        function = vars(np).get(name) if module == "numpy" and name not in left_out else None
+        if kind in handlers and function is not None and not takes_like(function):
+            routes.setdefault(function, (handlers[kind], implementation_of(function)))
+    return {function: native.FastPath(*route, None) for function, route in routes.items()}
 
 
 def for_cast() -> Callable[[Any, Any], Any]:
@@ -57,18 +71,33 @@ def for_cast() -> Callable[[Any, Any], Any]:
     return native.FastPath("cast", resolve, None) if NATIVE else lambda x, dtype: NotImplemented
 
 
-def register(array_type: type) -> None:
-    if NATIVE:
-        join_two = functools.cache(lambda *types: join(frozenset(types)))
-        native.register_rules(array_type, SCOPE, OBSERVER, join_two, ufunc_table.fast_paths())
-
-
-def install(cls: type, ways: dict[str, Way]) -> None:
-    """Put a shortcut in front of each of these methods of `cls`."""
-    for name, way in ways.items() if NATIVE else ():
-        general = getattr(cls, name)
-        shortcut = functools.update_wrapper(native.FastPath(*way, general), general)
-        vars(shortcut).update(
+def put_in_front(cls: type, routes: dict[str, Route]) -> None:
+    """Put a fast path in front of each of these methods and properties of `cls`."""
+    for name, route in routes.items() if NATIVE else ():
+        member = inspect.getattr_static(cls, name)
+        general = member.fget if isinstance(member, property) else member
+        fast = functools.update_wrapper(native.FastPath(*route, general), general)
+        vars(fast).update(
             __module__=cls.__module__, __name__=name, __qualname__=f"{cls.__name__}.{name}"
         )
-        setattr(cls, name, shortcut)
+        setattr(cls, name, property(fast) if isinstance(member, property) else fast)
+
+
+def with_slots(cls: type, *names: str) -> tuple[Any, ...]:
+    """Return a class, and the descriptors by which the C extension finds these slots of it."""
+    return cls, *(vars(cls)[name] for name in names)
+
+
+def install() -> None:
+    if not NATIVE:
+        return
+    native.register_rules(
+        with_slots(Array, "_narrow", "_origin", "_is_scalar", "_rebinds"),
+        with_slots(Frame, "dtype", "narrow"),
+        SCOPE,
+        OBSERVER,
+        promote_types,
+        ufunc_table.rows_for_c(),
+    )
+    put_in_front(Value, _OPERATORS | _METHODS | {"__array_function__": ("function", _functions())})
+    put_in_front(Array, _OF_ARRAYS)

@@ -1,4 +1,4 @@
-"""What each of NumPy's array functions and ndarray's methods does with narrow operands.
+"""What each of NumPy's array functions does with narrow operands.
 
 Functions are listed by name, because which exist depends on NumPy's version and on the submodules
 imported. One that is not listed is treated as `COMPUTE`.
@@ -15,8 +15,9 @@ from typing import Any
 
 class Kind(enum.Enum):
     COMPUTE = enum.auto()  # widen, compute, round once
-    PRODUCT = enum.auto()  # the same, as a matrix product where it is one
-    THROUGH = enum.auto()  # NumPy's code only calls ufuncs or methods, which have the rules
+    PRODUCT = enum.auto()  # the same, and it may sum products over an axis
+    THROUGH = enum.auto()  # is a call of a ufunc or a method, which has the rules
+    CAST = enum.auto()  # the method astype
     INSPECT = enum.auto()  # widen; the result is an index, a count, a bin edge or a truth
     COMPARE = enum.auto()  # the same, with numbers first rounded to the format
     MOVE = enum.auto()  # no arithmetic: NumPy works on the narrow values, and views stay views
@@ -24,7 +25,7 @@ class Kind(enum.Enum):
     LIKE = enum.auto()  # makes an array with another's shape and dtype
     SHAPE = enum.auto()  # needs no values
     WRITE = enum.auto()  # changes its first argument
-    SAVE = enum.auto()  # writes NumPy's file format, which cannot name ml_dtypes' formats
+    SAVE = enum.auto()  # writes NumPy's file format, which gets float32
     FORMAT = enum.auto()  # answers for the format itself
 
 
@@ -38,7 +39,7 @@ _TABLE = {
             nanstd nansum nanvar outer pad partition percentile piecewise poly polyadd polyder
             polydiv polyfit polyint polymul polysub polyval ptp quantile roots round select
             setdiff1d setxor1d sinc sort sort_complex std trace trapezoid trapz union1d unique
-            unique_all unique_counts unique_inverse unique_values unwrap vander var vdot
+            unique_all unique_counts unique_inverse unique_values unwrap vander var
 
             arange full
         """,  # the second group comes here through like=
@@ -48,16 +49,16 @@ _TABLE = {
         "numpy.lib.scimath": "arccos arcsin arctanh log log10 log2 logn power sqrt",
         "numpy.linalg": """
             cholesky cond cross det eig eigh eigvals eigvalsh inv lstsq matrix_norm matrix_power
-            multi_dot norm outer pinv qr slogdet solve svd svdvals tensorinv tensorsolve trace
-            vecdot vector_norm
+            norm outer pinv qr slogdet solve svd svdvals tensorinv tensorsolve trace
+            vector_norm
         """,
         "numpy.polynomial.polynomial": "polygrid2d polyval2d polyvalnd",
     },
-    Kind.PRODUCT: {"numpy": "dot einsum inner tensordot", "numpy.linalg": "tensordot"},
-    Kind.THROUGH: {
-        "numpy": "all amax amin any astype clip max min prod sum",
-        "numpy.linalg": "matmul",
+    Kind.PRODUCT: {
+        "numpy": "dot einsum inner tensordot vdot",
+        "numpy.linalg": "matmul multi_dot tensordot vecdot",
     },
+    Kind.THROUGH: {"numpy": "all amax amin any astype clip max min prod sum"},
     Kind.INSPECT: {
         "numpy": """
             argmax argmin argpartition argsort argwhere busday_count busday_offset count_nonzero
@@ -116,33 +117,34 @@ TABLES = {"digitize": "bins", "searchsorted": "a"}
 # Everything in these modules is about text, and is left to refuse floats as it usually does.
 TEXT_MODULES = ("numpy.char", "numpy.strings")
 
-# How each of ndarray's public members comes to follow the rules on an Array.
-METHODS = {
-    # NumPy's own, which describes the array, moves its values, or refuses floats.
-    "inherited": """
-        T base byteswap choose conj conjugate copy ctypes data device diagonal dtype dump dumps
-        flags flat flatten imag item itemset itemsize mT nbytes ndim newbyteorder nonzero ptp ravel
-        real repeat reshape resize setfield setflags shape size squeeze strides swapaxes to_device
-        tobytes tofile tolist tostring transpose
-    """,
-    # NumPy's own, which is a single call of a ufunc. A shortcut may stand before it.
-    "ufunc": "all any clip max min prod sum",
-    # The function of the same name, because NumPy's method goes round the hooks or rounds in steps.
-    "function": """
-        argmax argmin argpartition argsort cumprod cumsum dot mean round searchsorted std take
-        trace var
-    """,
-    # Written out in array.py.
-    "own": "astype compress fill getfield partition put sort view",
-}
+# These add up many values, and the first group does so pairwise along contiguous memory.
+PAIRWISE_SUMS = frozenset("mean std var".split())
+SUMS = PAIRWISE_SUMS | frozenset(
+    """
+    average corrcoef cov cumsum cumulative_sum einsum matrix_norm nancumsum nanmean nanstd nansum
+    nanvar norm trace trapezoid vector_norm
+    """.split()
+)
+
+# The parameters that are positions, sizes, masks and options. They take no part in promotion.
+_SETTINGS = frozenset(
+    """
+    axes axis axis1 axis2 axisa axisb axisc condition condlist correction ddof decimals deg dtype
+    edge_order initial k kth minlength N n num obj offset ord out pad_width q s shape sorter
+    stat_length where
+    """.split()
+)
+_OWN_SETTINGS = {"bincount": "x", "choose": "a", "polyder": "m", "polyint": "m"}
 
 # The parameters of functions written in C, which have no signature before NumPy 2.4.
 _C_PARAMETERS = {
+    "bincount": "x weights minlength",
     "concatenate": "arrays axis out",
     "copyto": "dst src casting where",
     "dot": "a b out",
     "empty_like": "prototype dtype order subok shape",
     "putmask": "a mask values",
+    "where": "condition x y",
 }
 
 
@@ -165,6 +167,15 @@ def parameters_of(function: Callable[..., Any]) -> tuple[str, ...]:
     except ValueError:
         return tuple(_C_PARAMETERS.get(function.__name__, "").split())
     return tuple(p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD)
+
+
+def is_setting(function: Callable[..., Any], parameter: str) -> bool:
+    return parameter in _SETTINGS or _OWN_SETTINGS.get(function.__name__) == parameter
+
+
+def takes_like(function: Callable[..., Any]) -> bool:
+    """Return whether `function` makes an array, and dispatches on ``like=`` alone."""
+    return key_of(function)[0].startswith("numpy") and not hasattr(function, "_implementation")
 
 
 @functools.cache

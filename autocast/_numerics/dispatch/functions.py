@@ -1,16 +1,22 @@
-"""NumPy's array functions on narrow operands: a handler for each kind in function_table.py."""
+"""NumPy's array functions on plain narrow operands: a handler for each kind of function_table.py.
+
+A handler takes the function, its arguments, and the dtype that its operands promote to.
+"""
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from autocast import _nest
-from autocast._numerics.dispatch import products
+from autocast._numerics.dispatch import sums
 from autocast._numerics.dispatch.blocks import in_blocks, is_large
 from autocast._numerics.dispatch.function_table import (
     ELEMENTWISE,
+    PAIRWISE_SUMS,
+    SUMS,
     TABLES,
     Kind,
     arguments_of,
@@ -18,38 +24,29 @@ from autocast._numerics.dispatch.function_table import (
     kind_of,
     parameters_of,
 )
-from autocast._numerics.dispatch.operands import (
-    NUMPY_VALUES,
-    is_float,
-    is_narrow,
-    is_special,
-    plain,
-)
-from autocast._numerics.dispatch.promotion import (
+from autocast._numerics.dispatch.numbers import comparable
+from autocast._numerics.dispatch.operands import NUMPY_VALUES, is_float, is_narrow
+from autocast._numerics.dispatch.plan import (
     Plan,
-    comparable,
-    join,
-    promote,
+    converted,
     require_castable,
     require_writeable,
     storable,
 )
-from autocast._numerics.dispatch.rounding import widen
-from autocast._numerics.formats import FLOAT32, FORMATS, NARROW
+from autocast._numerics.dispatch.promotion import promote_types
+from autocast._numerics.dispatch.rounding import report_widening, widen
+from autocast._numerics.dispatch.value import Function, astype
+from autocast._numerics.formats import FLOAT32, FORMATS, NARROW, DType, as_numpy_dtype
 
-Function = Callable[..., Any]
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
-Handler = Callable[[Function, Args, Kwargs], Any]
+Handler = Callable[[Function, Args, Kwargs, DType | None], Any]
 
 _SCALARS = (int, float, np.generic)
 
 
 def _call(function: Function, prepare: Callable[[Any], Any], args: Args, kwargs: Kwargs) -> Any:
-    return implementation_of(function)(
-        *[_nest.map_leaves(prepare, arg) for arg in args],
-        **{key: _nest.map_leaves(prepare, value) for key, value in kwargs.items()},
-    )
+    return function(*_nest.map_leaves(prepare, args), **_nest.map_leaves(prepare, kwargs))
 
 
 def _call_changed(function: Function, args: Args, kwargs: Kwargs, changes: Kwargs) -> Any:
@@ -64,10 +61,12 @@ def _call_changed(function: Function, args: Args, kwargs: Kwargs, changes: Kwarg
     return _move(function, tuple(changed.values()), kwargs)
 
 
-def _compute(function: Function, args: Args, kwargs: Kwargs) -> Any:
-    out = kwargs.get("out")
-    operands = [*args, *(value for key, value in kwargs.items() if key != "out")]
-    plan = Plan.make(function.__name__, operands, kwargs)
+def _compute(function: Function, args: Args, kwargs: Kwargs, promoted: DType | None) -> Any:
+    name, out, run = function.__name__, kwargs.get("out"), implementation_of(function)
+    plan = Plan.make(name, promoted, kwargs)
+    if name in SUMS and plan.compute == FLOAT32:
+        axis = arguments_of(function, args, kwargs).get("axis")
+        run = sums.accurately(run, _nest.leaves([args, kwargs]), axis, name in PAIRWISE_SUMS)
 
     def enter(value: Any) -> Any:
         # As a Python float, a number keeps its digits where it is a setting, like a quantile's q.
@@ -77,24 +76,17 @@ def _compute(function: Function, args: Args, kwargs: Kwargs) -> Any:
 
     if "casting" in kwargs:
         plan.check_casting(out, kwargs["casting"])
-    elif kwargs.get("dtype") is not None and function is np.einsum and plan.compute is not None:
+    elif function is np.einsum and plan.compute is not None and kwargs.keys() & {"dtype", "out"}:
         kwargs["casting"] = "same_kind"  # so that integers and numbers may enter
     if out is None:
-        return _nest.map_leaves(plan.leave, _call(function, enter, args, kwargs))
+        return _nest.map_leaves(plan.leave, _call(run, enter, args, kwargs))
     del kwargs["out"]
     stand_in = plan.stand_in(out)
-    _call(functools.partial(implementation_of(function), out=stand_in), enter, args, kwargs)
+    _call(functools.partial(run, out=stand_in), enter, args, kwargs)
     return plan.deliver(stand_in, out)
 
 
-def _product(function: Function, args: Args, kwargs: Kwargs) -> Any:
-    if function is np.dot and len(args) == 2 and any(isinstance(arg, _SCALARS) for arg in args):
-        return np.multiply(args[0], args[1], **kwargs)
-    result = products.as_matmul(function.__name__, args, kwargs)
-    return _compute(function, args, kwargs) if result is NotImplemented else result
-
-
-def _einsum(function: Function, args: Args, kwargs: Kwargs) -> Any:
+def _einsum(function: Function, args: Args, kwargs: Kwargs, promoted: DType | None) -> Any:
     arrays = [arg for arg in args if isinstance(arg, np.ndarray)]
     if len(arrays) == 1 and arrays[0].ndim and kwargs.keys() <= {"optimize", "order", "casting"}:
         # Subscripts that only rearrange give a view. A single value shows whether these do.
@@ -102,50 +94,49 @@ def _einsum(function: Function, args: Args, kwargs: Kwargs) -> Any:
         trial = function(*(probe if arg is arrays[0] else arg for arg in args))
         if np.shares_memory(trial, probe):
             return _move(function, args, {})
-    return _product(function, args, kwargs)
+    return _compute(function, args, kwargs, promoted)
 
 
-def _through(function: Function, args: Args, kwargs: Kwargs) -> Any:
-    return implementation_of(function)(*args, **kwargs)
-
-
-def _inspect(function: Function, args: Args, kwargs: Kwargs) -> Any:
+def _inspect(function: Function, args: Args, kwargs: Kwargs, promoted: DType | None = None) -> Any:
     if is_narrow(kwargs.get("out")):
-        return _compute(function, args, kwargs)
-    return _call(function, lambda value: widen(plain(value)), args, kwargs)
+        return _compute(function, args, kwargs, promoted)
+    return _call(implementation_of(function), widen, args, kwargs)
 
 
-def _compare(function: Function, args: Args, kwargs: Kwargs) -> Any:
+def _save(function: Function, args: Args, kwargs: Kwargs, promoted: DType | None) -> Any:
+    return _call(implementation_of(function), widen, args, kwargs)
+
+
+def _compare(function: Function, args: Args, kwargs: Kwargs, promoted: DType | None) -> Any:
     arguments = arguments_of(function, args, kwargs)
-    sides, table = list(arguments)[:2], TABLES.get(function.__name__)
-    dtype = promote(_nest.leaves([arguments[name] for name in sides]))
+    sides = set(list(arguments)[:2]) - {TABLES.get(function.__name__)}
     changes = {
-        name: comparable(value, dtype if name in sides and name != table else None)
+        name: comparable(value, promoted) if name in sides else _nest.map_leaves(widen, value)
         for name, value in arguments.items()
     }
     return _call_changed(function, args, kwargs, changes)
 
 
-def _move(function: Function, args: Args, kwargs: Kwargs) -> Any:
+def _move(function: Function, args: Args, kwargs: Kwargs, promoted: DType | None = None) -> Any:
+    run = implementation_of(function)
     if "out" not in kwargs:
-        return _call(function, plain, args, kwargs)
+        return run(*args, **kwargs)
     # Move first and fill `out` after, so that only what is moved is converted.
     out = kwargs["out"]
-    result = _call(function, plain, args, {key: kwargs[key] for key in kwargs.keys() - {"out"}})
+    result = run(*args, **{key: kwargs[key] for key in kwargs.keys() - {"out"}})
     if not is_float(out) or not is_float(result) or out.shape != result.shape:
-        return _compute(function, args, kwargs)
+        return _compute(function, args, kwargs, FLOAT32)
     require_writeable(out)
-    np.copyto(np.asarray(out), storable(result, out.dtype))
+    np.copyto(out, storable(result, out.dtype))
     return out
 
 
-def _join(function: Function, args: Args, kwargs: Kwargs) -> Any:
-    """Round each part to the promoted dtype, and join those."""
-    count = 2 if function is np.append else 1
-    plan = Plan.make(function.__name__, args[:count], {})
-    real = (_kind(part) in "biuf" and not is_special(part) for part in _nest.leaves(args[:count]))
+def _join(function: Function, args: Args, kwargs: Kwargs, promoted: DType | None) -> Any:
+    """Convert each part to the promoted dtype, and join those."""
+    count, plan = 2 if function is np.append else 1, Plan.make(function.__name__, promoted, {})
+    real = (_kind(part) in "biuf" for part in _nest.leaves(args[:count]))
     if plan.result is None or kwargs.keys() - {"axis"} or len(args) < count or not all(real):
-        return _compute(function, args, kwargs)
+        return _compute(function, args, kwargs, promoted)
 
     def prepare(part: Any) -> Any:
         return plan.leave(np.asarray(part if is_narrow(part) else np.asarray(part, plan.compute)))
@@ -154,37 +145,37 @@ def _join(function: Function, args: Args, kwargs: Kwargs) -> Any:
     return plan.leave(implementation_of(function)(*parts, *args[count:], **kwargs))
 
 
-def _where(function: Function, args: Args, kwargs: Kwargs) -> Any:
-    """`np.where`, whose condition takes no part in promotion."""
-    condition, *choices = args
-    if promote(_nest.leaves(choices)) is None:
+def _where(function: Function, args: Args, kwargs: Kwargs, promoted: DType | None) -> Any:
+    if promoted is None:
         return _inspect(function, args, kwargs)
-    return _compute(function, (np.asarray(widen(condition), bool), *choices), kwargs)
+    condition, *choices = args
+    condition = np.asarray(_nest.map_leaves(widen, condition), bool)
+    return _compute(function, (condition, *choices), kwargs, promoted)
 
 
-def _quantile(function: Function, args: Args, kwargs: Kwargs) -> Any:
-    """A quantile or percentile, whose ``q`` takes no part in promotion."""
+def _quantile(function: Function, args: Args, kwargs: Kwargs, promoted: DType | None) -> Any:
+    """A quantile or percentile, whose ``q`` keeps its digits as Python's floats."""
     q = np.asarray(widen(arguments_of(function, args, kwargs)["q"])).tolist()
     if len(args) > 1:
-        return _compute(function, (args[0], q, *args[2:]), kwargs)
-    return _compute(function, args, {**kwargs, "q": q})
+        return _compute(function, (args[0], q, *args[2:]), kwargs, promoted)
+    return _compute(function, args, {**kwargs, "q": q}, promoted)
 
 
-def _windows(function: Function, args: Args, kwargs: Kwargs) -> Any:
-    """`sliding_window_view`, by way of integers: it cannot describe every float8 dtype."""
+def _windows(function: Function, args: Args, kwargs: Kwargs, promoted: DType | None) -> Any:
+    """`sliding_window_view`, of integers, since it cannot describe every float8 dtype."""
     array = np.asarray(arguments_of(function, args, kwargs)["x"])
     changes = {"x": array.view(f"u{array.itemsize}")}
     return _call_changed(function, args, kwargs, changes).view(array.dtype)
 
 
-def _full_like(function: Function, args: Args, kwargs: Kwargs) -> Any:
+def _full_like(function: Function, args: Args, kwargs: Kwargs, promoted: DType | None) -> Any:
     arguments = arguments_of(function, args, kwargs)
-    dtype = arguments["a"].dtype if kwargs.get("dtype") is None else np.dtype(kwargs["dtype"])
-    fill_value = storable(arguments["fill_value"], dtype)
+    dtype = arguments["a"].dtype if kwargs.get("dtype") is None else kwargs["dtype"]
+    fill_value = converted(arguments["fill_value"], dtype)
     return _call_changed(function, args, kwargs, {"fill_value": fill_value})
 
 
-def _write(function: Function, args: Args, kwargs: Kwargs) -> Any:
+def _write(function: Function, args: Args, kwargs: Kwargs, promoted: DType | None) -> Any:
     arguments = arguments_of(function, args, kwargs)
     target = next(iter(arguments.values()))
     name = next(name for name in arguments if name in ("src", "v", "val", "vals", "values"))
@@ -193,28 +184,45 @@ def _write(function: Function, args: Args, kwargs: Kwargs) -> Any:
         require_writeable(target)
         if is_float(values):
             require_castable(values.dtype, target, arguments.get("casting"))
-        if is_narrow(target) or not is_float(target):  # NumPy widens without a temporary
-            values = storable(values, target.dtype)
+        if function is np.copyto and arguments.get("casting") != "unsafe" and not is_float(target):
+            values = widen(values)  # which NumPy refuses to make integers of
+        elif is_narrow(target) or not is_float(target):  # NumPy widens without a temporary
+            values = converted(values, target.dtype)
         if function is np.putmask and is_narrow(target):  # it insists on the same byte order
             values = np.asarray(values, target.dtype)
     return _call_changed(function, args, kwargs, {name: values})
 
 
-def _save(function: Function, args: Args, kwargs: Kwargs) -> Any:
-    for value in _nest.leaves([args, kwargs]):
-        if is_narrow(value) and value.dtype.type is not np.float16:
-            raise TypeError(
-                f"np.{function.__name__} cannot record the dtype {value.dtype}, so the file would "
-                "not load as numbers. Use autocast.save, or widen with astype(np.float32)."
-            )
-    return _call(function, plain, args, kwargs)
+def _setitem(function: Function, args: Args, kwargs: Kwargs, promoted: DType | None) -> None:
+    array, key, values = args
+    require_writeable(array)
+    array[key] = storable(values, array.dtype)
 
 
-def _nan_to_num(function: Function, args: Args, kwargs: Kwargs) -> Any:
+def _astype(function: Function, args: Args, kwargs: Kwargs, promoted: DType | None) -> Any:
+    array, dtype, casting = np.asarray(args[0]), as_numpy_dtype(args[1]), kwargs["casting"]
+    source, copy = array, kwargs["copy"]
+    if dtype.type in FORMATS and dtype.type not in NARROW:
+        report_widening(dtype)
+    if dtype != array.dtype:
+        if dtype.type in FORMATS and casting in ("safe", "same_kind"):
+            require_castable(array.dtype, np.empty(0, dtype), casting)
+        elif casting not in ("unsafe", "same_value"):
+            np.empty(0, array.dtype).astype(dtype, casting=casting)  # raises if it should
+        if dtype.type in FORMATS or dtype.kind in "biuc":
+            source = converted(array, dtype)
+            copy = copy and np.may_share_memory(source, array)
+    result = source.astype(dtype, kwargs["order"], copy=copy)
+    if casting == "same_value" and not np.array_equal(widen(result), widen(array), equal_nan=True):
+        raise ValueError(f"some {array.dtype} values change in {dtype}: use casting='unsafe'")
+    return result[()] if isinstance(args[0], np.generic) and not dtype.hasobject else result
+
+
+def _nan_to_num(function: Function, args: Args, kwargs: Kwargs, promoted: DType | None) -> Any:
     arguments = arguments_of(function, args, kwargs)
     array = arguments.pop("x")
     if not is_narrow(array):
-        return _move(function, args, kwargs)
+        return _inspect(function, args, kwargs)
     limit = FORMATS[array.dtype.type].max
     for name, default in (("posinf", limit), ("neginf", -limit)):
         if arguments.get(name) is None:
@@ -224,19 +232,19 @@ def _nan_to_num(function: Function, args: Args, kwargs: Kwargs) -> Any:
     return Plan("nan_to_num").deliver(result, array) if in_place else result
 
 
-def _result_type(function: Function, args: Args, kwargs: Kwargs) -> Any:
+def _result_type(function: Function, args: Args, kwargs: Kwargs, promoted: DType | None) -> Any:
     """`np.result_type`. A dtype counts as an array of that dtype does outside any scope."""
-    values = [arg for arg in args if isinstance(arg, (*NUMPY_VALUES, int, float, complex))]
-    dtypes = [np.dtype(arg) for arg in args if not any(arg is value for value in values)]
-    promoted = promote(values)
     if promoted is None:
-        return _move(function, args, kwargs)
-    floats = {dtype.type for dtype in (promoted, *dtypes) if dtype.type in FORMATS}
-    others = [arg for arg in (*values, *dtypes) if _kind(arg) not in "biuf"]
-    joined = join(frozenset(floats))
-    if not others:
-        return joined
-    return np.result_type(FLOAT32 if joined.type in NARROW else joined, *map(plain, others))
+        return _inspect(function, args, kwargs)
+    dtypes = [np.dtype(x) for x in args if not isinstance(x, (*NUMPY_VALUES, int, float, complex))]
+    if dtypes:
+        types = tuple(dtype.type for dtype in (promoted, *dtypes))
+        promoted = promote_types(None, False, tuple(NARROW.intersection(types)), types).dtype
+    if promoted is None or any(
+        _kind(x) not in "biuf" for x in (*args, *dtypes) if not isinstance(x, str | type)
+    ):
+        return np.result_type(FLOAT32, *(x for x in args if not is_narrow(x)))
+    return promoted
 
 
 def _kind(value: Any) -> str:
@@ -245,14 +253,9 @@ def _kind(value: Any) -> str:
     return "f" if dtype.type in FORMATS else dtype.kind
 
 
-def _common_type(function: Function, args: Args, kwargs: Kwargs) -> Any:
-    return np.result_type(*args).type
-
-
-_BY_KIND = {
+_BY_KIND: dict[Kind, Handler] = {
     Kind.COMPUTE: _compute,
-    Kind.PRODUCT: _product,
-    Kind.THROUGH: _through,
+    Kind.PRODUCT: _compute,
     Kind.INSPECT: _inspect,
     Kind.COMPARE: _compare,
     Kind.MOVE: _move,
@@ -263,7 +266,10 @@ _BY_KIND = {
     Kind.SAVE: _save,
 }
 _BY_FUNCTION: dict[Function, Handler] = {
-    np.common_type: _common_type,
+    astype: _astype,
+    operator.getitem: _move,
+    operator.setitem: _setitem,
+    np.common_type: _inspect,
     np.einsum: _einsum,
     np.full_like: _full_like,
     np.lib.stride_tricks.sliding_window_view: _windows,
@@ -284,16 +290,16 @@ def _can_go_in_blocks(function: Function, args: Args, kwargs: Kwargs) -> bool:
     )
 
 
-def apply(function: Function, args: Args, kwargs: Kwargs) -> Any:
+def apply(function: Function, args: Args, kwargs: Kwargs, promoted: DType | None) -> Any:
     """Return the result of an array function, for a call that has been through `respell`."""
     handler = _BY_FUNCTION.get(function) or _BY_KIND[kind_of(function)]
     if function.__name__ in ELEMENTWISE and _can_go_in_blocks(function, args, kwargs):
 
         def call(parts: Sequence[Any], outs: Sequence[Any]) -> Sequence[Any]:
-            result = handler(function, tuple(parts), dict(kwargs))
+            result = handler(function, tuple(parts), dict(kwargs), promoted)
             if outs[0] is not None:
                 outs[0][...] = result
             return [result]
 
         return in_blocks(call, args, [None])[0]
-    return handler(function, args, kwargs)
+    return handler(function, args, kwargs, promoted)

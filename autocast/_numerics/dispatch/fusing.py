@@ -1,8 +1,8 @@
 """Runs a formula of ufuncs in one pass over memory, on all threads.
 
 The formula is called once on symbols, and the C extension runs NumPy's own float32 loops on one
-block after another. So its twin is the formula itself, called on float32 arrays. Only autocast's
-own formulas come here, and each is tested against its twin.
+block after another. So its reference is the formula itself, called on float32 arrays. Only autocast's
+own formulas come here, and each is tested against its reference.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,7 +12,7 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from autocast._context import OBSERVER
-from autocast._numerics.dispatch.operands import NUMPY_VALUES, is_special
+from autocast._numerics.dispatch.operands import ARRAYS, NUMPY_VALUES, as_plain, is_special
 from autocast._numerics.formats import FLOAT32, DType, NDArray
 from autocast._numerics.kernels.backend import NATIVE, native
 
@@ -31,7 +31,7 @@ class _Trace:
         self.steps: list[tuple[np.ufunc | None, list[int]]] = []
 
     def enter(self, value: Any) -> "Symbol":
-        self.inputs.append(np.asarray(value))
+        self.inputs.append(as_plain(value))
         return Symbol(self, len(self.inputs) - 1)
 
     def step(self, ufunc: np.ufunc | None, operands: Sequence[Any]) -> "Symbol":
@@ -94,7 +94,7 @@ def fused(
     They are new arrays, of the shape that the operands broadcast to. None means that the caller is
     to call the formula itself. `name` is for the messages of `np.errstate`.
     """
-    is_large = any(isinstance(x, np.ndarray) and x.size >= _WORTHWHILE for x in operands)
+    is_large = any(isinstance(x, ARRAYS) and x.size >= _WORTHWHILE for x in operands)
     if not (is_large and NATIVE and OBSERVER.get() is None):
         return None
     if not all(isinstance(x, (*NUMPY_VALUES, int, float)) and not is_special(x) for x in operands):

@@ -35,3 +35,31 @@ def of_tensordot(axes: Any, m: int, n: int) -> tuple[list[Labels], Labels]:
     shared = dict(zip(second, first, strict=True))
     right = [shared.get(axis, m + axis) for axis in range(n)]
     return [range(m), right], [x for x in (*range(m), *right) if x not in first]
+
+
+def _spelled(sublist: Any) -> str:
+    """Return one of einsum's lists of axes as subscripts."""
+    return "".join("..." if x is ... else chr(x + (65 if x < 26 else 71)) for x in sublist)
+
+
+def einsum_arguments(args: Sequence[Any]) -> tuple[str, Sequence[Any]]:
+    """Return the subscripts and the operands of a call of `np.einsum`, in either of its forms."""
+    if isinstance(args[0], str):
+        return args[0], args[1:]
+    output = f"->{_spelled(args[-1])}" if len(args) % 2 else ""
+    return ",".join(map(_spelled, args[1::2])) + output, args[: len(args) // 2 * 2 : 2]
+
+
+def sums_over_an_axis(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """Return whether a call of `dot` or its kin does that, and is not an outer product."""
+    try:
+        if name == "einsum":
+            subscripts, operands = einsum_arguments(args)
+            terms, result = of_einsum(subscripts, [*map(np.ndim, operands)])
+            return len(terms) > 1 and any(x not in result for term in terms for x in term)
+        if name == "tensordot":
+            axes = args[2] if len(args) > 2 else kwargs.get("axes", 2)
+            return bool(axes if isinstance(axes, int | np.integer) else np.size(axes[0]))
+    except (TypeError, ValueError):
+        return False  # NumPy says what is wrong with the call
+    return name not in ("dot", "inner") or all(map(np.ndim, args[:2]))

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from autocast._numerics.dispatch.labels import Labels, of_einsum, of_tensordot
-from autocast._numerics.dispatch.operands import is_narrow, is_special
+from autocast._numerics.dispatch.operands import ARRAYS, dtype_of, is_float, is_narrow
 from autocast._numerics.dispatch.rounding import round_to
 from autocast._numerics.formats import FLOAT32, FORMATS, DType, NDArray
 from autocast._numerics.kernels import reference
@@ -21,10 +21,9 @@ _EINSUM = re.compile(f"{_TERM},{_TERM}(?:->{_TERM})?")
 
 
 def is_factor(value: Any) -> bool:
-    """Return whether `value` is an ordinary array of real numbers, with at least one axis."""
-    if not isinstance(value, np.ndarray) or is_special(value):
-        return False
-    return value.ndim > 0 and (value.dtype.type in FORMATS or value.dtype.kind in "biu")
+    """Return whether `value` is an array of real numbers, with at least one axis."""
+    is_array = isinstance(value, ARRAYS) and value.ndim > 0
+    return is_array and (is_float(value) or dtype_of(value).kind in "biu")
 
 
 def takes(operands: Sequence[Any], kwargs: dict[str, Any]) -> bool:
@@ -47,7 +46,6 @@ def matmul(name: str, a: NDArray, b: NDArray, wide: DType, final: DType) -> NDAr
 
 def multiply(name: str, a: NDArray, b: NDArray, dtype: DType) -> NDArray:
     """Return the result of `matmul`, `matvec`, `vecmat` or `vecdot`, computed in a wide `dtype`."""
-    a, b = np.asarray(a), np.asarray(b)
     if name == "vecdot" and min(a.ndim, b.ndim) == 1:
         name, (a, b) = "matmul", (a, b) if b.ndim == 1 else (b, a)
     if name == "matvec" and a.ndim > 1:

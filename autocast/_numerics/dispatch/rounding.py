@@ -1,4 +1,4 @@
-"""Conversions between float dtypes, on plain arrays."""
+"""Rounds and widens floats into plain arrays, and reports what that loses."""
 
 import os
 import sys
@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from autocast._context import OBSERVER
-from autocast._numerics.dispatch.operands import is_float, is_scalar, is_special
-from autocast._numerics.formats import FLOAT32, NARROW, DType, NDArray
-from autocast._numerics.kernels.conversion import convert
+from autocast._numerics.dispatch.operands import as_plain, dtype_of, is_float, is_scalar, is_special
+from autocast._numerics.formats import FLOAT32, NARROW, DType, NDArray, storage_of
+from autocast._numerics.kernels.conversion import convert, to_float32
 
 _PACKAGE = str(Path(__file__).parents[2]) + os.sep
 
@@ -47,7 +47,7 @@ def report_widening(dtype: DType) -> None:
 
 def round_to(array: Any, dtype: DType, operation: str = "cast") -> NDArray:
     """Return floats as a plain array of `dtype`, which shares their memory if it can."""
-    array = np.asarray(array)
+    array, dtype = as_plain(array), storage_of(dtype)
     if array.dtype == dtype:
         return array  # type: ignore[no-any-return]
     result, overflowed = convert(array, dtype)
@@ -57,9 +57,9 @@ def round_to(array: Any, dtype: DType, operation: str = "cast") -> NDArray:
 
 def widen(value: Any) -> Any:
     """Return a float array or scalar below 32 bits as plain float32; anything else as it is."""
-    if not is_float(value) or value.itemsize >= 4:
+    if not is_float(value) or dtype_of(value).itemsize >= 4:
         return value
     if is_special(value):
         return value.astype(FLOAT32)
-    wide = convert(np.asarray(value), FLOAT32)[0]
+    wide = to_float32(as_plain(value))
     return wide[()] if is_scalar(value) else wide

@@ -49,6 +49,17 @@ _TABLE = {
 }
 ROLES = {name: role for role, names in _TABLE.items() for name in names.split()}
 
+UMATH = np._core.umath  # type: ignore[attr-defined]  # the only place that has the ufunc `clip`
+
+# For each operand: 1 if it is a lower bound, and -1 if it is an upper one.
+BOUNDS = {
+    "maximum": (1, 1),
+    "fmax": (1, 1),
+    "minimum": (-1, -1),
+    "fmin": (-1, -1),
+    "clip": (0, 1, -1),
+}
+
 # The reductions that the C extension does itself, with the value that each starts from.
 _FOLDS = {"add": 0.0, "maximum": -math.inf, "minimum": math.inf}
 
@@ -57,13 +68,12 @@ def role_of(ufunc: np.ufunc) -> Role:
     return ROLES.get(ufunc.__name__, Role.MIXED)
 
 
-def fast_paths() -> list[tuple[np.ufunc, str, float | None]]:
-    """List the ufuncs for the C extension's dispatch, which skips roles that it does not know."""
-    namespace = np._core.umath  # type: ignore[attr-defined]  # the only place that has `clip`
-    found = {name: getattr(namespace, name, None) for name in ROLES}
+def rows_for_c() -> list[tuple[np.ufunc, str, float | None, bool]]:
+    """List the ufuncs for the C extension, which skips the roles that it does not know."""
+    found = {name: getattr(UMATH, name, None) for name in ROLES}
     found.update(dict.fromkeys(_TABLE[Role.PRODUCT].split()), matmul=np.matmul)
     return [
-        (ufunc, ROLES[name].value, _FOLDS.get(name))
+        (ufunc, ROLES[name].value, _FOLDS.get(name), name in BOUNDS)
         for name, ufunc in found.items()
         if isinstance(ufunc, np.ufunc)
     ]

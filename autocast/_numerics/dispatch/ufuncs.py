@@ -1,4 +1,4 @@
-"""Ufuncs and their methods on narrow operands: the general path, of which C has a shortcut."""
+"""Ufuncs and their methods on plain narrow operands: widen, compute, and round once."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -6,28 +6,20 @@ from typing import Any
 
 import numpy as np
 
-from autocast import _nest
-from autocast._numerics.dispatch import products
+from autocast._numerics.dispatch import products, sums
 from autocast._numerics.dispatch.blocks import in_blocks, is_large
-from autocast._numerics.dispatch.operands import NUMPY_VALUES, is_narrow, is_special, plain
-from autocast._numerics.dispatch.promotion import Plan, as_array, comparable, require_writeable
+from autocast._numerics.dispatch.numbers import comparable
+from autocast._numerics.dispatch.operands import NUMPY_VALUES, as_plain, is_narrow
+from autocast._numerics.dispatch.plan import Plan, require_writeable
 from autocast._numerics.dispatch.rounding import round_to, widen
 from autocast._numerics.dispatch.ufunc_table import Role, role_of
-from autocast._numerics.dispatch.value import read
-from autocast._numerics.formats import FORMATS, NARROW, DType
+from autocast._numerics.formats import FLOAT32, FLOAT64, FORMATS, NARROW, DType
 
 _UNPLANNED = (Role.WIDE, Role.NOT_FOR_FLOATS)
 
 
 def _as_operand(value: Any) -> Any:
-    """Return `value` as something in which promotion can tell arrays from numbers."""
-    if isinstance(value, list | tuple):
-        return _nest.map_leaves(read, value)
-    return value if isinstance(value, (*NUMPY_VALUES, int, float, complex)) else np.asarray(value)
-
-
-def _unlisted(operand: Any) -> Any:
-    return as_array(operand) if isinstance(operand, list | tuple) else operand
+    return value if isinstance(value, (*NUMPY_VALUES, int, float, complex)) else as_plain(value)
 
 
 def _enter(operand: Any, plan: Plan, role: Role) -> Any:
@@ -68,7 +60,7 @@ def _evaluate(
     for result, out in zip(results if len(outs) > 1 else [results], outs, strict=True):
         if out is not None:
             rounded.append(plan.deliver(result, out, where))
-        elif where is True or is_special(result):
+        elif where is True:
             rounded.append(plan.leave(result))
         else:  # the rest is uninitialised, and must not be seen to overflow
             rounded.append(plan.leave(np.where(where, result, np.zeros((), result.dtype))))
@@ -80,14 +72,17 @@ def _call(
 ) -> tuple[Any, ...]:
     role, promoted = role_of(ufunc), plan.promoted
     function: Callable[..., Any] = ufunc
-    enter = functools.partial(_enter, plan=plan, role=role)
+    enter: Callable[[Any], Any] = functools.partial(_enter, plan=plan, role=role)
     if role is Role.PRODUCT and plan.compute is not None and products.takes(operands, kwargs):
         product = products.multiply(ufunc.__name__, operands[0], operands[1], plan.compute)
         if outs[0] is None:
             return (plan.leave(product[()]),)
         if outs[0].shape == product.shape:
             return (plan.deliver(product, outs[0]),)
-    if role in (Role.COMPARISON, Role.STEP) and promoted is not None and promoted.type in NARROW:
+    is_narrow_result = promoted is not None and promoted.type in NARROW
+    if role is Role.PREDICATE or (role is Role.COMPARISON and not is_narrow_result):
+        enter = widen  # and NumPy compares arrays exactly
+    elif role in (Role.COMPARISON, Role.STEP) and is_narrow_result:
         enter = functools.partial(comparable, dtype=promoted)
         if role is Role.STEP:
             function = functools.partial(_step, ufunc.__name__, promoted)
@@ -105,52 +100,62 @@ def _call(
     return call(values, outs)
 
 
-def _at(ufunc: np.ufunc, target: Any, indices: Any, *others: Any) -> None:
+def _at(ufunc: np.ufunc, promoted: DType | None, target: Any, indices: Any, *others: Any) -> None:
     operands, role = [*map(_as_operand, others)], role_of(ufunc)
     if isinstance(target, np.ndarray):
         require_writeable(target)  # ufunc.at does not look
     if not is_narrow(target):
-        ufunc.at(plain(target), indices, *(widen(plain(_unlisted(x))) for x in operands))
+        ufunc.at(target, indices, *map(widen, operands))
         return
-    plan = Plan.make(ufunc.__name__, [target, *operands], {})
-    target = np.asarray(target)
+    plan, chosen = Plan.make(ufunc.__name__, promoted, {}), target[indices]
+    if ufunc in (np.add, np.subtract) and chosen.size > sums.LONG:
+        plan = plan._replace(compute=FLOAT64)
     # Only the chosen places of this buffer are touched, so the rest costs no time.
     wide = np.empty(target.shape, plan.compute)
-    wide[indices] = widen(target[indices])
-    ufunc.at(wide, indices, *(_enter(_unlisted(x), plan, role) for x in operands))
-    target[indices] = round_to(wide[indices], FORMATS[target.dtype.type].dtype, plan.name)
+    wide[indices] = widen(chosen)
+    ufunc.at(wide, indices, *(_enter(x, plan, role) for x in operands))
+    target[indices] = round_to(wide[indices], FORMATS[target.dtype.type].storage, plan.name)
 
 
-def apply(ufunc: np.ufunc, method: str, inputs: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Return the plain result of ``getattr(ufunc, method)(*inputs, **kwargs)``."""
+def apply(
+    ufunc: np.ufunc,
+    method: str,
+    inputs: Sequence[Any],
+    kwargs: dict[str, Any],
+    promoted: DType | None,
+) -> Any:
+    """Return ``getattr(ufunc, method)(*inputs, **kwargs)``, whose operands are `promoted`."""
     name, role = ufunc.__name__, role_of(ufunc)
     if role is Role.STEP and method not in ("__call__", "outer"):
         raise TypeError(f"{name}.{method} is not defined for narrow arrays: call {name} in a loop")
     if "signature" in kwargs:
         raise TypeError(f"{name} takes no signature= with narrow arrays: choose with dtype=")
     if method == "at":
-        return _at(ufunc, *inputs)
+        return _at(ufunc, promoted, *inputs)
 
-    data = inputs[:1] if method == "reduceat" else inputs
-    operands = [*map(_as_operand, data)]
+    operands = [*map(_as_operand, inputs[:1] if method == "reduceat" else inputs)]
     outs = kwargs.get("out", (None,) * ufunc.nout)
     if any(out is None for out in outs):
         kwargs.pop("out", None)
-    plan = Plan.make(name if method in ("__call__", "outer") else method, operands, kwargs)
+    plan = Plan.make(name if method in ("__call__", "outer") else method, promoted, kwargs)
     if role in _UNPLANNED and kwargs.get("dtype") is None:
         plan = Plan(name)
     for out in outs:
         plan.check_casting(out, kwargs.get("casting"))
-    operands = [*map(_unlisted, operands)]
     if method == "outer":
         if np.ndim(operands[0]):
             operands[0] = operands[0][(..., *[None] * np.ndim(operands[1]))]
         method = "__call__"
-    kwargs = {key: widen(plain(value)) for key, value in kwargs.items() if key != "out"}
+    kwargs = {key: widen(value) for key, value in kwargs.items() if key != "out"}
 
     if method == "__call__":
         results = _call(ufunc, operands, outs, plan, kwargs)
     else:
+        function = getattr(ufunc, method)
+        if ufunc is np.add and plan.compute == FLOAT32:
+            function = sums.accurately(
+                function, operands, kwargs.get("axis", 0), method == "reduce"
+            )
         entered = [_enter(operands[0], plan, role), *inputs[1:]]
-        results = _evaluate(getattr(ufunc, method), entered, outs, plan, kwargs, elementwise=False)
+        results = _evaluate(function, entered, outs, plan, kwargs, elementwise=False)
     return results if len(results) > 1 else results[0]

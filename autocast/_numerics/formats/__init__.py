@@ -9,8 +9,10 @@ from autocast._numerics.formats.format import (
     Format,
     NDArray,
     holds,
+    public_dtype,
+    storage_of,
 )
-from autocast._numerics.formats.names import as_dtype, as_float_dtype, is_floating
+from autocast._numerics.formats.names import as_dtype, as_float_dtype, as_numpy_dtype, is_floating
 
 __all__ = [
     "FLOAT32",
@@ -22,6 +24,9 @@ __all__ = [
     "NDArray",
     "as_dtype",
     "as_float_dtype",
+    "as_numpy_dtype",
     "holds",
     "is_floating",
+    "public_dtype",
+    "storage_of",
 ]

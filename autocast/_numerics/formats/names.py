@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from autocast._numerics.formats.format import FORMATS, NARROW, DType
+from autocast._numerics.formats.format import FORMATS, NARROW, DType, Format
 
-_FLOAT8_NAMES = sorted(t.__name__ for t in NARROW if FORMATS[t].dtype.itemsize == 1)
+_FLOAT8_NAMES = sorted(t.__name__ for t in NARROW if FORMATS[t].storage.itemsize == 1)
 _ALIASES = {
     "bfloat16": ("bf16",),
     "float16": ("f16", "fp16"),
@@ -45,6 +45,8 @@ def _dtype_named(name: str) -> DType:
 
 def as_dtype(dtype: Any) -> DType:
     """Return the dtype, in native byte order, that a dtype argument names."""
+    if type(dtype) is Format:
+        return dtype.storage
     if isinstance(dtype, str):
         dtype = _dtype_named(dtype)
     elif isinstance(dtype, type) and not np.dtype(dtype).hasobject:  # as any class would be
@@ -57,6 +59,14 @@ def as_dtype(dtype: Any) -> DType:
     return dtype if dtype.isnative else dtype.newbyteorder("=")
 
 
+def as_numpy_dtype(dtype: Any) -> DType:
+    """Return the dtype that an argument of NumPy's names, with a Format as its narrow dtype."""
+    if type(dtype) is Format:
+        return dtype.storage
+    is_class = isinstance(dtype, type) and issubclass(dtype, np.dtype)  # such as Float32DType
+    return np.dtype(dtype.type if is_class else dtype)
+
+
 def as_float_dtype(dtype: Any) -> DType:
     """Like `as_dtype`, for the dtype that values are cast to."""
     found = as_dtype(dtype)
@@ -65,12 +75,12 @@ def as_float_dtype(dtype: Any) -> DType:
             f"cannot cast to {found}: expected a floating-point dtype such as 'float32', "
             "'float16' or 'bfloat16'"
         )
-    if lacks := FORMATS[found.type].lacks:
+    if lacks := FORMATS[found.type]._lacks:
         raise ValueError(
             f"cannot cast to {found}: it has no {lacks}, so some values would silently become "
             "others. Use a signed float8 format such as 'float8_e4m3fn', or a wider one"
         )
-    return FORMATS[found.type].dtype
+    return FORMATS[found.type].storage
 
 
 def is_floating(dtype: Any) -> bool:

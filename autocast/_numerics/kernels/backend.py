@@ -12,7 +12,7 @@ _CHOICES = ("avx2", "neon", "portable", "numpy")
 
 
 def _register(format: Format) -> None:
-    dtype = format.dtype
+    dtype = format.storage
     probes = np.array([format.max, np.nan, np.inf, -0.0]).astype(dtype)
     max_code, nan_code, inf_code, minus_zero = probes.view(f"u{dtype.itemsize}").tolist()
     bias = 1 - format.min_exponent

@@ -1,6 +1,6 @@
-"""The C kernels' twins in NumPy: their oracle, and what runs where they decline or are not built.
+"""The C kernels' reference implementations: their oracle, and what runs where they are not built.
 
-The twin of the elementwise and reduction kernels is the general path in ufuncs.py.
+That of the elementwise and reduction kernels is the general path in dispatch/ufuncs.py.
 """
 
 from collections.abc import Callable
@@ -14,7 +14,10 @@ _PANEL_LINES = 256  # with fewer, BLAS spends its time packing the other operand
 
 
 def convert(array: NDArray, dtype: DType, saturate: bool) -> tuple[NDArray, bool]:
-    """Return a new plain array of floats in `dtype`, and whether a finite value overflowed."""
+    """Return a new plain array of floats in `dtype`, and whether a value overflowed.
+
+    An infinity does so in a format that has none, where it becomes NaN.
+    """
     values = np.asarray(array)
     exact = holds(dtype, values.dtype)
     with np.errstate(all="ignore"):
@@ -26,7 +29,8 @@ def convert(array: NDArray, dtype: DType, saturate: bool) -> tuple[NDArray, bool
         result = values.astype(dtype)
         if exact or (finite := np.isfinite(result)).all():
             return result, False
-        return result, bool((np.isfinite(values) & ~finite).any())
+        could_stay = np.isfinite(values) if FORMATS[dtype.type].has_infinity else values == values
+        return result, bool((could_stay & ~finite).any())
 
 
 def product(a: NDArray, b: NDArray, widen: Callable[[NDArray], NDArray]) -> NDArray:

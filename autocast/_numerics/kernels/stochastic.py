@@ -1,4 +1,4 @@
-"""Stochastic rounding, and the NumPy twin of its kernel."""
+"""Stochastic rounding, and the reference implementation of its kernel."""
 
 from typing import Any
 

@@ -93,7 +93,8 @@ ALWAYS_INLINE float decode_float16(uint32_t code)
     return float_of(choose(magnitude < 0x400, subnormal, normal) | (code & 0x8000) << 16);
 }
 
-/* Round to nearest, ties to even. Sets *overflow if a finite value is out of range. */
+/* Round to nearest, ties to even. Sets *overflow if a finite value becomes infinite or NaN, or
+   an infinite one NaN. */
 ALWAYS_INLINE uint32_t encode(Encoding e, int size, bool saturate, float value, uint32_t *overflow)
 {
     uint32_t magnitude = bits_of(value) & ~FLOAT32_SIGN;
@@ -110,7 +111,8 @@ ALWAYS_INLINE uint32_t encode(Encoding e, int size, bool saturate, float value, 
 
     bool finite = (int32_t)magnitude < (int32_t)FLOAT32_INF;
     bool too_large = finite & ((int32_t)code > (int32_t)e.max_code);
-    *overflow |= too_large;
+    bool loses_infinity = (magnitude == FLOAT32_INF) & (e.inf_code == e.nan_code);
+    *overflow |= (too_large & !saturate) | loses_infinity;
     code = choose(too_large, saturate ? e.max_code : e.inf_code, code);
     code = choose(finite, code, choose(magnitude == FLOAT32_INF, e.inf_code, e.nan_code));
 
@@ -131,7 +133,7 @@ ALWAYS_INLINE bool encode_run(const Format *format, const float *restrict values
         for (ptrdiff_t i = 0; i < count; i++)
             ((uint16_t *)codes)[i] = (uint16_t)encode(encoding, 2, saturate, values[i], &overflow);
     }
-    return overflow && !saturate;
+    return overflow;
 }
 
 ALWAYS_INLINE void decode_run(const Format *format, const void *restrict codes, ptrdiff_t count,

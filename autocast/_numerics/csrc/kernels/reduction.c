@@ -7,7 +7,13 @@
 #include "core/pool.h"
 #include "core/status.h"
 
-enum { MAX_PIECES = 64 };
+enum {
+    MAX_PIECES = 64,
+    /* A sum down a longer column than this goes in stages, whose totals are added in float64, so
+       that its error does not grow with its length. sums.py has the same limit. */
+    LONG_COLUMN = 4096,
+    STAGE_ROWS = 256
+};
 
 /* Folds `count` values into *total. */
 static int fold(const Reduction *job, float *total, const float *values, ptrdiff_t count)
@@ -143,8 +149,9 @@ static int rows_task(const void *data, ptrdiff_t index)
 
 /* Columns: a task takes a block of them, and goes down the rows. */
 
-static int fold_columns(const Reduction *job, ptrdiff_t first, ptrdiff_t count,
-                        const float *centres, float *totals)
+/* Folds the rows from `start` to `end`. */
+static int fold_stage(const Reduction *job, ptrdiff_t first, ptrdiff_t count, ptrdiff_t start,
+                      ptrdiff_t end, const float *centres, float *totals)
 {
     _Alignas(64) float buffer[BLOCK], squares[BLOCK];
     const ptrdiff_t top = first / job->inner * job->length * job->inner + first % job->inner;
@@ -153,8 +160,8 @@ static int fold_columns(const Reduction *job, ptrdiff_t first, ptrdiff_t count,
     for (ptrdiff_t i = 0; i < count; i++)
         totals[i] = job->initial;
     int status = 0;
-    for (ptrdiff_t row = 0; row < job->length; row += rows_at_once) {
-        ptrdiff_t rows = lesser(rows_at_once, job->length - row);
+    for (ptrdiff_t row = start; row < end; row += rows_at_once) {
+        ptrdiff_t rows = lesser(rows_at_once, end - row);
         const float *values =
             view_load(&job->input, top + row * job->inner, rows * count, buffer, false);
         status_clear();
@@ -168,6 +175,32 @@ static int fold_columns(const Reduction *job, ptrdiff_t first, ptrdiff_t count,
         status |= status_read();
     }
     return status;
+}
+
+static __attribute__((noinline)) int add_stages(const Reduction *job, ptrdiff_t first,
+                                                ptrdiff_t count, const float *centres,
+                                                float *totals)
+{
+    double sums[BLOCK];
+    int status = 0;
+    for (ptrdiff_t row = 0; row < job->length; row += STAGE_ROWS) {
+        const ptrdiff_t end = lesser(row + STAGE_ROWS, job->length);
+        status |= fold_stage(job, first, count, row, end, centres, totals);
+        for (ptrdiff_t i = 0; i < count; i++)
+            sums[i] = row ? sums[i] + totals[i] : totals[i];
+        status |= status_read();
+    }
+    for (ptrdiff_t i = 0; i < count; i++)
+        totals[i] = (float)sums[i];
+    return status | status_read();
+}
+
+static int fold_columns(const Reduction *job, ptrdiff_t first, ptrdiff_t count,
+                        const float *centres, float *totals)
+{
+    if (job->loop.basic == BASIC_add && job->length > LONG_COLUMN)
+        return add_stages(job, first, count, centres, totals);
+    return fold_stage(job, first, count, 0, job->length, centres, totals);
 }
 
 static int columns_task(const void *data, ptrdiff_t index)

@@ -108,14 +108,27 @@ void broadcast_view(View *view, int ndim, const ptrdiff_t *shape)
     view->ndim = ndim;
 }
 
-/* Narrow results get the result's type; all others are plain. */
 PyArrayObject *new_array(const Result *result, int ndim, const ptrdiff_t *shape,
                          const ptrdiff_t *strides)
 {
-    PyTypeObject *type = is_narrow(format_of(result->dtype)) ? result->type : &PyArray_Type;
     Py_INCREF(result->dtype);
-    return (PyArrayObject *)PyArray_NewFromDescr(type, result->dtype, ndim, (const npy_intp *)shape,
-                                                 (const npy_intp *)strides, NULL, 0, NULL);
+    return (PyArrayObject *)PyArray_NewFromDescr(&PyArray_Type, result->dtype, ndim,
+                                                 (const npy_intp *)shape, (const npy_intp *)strides,
+                                                 NULL, 0, NULL);
+}
+
+PyObject *wrap(PyArrayObject *values, bool is_scalar)
+{
+    PyObject *array = values ? known.array->tp_alloc(known.array, 0) : NULL;
+    if (!array) {
+        Py_XDECREF(values);
+        return NULL;
+    }
+    SLOT(array, known.narrow) = (PyObject *)values;
+    SLOT(array, known.origin) = Py_NewRef(Py_None);
+    SLOT(array, known.is_scalar) = PyBool_FromLong(is_scalar);
+    SLOT(array, known.rebinds) = PyBool_FromLong(is_scalar);
+    return array;
 }
 
 int report(int status, const char *name)
@@ -129,14 +142,13 @@ int report(int status, const char *name)
 
 PyObject *conclude(PyArrayObject *array, int status, const Result *result, bool is_out)
 {
-    if (report(status, result->name) == 0) {
-        if (is_out || PyArray_NDIM(array) > 0)
-            return (PyObject *)array;
-        if (PyArray_CheckExact(array))
-            return PyArray_Return(array);
-        if (PyObject_SetAttr((PyObject *)array, names._is_scalar, Py_True) == 0)
-            return (PyObject *)array;
+    if (report(status, result->name) < 0) {
+        Py_DECREF(array);
+        return NULL;
     }
-    Py_DECREF(array);
-    return NULL;
+    if (is_out)
+        return (PyObject *)array;
+    if (result->wraps && is_narrow(format_of(result->dtype)))
+        return wrap(array, PyArray_NDIM(array) == 0);
+    return PyArray_Return(array);
 }

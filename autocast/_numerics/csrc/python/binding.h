@@ -33,7 +33,7 @@
 /* What a kernel returns, and how. */
 typedef struct {
     PyArray_Descr *dtype; /* borrowed */
-    PyTypeObject *type;
+    bool wraps;           /* whether a narrow result is an Array, and not plain */
     const char *name; /* of the operation, for np.errstate's messages */
 } Result;
 
@@ -47,6 +47,8 @@ bool broadcast_shape(const View *view, int ndim, ptrdiff_t *shape);
 void broadcast_view(View *view, int ndim, const ptrdiff_t *shape);
 PyArrayObject *new_array(const Result *result, int ndim, const ptrdiff_t *shape,
                          const ptrdiff_t *strides);
+/* Takes over `values`, which are narrow or NULL, and returns an Array of them. */
+PyObject *wrap(PyArrayObject *values, bool is_scalar);
 /* Does what np.errstate asks for. Returns -1 if that is an exception. */
 int report(int status, const char *name);
 /* Takes over `array`. A new 0-d result becomes a scalar, or an Array that stands for one. */
@@ -70,24 +72,32 @@ typedef enum { ARITHMETIC, PREDICATE, COMPARISON, PRODUCT, ROLE_COUNT } Role;
 typedef struct {
     Role role;
     Loop loop;
-    bool folds;
+    bool folds, has_bounds;
     float initial;
 } Rule;
 
-#define FOR_EACH_NAME(X)                                                                       \
-    X(__call__) X(_arguments) X(_is_scalar) X(_method) X(_source) X(_storage) X(_variable) X(axis) \
-    X(casts) X(ddof) X(dtype) X(keepdims) X(out) X(reduce) X(settled) X(where)
+#define FOR_EACH_NAME(X)                                                                    \
+    X(__call__) X(__name__) X(_storage) X(_variable) X(axis) X(ddof) X(dtype) X(keepdims) X(out) \
+    X(reduce) X(where)
 #define DECLARE_NAME(name) PyObject *name;
 
 extern struct Names {
     FOR_EACH_NAME(DECLARE_NAME)
 } names;
 
+/* A field in the __slots__ of a Python class, by the offset that its descriptor gave at import. */
+#define SLOT(object, offset) (*(PyObject **)((char *)(object) + (offset)))
+
 extern struct Known {
-    PyTypeObject *array, *wrapper, *variable, *view; /* the last three are NULL at first */
-    PyObject *scope, *observer, *tracer;             /* context variables */
-    PyObject *join;                                  /* the dtype that two narrow ones promote to */
-    PyObject *rules;                                 /* maps a ufunc to the bytes of its Rule */
+    PyTypeObject *array, *frame;
+    Py_ssize_t narrow, origin, is_scalar, rebinds; /* the slots of an Array */
+    Py_ssize_t frame_dtype, frame_narrow;
+    PyTypeObject *wrapper, *variable, *view, *storage; /* these are NULL at first */
+    Py_ssize_t view_source, view_method, view_arguments;
+    Py_ssize_t latest, settled;          /* the slots of a Storage */
+    PyObject *scope, *observer, *tracer; /* context variables */
+    PyObject *promote_types;             /* of promotion.py */
+    PyObject *rules;                     /* maps a ufunc to the bytes of its Rule */
     PyArray_Descr *float32, *boolean;
 } known;
 

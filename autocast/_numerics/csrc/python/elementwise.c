@@ -138,7 +138,7 @@ PyObject *call_convert(Elementwise *job, const Result *result, bool *overflowed)
     PyArrayObject *array = prepare_output(job, result, NULL);
     if (array)
         RUN_KERNEL(*overflowed, view_size(job->views), convert_run(job));
-    return (PyObject *)array;
+    return result->wraps && is_narrow(target) ? wrap(array, false) : (PyObject *)array;
 }
 
 PyObject *call_stochastic(PyArrayObject *source, PyArray_Descr *dtype, bool saturate, uint64_t key)
@@ -148,7 +148,7 @@ PyObject *call_stochastic(PyArrayObject *source, PyArray_Descr *dtype, bool satu
     if (!view_of(source, &job.input) || job.input.format->kind >= KIND_FLOAT64 || !target ||
         !is_narrow(target))
         Py_RETURN_NOTIMPLEMENTED;
-    Result result = {dtype, &PyArray_Type, "cast"};
+    Result result = {dtype, false, "cast"};
     PyArrayObject *array = new_array(&result, job.input.ndim, job.input.shape, NULL);
     if (!array)
         return NULL;

@@ -1,4 +1,6 @@
-/* Array functions and indexing, where NumPy moves narrow values and nothing is computed. */
+/* Array functions, methods and indexing, where NumPy moves narrow values and nothing is computed.
+
+   An Array that has an origin is left to Python, which passes that on. */
 #include "python/fast_path.h"
 
 enum { MAX_ARGUMENTS = 8 };
@@ -9,19 +11,17 @@ PyObject *fast_function(PyObject *table, Call call)
     if (call.count != 5 || !PyDict_CheckExact(table) || !PyTuple_CheckExact(call.args[3]) ||
         !PyDict_CheckExact(call.args[4]))
         Py_RETURN_NOTIMPLEMENTED;
-    PyObject *fast_path = PyDict_GetItem(table, call.args[1]);
+    PyObject *fast_path = PyDict_GetItemWithError(table, call.args[1]);
     return fast_path ? PyObject_Call(fast_path, call.args[3], call.args[4]) : decline();
 }
 
-static bool holds_narrow(PyObject *array)
+/* The values of an Array that is no scalar and has no origin, or NULL. Borrowed. */
+static PyArrayObject *movable(PyObject *object)
 {
-    const Format *format = format_of(PyArray_DESCR((PyArrayObject *)array));
-    return format && is_narrow(format);
-}
-
-static bool is_narrow_array(PyObject *object)
-{
-    return Py_IS_TYPE(object, known.array) && holds_narrow(object);
+    if (!Py_IS_TYPE(object, known.array) || origin_of(object) ||
+        SLOT(object, known.is_scalar) != Py_False)
+        return NULL;
+    return values_of(object);
 }
 
 static bool is_sequence(PyObject *object)
@@ -29,7 +29,7 @@ static bool is_sequence(PyObject *object)
     return PyList_CheckExact(object) || PyTuple_CheckExact(object);
 }
 
-static bool is_number(PyObject *object) { return object == Py_None || PyLong_Check(object); }
+static bool is_integer(PyObject *object) { return object == Py_None || PyLong_Check(object); }
 
 /* Whether the arguments after the first are all axes, shapes, counts and the like. */
 static bool has_only_settings(Call call)
@@ -38,57 +38,65 @@ static bool has_only_settings(Call call)
     for (Py_ssize_t i = 1; i < total && total <= MAX_ARGUMENTS; i++) {
         PyObject *arg = call.args[i];
         for (Py_ssize_t j = 0; is_sequence(arg) && j < PySequence_Fast_GET_SIZE(arg); j++)
-            if (!is_number(PySequence_Fast_GET_ITEM(arg, j)))
+            if (!is_integer(PySequence_Fast_GET_ITEM(arg, j)))
                 return false;
-        if (!is_sequence(arg) && !is_number(arg))
+        if (!is_sequence(arg) && !is_integer(arg))
             return false;
     }
     return call.count > 0 && total <= MAX_ARGUMENTS;
 }
 
-/* A new reference to `object`, or to a list or tuple of them, with narrow arrays seen as `type`.
-   Anything else, such as a scalar, is declined. */
-static PyObject *seen_as(PyObject *object, PyTypeObject *type)
+/* Takes over `result`, which may be NULL, and makes Arrays of what is narrow in it. */
+static PyObject *wrapped(PyObject *result)
 {
-    if (is_array(object) && holds_narrow(object))
-        return PyArray_View((PyArrayObject *)object, NULL, type);
-    if (!is_sequence(object))
-        Py_RETURN_NOTIMPLEMENTED;
-    PyObject *views = PySequence_List(object);
-    for (Py_ssize_t i = 0; views && i < PyList_GET_SIZE(views); i++) {
-        PyObject *item = PyList_GET_ITEM(views, i);
-        PyObject *view = is_sequence(item) ? Py_NewRef(Py_NotImplemented) : seen_as(item, type);
-        if (!view || view == Py_NotImplemented) {
-            Py_DECREF(views);
-            return view;
+    const bool is_scalar = result && PyArray_IsScalar(result, Generic);
+    if (is_scalar || (result && PyArray_CheckExact(result))) {
+        PyObject *array = is_scalar ? PyArray_FromScalar(result, NULL) : Py_NewRef(result);
+        const Format *format = array ? format_of(PyArray_DESCR((PyArrayObject *)array)) : NULL;
+        if (array && !(format && is_narrow(format)))
+            Py_DECREF(array);
+        else
+            Py_SETREF(result, wrap((PyArrayObject *)array, is_scalar));
+    } else if (result && is_sequence(result)) {
+        PyObject *parts = PySequence_List(result);
+        for (Py_ssize_t i = 0; parts && i < PyList_GET_SIZE(parts); i++) {
+            PyObject *part = wrapped(Py_NewRef(PyList_GET_ITEM(parts, i)));
+            if (!part || PyList_SetItem(parts, i, part) < 0)
+                Py_CLEAR(parts);
         }
-        PyList_SetItem(views, i, view);
+        if (parts && PyTuple_CheckExact(result))
+            Py_SETREF(parts, PyList_AsTuple(parts));
+        Py_SETREF(result, parts);
     }
-    if (views && PyTuple_CheckExact(object))
-        Py_SETREF(views, PyList_AsTuple(views));
-    return views;
+    return result;
 }
 
-static PyObject *call_on_plain(PyObject *implementation, Call call)
+/* Makes the call with `first`, which it takes over, in place of the first argument. */
+static PyObject *call_on_plain(PyObject *implementation, Call call, PyObject *first)
 {
     PyObject *args[MAX_ARGUMENTS];
     Py_ssize_t total = call.count + (call.keywords ? PyTuple_GET_SIZE(call.keywords) : 0);
     memcpy(args, call.args, (size_t)total * sizeof *args);
-    args[0] = seen_as(call.args[0], &PyArray_Type);
-    if (!args[0] || args[0] == Py_NotImplemented)
-        return args[0];
-    PyObject *moved = PyObject_Vectorcall(implementation, args, (size_t)call.count, call.keywords);
-    Py_DECREF(args[0]);
-    if (moved)
-        Py_SETREF(moved, seen_as(moved, known.array));
-    return moved;
+    args[0] = first;
+    PyObject *result = PyObject_Vectorcall(implementation, args, (size_t)call.count, call.keywords);
+    Py_SETREF(result, result == first ? Py_NewRef(call.args[0]) : wrapped(Py_XNewRef(result)));
+    Py_DECREF(first);
+    return result;
 }
 
 PyObject *fast_move(PyObject *implementation, Call call)
 {
-    if (!has_only_settings(call) || !is_narrow_array(call.args[0]))
+    PyArrayObject *values = has_only_settings(call) ? movable(call.args[0]) : NULL;
+    return values ? call_on_plain(implementation, call, Py_NewRef(values)) : decline();
+}
+
+/* Of a function that needs an Array's shape and dtype alone. */
+PyObject *fast_like(PyObject *implementation, Call call)
+{
+    if (!has_only_settings(call) || !Py_IS_TYPE(call.args[0], known.array) ||
+        !values_of(call.args[0]))
         Py_RETURN_NOTIMPLEMENTED;
-    return call_on_plain(implementation, call);
+    return call_on_plain(implementation, call, Py_NewRef(values_of(call.args[0])));
 }
 
 /* Of parts that all have one dtype. */
@@ -96,33 +104,54 @@ PyObject *fast_join(PyObject *implementation, Call call)
 {
     if (!has_only_settings(call) || !is_sequence(call.args[0]))
         Py_RETURN_NOTIMPLEMENTED;
-    PyObject **parts = PySequence_Fast_ITEMS(call.args[0]);
-    for (Py_ssize_t i = 0; i < PySequence_Fast_GET_SIZE(call.args[0]); i++)
-        if (!is_narrow_array(parts[i]) ||
-            PyArray_TYPE((PyArrayObject *)parts[i]) != PyArray_TYPE((PyArrayObject *)parts[0]))
-            Py_RETURN_NOTIMPLEMENTED;
-    return call_on_plain(implementation, call);
+    PyObject *parts = PySequence_List(call.args[0]);
+    for (Py_ssize_t i = 0; parts && i < PyList_GET_SIZE(parts); i++) {
+        PyArrayObject *values = movable(PyList_GET_ITEM(parts, i));
+        if (!values ||
+            (i && PyArray_TYPE(values) != PyArray_TYPE((PyArrayObject *)PyList_GET_ITEM(parts, 0))))
+            Py_CLEAR(parts);
+        else
+            PyList_SetItem(parts, i, Py_NewRef(values));
+    }
+    if (parts && PyTuple_CheckExact(call.args[0])) /* `np.block` tells them apart */
+        Py_SETREF(parts, PyList_AsTuple(parts));
+    return parts ? call_on_plain(implementation, call, parts) : decline();
 }
 
-/* A single value goes to `wrap`. */
-PyObject *fast_getitem(PyObject *wrap, Call call)
+PyObject *fast_getitem(PyObject *Py_UNUSED(detail), Call call)
 {
-    if (call.keywords || call.count != 2 || !PyArray_Check(call.args[0]))
+    PyArrayObject *values = !call.keywords && call.count == 2 ? movable(call.args[0]) : NULL;
+    if (!values || !is_plain_key(call.args[1]))
         Py_RETURN_NOTIMPLEMENTED;
-    PyObject *item = PyArray_Type.tp_as_mapping->mp_subscript(call.args[0], call.args[1]);
-    if (item && !Py_IS_TYPE(item, known.array))
-        Py_SETREF(item, PyObject_CallOneArg(wrap, item));
-    return item;
+    return wrapped(PyObject_GetItem((PyObject *)values, call.args[1]));
+}
+
+static PyObject *owner_of(PyArrayObject *array)
+{
+    return PyArray_BASE(array) ? PyArray_BASE(array) : (PyObject *)array;
 }
 
 PyObject *fast_setitem(PyObject *Py_UNUSED(detail), Call call)
 {
-    if (call.keywords || call.count != 3 || !PyArray_Check(call.args[0]) ||
-        !Py_IS_TYPE(call.args[2], known.array) ||
-        PyArray_DESCR((PyArrayObject *)call.args[0]) !=
-            PyArray_DESCR((PyArrayObject *)call.args[2]))
+    PyArrayObject *target = !call.keywords && call.count == 3 ? movable(call.args[0]) : NULL;
+    PyArrayObject *values =
+        target && Py_IS_TYPE(call.args[2], known.array) ? values_of(call.args[2]) : NULL;
+    if (!values || PyArray_TYPE(target) != PyArray_TYPE(values) || !PyArray_ISWRITEABLE(target) ||
+        !is_plain_key(call.args[1]))
         Py_RETURN_NOTIMPLEMENTED;
-    if (PyArray_Type.tp_as_mapping->mp_ass_subscript(call.args[0], call.args[1], call.args[2]) < 0)
+    if (PyLong_CheckExact(call.args[1]) && owner_of(target) == owner_of(values))
+        Py_RETURN_NOTIMPLEMENTED; /* it may be NumPy's shuffle: see disguise.py */
+    if (PyObject_SetItem((PyObject *)target, call.args[1], (PyObject *)values) < 0)
         return NULL;
     Py_RETURN_NONE;
+}
+
+/* An Array's __class__, if disguise.py has already told the calling module one. */
+PyObject *fast_claim(PyObject *claimed, Call Py_UNUSED(call))
+{
+    PyObject *globals = PyEval_GetGlobals();
+    PyObject *module = globals ? PyDict_GetItemWithError(globals, names.__name__) : NULL;
+    const bool is_named = module && PyUnicode_CheckExact(module) && PyDict_CheckExact(claimed);
+    PyObject *found = is_named ? PyDict_GetItemWithError(claimed, module) : NULL;
+    return found ? Py_NewRef(found) : decline();
 }

@@ -1,95 +1,201 @@
-/* Reads numbers, arrays and variables as views, and promotes them as promotion.py does. */
+/* Reads numbers, arrays and variables as views, and has promotion.py promote them. */
 #include <math.h>
 
 #include "core/isa.h"
 #include "python/fast_path.h"
 
-static bool note_narrow(Operands *operands, PyArray_Descr *dtype)
+static const Format float64 = {.kind = KIND_FLOAT64, .size = 8};
+
+static bool read_number(Operand *operand, PyObject *object, View *view)
 {
-    if (!operands->narrow || operands->narrow->type_num == dtype->type_num) {
-        operands->narrow = dtype;
+    operand->number = PyFloat_AsDouble(object);
+    view->data = (char *)&operand->number;
+    view->format = &float64;
+    view->ndim = 0;
+    if (operand->number != -1 || !PyErr_Occurred())
         return true;
-    }
-    PyObject *joined = PyObject_CallFunctionObjArgs(known.join, operands->narrow->typeobj,
-                                                    dtype->typeobj, NULL);
-    if (!joined)
-        return false;
-    bool is_second = ((PyArray_Descr *)joined)->type_num == dtype->type_num;
-    bool is_first = ((PyArray_Descr *)joined)->type_num == operands->narrow->type_num;
-    Py_DECREF(joined);
-    if (is_second)
-        operands->narrow = dtype;
-    return is_first || is_second;
+    PyErr_Clear(); /* an integer beyond float64, which NumPy words the error for */
+    return false;
 }
 
-static bool read_operand(Operands *operands, int i, PyObject *object, View *view, bool *has_rules)
+static bool read_operand(Operand *operand, PyObject *object, View *view)
 {
     if (PyFloat_CheckExact(object) || PyLong_CheckExact(object) || PyBool_Check(object) ||
-        Py_IS_TYPE(object, &PyDoubleArrType_Type)) {
-        static const Format float64 = {.kind = KIND_FLOAT64, .size = 8};
-        double value = operands->python_numbers[i] = PyFloat_AsDouble(object);
-        view->data = (char *)&operands->python_numbers[i];
-        view->format = &float64;
-        view->ndim = 0;
-        return value != -1 || !PyErr_Occurred();
+        Py_IS_TYPE(object, &PyDoubleArrType_Type))
+        return read_number(operand, object, view);
+    if (Py_IS_TYPE(object, known.array)) {
+        operand->values = (PyArrayObject *)Py_XNewRef(values_of(object));
+        operand->origin = Py_XNewRef(origin_of(object));
+        operand->is_ours = true;
+        operand->is_scalar = SLOT(object, known.is_scalar) == Py_True;
+    } else if (PyArray_CheckExact(object)) {
+        operand->values = (PyArrayObject *)Py_NewRef(object);
+    } else if (PyArray_IsScalar(object, Generic)) {
+        operand->values = (PyArrayObject *)PyArray_FromScalar(object, NULL);
+    } else {
+        operand->values = cached_cast(object, &operand->origin);
+        operand->is_ours = operand->is_variable = true;
     }
-    if (!is_array(object)) {
-        bool is_scalar = PyArray_IsScalar(object, Generic);
-        object = operands->owned[i] =
-            is_scalar ? PyArray_FromScalar(object, NULL) : cached_cast(object);
-    }
-    if (!object || !is_array(object) || !view_of((PyArrayObject *)object, view))
-        return false;
-    *has_rules |= Py_IS_TYPE(object, known.array);
-    return !is_narrow(view->format) ||
-           note_narrow(operands, PyArray_DESCR((PyArrayObject *)object));
+    return operand->values && view_of(operand->values, view) &&
+           (operand->is_ours || !is_narrow(view->format) || view->ndim > 0);
 }
 
-/* Makes operand i the float32 that a comparison sees, if it is a single float64. */
-static bool round_for_comparison(Operands *operands, int i, View *view)
+static PyObject *types_of(PyArray_Descr *const *dtypes, int count)
 {
-    if (view->ndim > 0 || view->format->kind != KIND_FLOAT64)
-        return false;
-    const Format *format = format_of(operands->narrow);
-    double value = *(double *)view->data;
-    float *number = &operands->numbers[i], odd = round_to_odd(value);
-    uint16_t code;
-    isa->narrow(format, &odd, 1, &code, false);
-    isa->widen(format, &code, 1, number);
-    /* Out of range, `odd` is on the same side of every narrow value as `value` is. */
-    if (!(fabs(value) <= float_of(largest_bits(&format->encoding))) || *number == 0)
-        *number = odd;
-    view->data = (char *)number;
-    view->format = &format_float32;
-    return true;
+    PyObject *types = PyTuple_New(count);
+    for (int i = 0; types && i < count; i++)
+        PyTuple_SET_ITEM(types, i, Py_NewRef(dtypes[i]->typeobj));
+    return types;
+}
+
+/* Sets the result's dtype, and whether a plain array has widened it. */
+static bool promote(Operands *operands, Role role, const View *views)
+{
+    PyArray_Descr *scope = narrow_scope(), *narrow[MAX_INPUTS], *plain[MAX_INPUTS];
+    int narrow_count = 0, plain_count = 0;
+    for (int i = 0; i < operands->count; i++) {
+        const Operand *operand = &operands->each[i];
+        if (!operand->is_ours && !views[i].ndim && (scope || views[i].format->kind == KIND_FLOAT64))
+            continue; /* a number */
+        PyArray_Descr *dtype = PyArray_DESCR(operand->values);
+        if (is_narrow(views[i].format) && (!narrow_count || narrow[0]->type_num != dtype->type_num))
+            narrow[narrow_count++] = dtype;
+        if (!operand->is_ours)
+            plain[plain_count++] = dtype;
+    }
+    operands->has_plain = plain_count > 0;
+    if (narrow_count == 1 && !plain_count) {
+        operands->dtype = narrow[0];
+        return true;
+    }
+    PyObject *args[] = {scope ? (PyObject *)scope->typeobj : Py_None,
+                        role == PRODUCT ? Py_True : Py_False, types_of(narrow, narrow_count),
+                        types_of(plain, plain_count)};
+    PyObject *promotion =
+        args[2] && args[3] ? PyObject_Vectorcall(known.promote_types, args, 4, NULL) : NULL;
+    int is_widened = 0;
+    bool is_known = promotion && PyArg_ParseTuple(promotion, "O!p", &PyArrayDescr_Type,
+                                                  &operands->dtype, &is_widened);
+    Py_XDECREF(promotion); /* the dtype lives on in the table of formats */
+    Py_XDECREF(args[2]);
+    Py_XDECREF(args[3]);
+    operands->is_widened = is_widened;
+    return is_known && operands->dtype->type_num != NPY_DOUBLE;
 }
 
 bool read_operands(Operands *operands, PyObject *const *inputs, int count, Role role, View *views)
 {
-    bool has_rules = false, wide = false, float64 = false;
-    operands->narrow = NULL;
+    bool has_ours = false;
+    operands->is_widened = false;
     for (operands->count = 0; operands->count < count;) {
         const int i = operands->count++;
-        operands->owned[i] = NULL;
-        if (!read_operand(operands, i, inputs[i], &views[i], &has_rules))
+        operands->each[i] = (Operand){0};
+        if (!read_operand(&operands->each[i], inputs[i], &views[i]))
             return false;
-        if (role == PREDICATE && views[i].format->kind == KIND_FLOAT64)
-            return false; /* 1e-300 is true, and would not be as a float32 */
-        float64 |= views[i].format->kind == KIND_FLOAT64 && views[i].ndim > 0;
-        wide |= views[i].format->kind == KIND_FLOAT32 || float64;
+        has_ours |= operands->each[i].is_ours;
     }
-    bool widens = wide && !narrow_scope();
-    if (!has_rules || !operands->narrow || (widens && float64))
-        return false;
-    operands->dtype = widens ? known.float32 : operands->narrow;
-    for (int i = 0; role == COMPARISON && !widens && i < count; i++)
-        if (!is_narrow(views[i].format) && !round_for_comparison(operands, i, &views[i]))
-            return false;
-    return true;
+    return has_ours && promote(operands, role, views);
 }
 
 void release_operands(Operands *operands)
 {
+    for (int i = 0; i < operands->count; i++) {
+        Py_XDECREF(operands->each[i].values);
+        Py_XDECREF(operands->each[i].origin);
+    }
+}
+
+bool are_single_values(const Operands *operands, const View *views)
+{
     for (int i = 0; i < operands->count; i++)
-        Py_XDECREF(operands->owned[i]);
+        if (views[i].ndim > 0 || (operands->each[i].is_ours && !operands->each[i].is_scalar))
+            return false;
+    return true;
+}
+
+bool settle_origins(Operands *operands, View *views)
+{
+    bool any = false, all = true, are_masters = true;
+    for (int i = 0; i < operands->count; i++) {
+        const Operand *operand = &operands->each[i];
+        any |= operand->origin != NULL;
+        all &= operand->origin || !operand->is_ours;
+        /* NumPy would compute in float64 beside any other array, and so round otherwise. */
+        are_masters &= views[i].ndim > 0 && views[i].format->kind < KIND_FLOAT64 &&
+                       (!operand->origin || PyArray_CheckExact(operand->origin));
+    }
+    if (!any || !(operands->is_widened && narrow_scope()))
+        return !all || operands->is_widened;
+    for (int i = 0; are_masters && i < operands->count; i++)
+        if (operands->each[i].origin)
+            are_masters = view_of((PyArrayObject *)operands->each[i].origin, &views[i]) &&
+                          views[i].format->kind == KIND_FLOAT32;
+    return are_masters;
+}
+
+/* Returns whether an operand is a float or a Python number, and what it is worth. */
+static bool is_number(const View *view, double *value)
+{
+    const Kind kind = view->format->kind;
+    if (view->ndim > 0 || (kind != KIND_FLOAT64 && kind != KIND_FLOAT32))
+        return false;
+    *value = kind == KIND_FLOAT64 ? *(double *)view->data : *(float *)view->data;
+    return true;
+}
+
+static bool is_in_range(const Format *format, double value)
+{
+    return fabs(value) <= float_of(largest_bits(&format->encoding));
+}
+
+static float nearest(const Format *format, double value)
+{
+    float number = round_to_odd(value);
+    uint16_t code;
+    isa->narrow(format, &number, 1, &code, false);
+    isa->widen(format, &code, 1, &number);
+    return number;
+}
+
+bool numbers_round_safely(const Operands *operands, const View *views, bool are_bounds)
+{
+    const Format *format = format_of(operands->dtype);
+    for (int i = 0; is_narrow(format) && i < operands->count; i++) {
+        double value;
+        if (!is_number(&views[i], &value)) {
+            if (!views[i].ndim && !operands->each[i].is_ours)
+                return false;
+        } else if (isfinite(value)) {
+            const float rounded = are_bounds ? nearest(format, value) : 2;
+            if (!is_in_range(format, value) ||
+                (rounded != value && (rounded == 0 || fabsf(rounded) == 1)))
+                return false;
+        }
+    }
+    return true;
+}
+
+bool prepare_test(Operands *operands, Role role, View *views)
+{
+    const Format *format = format_of(operands->dtype);
+    for (int i = 0; i < operands->count; i++) {
+        Operand *operand = &operands->each[i];
+        const Kind kind = views[i].format->kind;
+        double value;
+        if (operand->is_variable && operands->has_plain)
+            return false; /* which compares the master */
+        if (role == PREDICATE && kind == KIND_FLOAT64)
+            return false; /* 1e-300 is true, and would not be as a float32 */
+        if (role == PREDICATE || operand->is_ours || (kind < KIND_FLOAT64 && operands->has_plain))
+            continue;
+        if (!is_narrow(format) || !is_number(&views[i], &value))
+            return false;
+        /* Out of range, the odd float32 is on the same side of every narrow value as `value`. */
+        operand->rounded = nearest(format, value);
+        if (!is_in_range(format, value) || operand->rounded == 0)
+            operand->rounded = round_to_odd(value);
+        views[i].data = (char *)&operand->rounded;
+        views[i].format = &format_float32;
+    }
+    return true;
 }

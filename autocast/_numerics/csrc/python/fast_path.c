@@ -8,12 +8,24 @@ typedef struct {
     PyObject *detail, *general, *dict;
 } FastPath;
 
-PyObject *decline(void)
+PyObject *decline(void) { return PyErr_Occurred() ? NULL : Py_NewRef(Py_NotImplemented); }
+
+static bool is_plain_index(PyObject *index)
 {
-    if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception))
-        return NULL; /* such as KeyboardInterrupt */
-    PyErr_Clear();
-    Py_RETURN_NOTIMPLEMENTED;
+    for (Py_ssize_t i = 0; PyList_CheckExact(index) && i < PyList_GET_SIZE(index); i++)
+        if (!PyLong_CheckExact(PyList_GET_ITEM(index, i)))
+            return false;
+    return PyLong_CheckExact(index) || PySlice_Check(index) || PyArray_CheckExact(index) ||
+           PyList_CheckExact(index) || PyArray_IsScalar(index, Integer) || index == Py_None ||
+           index == Py_Ellipsis;
+}
+
+bool is_plain_key(PyObject *key)
+{
+    for (Py_ssize_t i = 0; PyTuple_CheckExact(key) && i < PyTuple_GET_SIZE(key); i++)
+        if (!is_plain_index(PyTuple_GET_ITEM(key, i)))
+            return false;
+    return PyTuple_CheckExact(key) || is_plain_index(key);
 }
 
 static bool read_option(PyObject *name, PyObject *value, int allowed, Options *options)
@@ -31,7 +43,7 @@ static bool read_option(PyObject *name, PyObject *value, int allowed, Options *o
     }
     if (is_name(name, names.out) && (allowed & OUT) && PyTuple_CheckExact(value) &&
         PyTuple_GET_SIZE(value) == 1)
-        return is_array(options->out = PyTuple_GET_ITEM(value, 0));
+        return values_of(options->out = PyTuple_GET_ITEM(value, 0)) != NULL;
     if (is_name(name, names.dtype) && (allowed & DTYPE)) {
         options->in_float32 = is_float32(value);
         return options->in_float32 || value == Py_None;
@@ -55,9 +67,9 @@ static PyObject *fast_path_call(PyObject *object, PyObject *const *args, size_t 
     const FastPath *self = (FastPath *)object;
     const Call call = {args, PyVectorcall_NARGS(count), keywords};
     /* An audit has to see each operation, and so needs the general path. */
-    PyObject *result = known.observer && !is_set(known.observer)
-                           ? self->handler(self->detail, call)
-                           : Py_NewRef(Py_NotImplemented);
+    const bool may_try =
+        self->handler == fast_claim || (known.observer && !is_set(known.observer));
+    PyObject *result = may_try ? self->handler(self->detail, call) : Py_NewRef(Py_NotImplemented);
     if (result != Py_NotImplemented || self->general == Py_None)
         return result;
     Py_DECREF(result);

@@ -1,7 +1,7 @@
 /* Fast paths: the usual calls on Arrays and variables, done without running Python code.
 
-   Which calls go where comes from the tables in Python, and what a fast path declines, wrong calls
-   included, goes to the general path there. test_fast_paths.py holds the two to the same answers. */
+   Which calls go where comes from the tables in Python, and what a fast path declines goes to the
+   dispatcher there. test_fast_paths.py holds the two to the same answers. */
 #ifndef AUTOCAST_FAST_PATH_H
 #define AUTOCAST_FAST_PATH_H
 
@@ -17,12 +17,12 @@ typedef struct {
 /* `detail` is what the fast path was made with: a ufunc, a function or a table. */
 typedef PyObject *Handler(PyObject *detail, Call call);
 
-#define FOR_EACH_HANDLER(X)                                                                      \
-    X(ufunc) X(operator) X(reflected) X(dot) X(where) /* fast_ufuncs.c */                    \
-    X(total) X(mean) X(var) X(std)                    /* fast_reductions.c */                \
-    X(function) X(move) X(join) X(getitem) X(setitem) /* fast_moves.c */                     \
-    X(astype) X(cast)                                 /* fast_casts.c */                     \
-    X(select)                                         /* fast_variables.c */
+#define FOR_EACH_HANDLER(X)                                                                   \
+    X(ufunc) X(operator) X(reflected) X(dot) X(where)                  /* fast_ufuncs.c */     \
+    X(total) X(mean) X(var) X(std)                                     /* fast_reductions.c */ \
+    X(function) X(move) X(like) X(join) X(getitem) X(setitem) X(claim) /* fast_moves.c */      \
+    X(astype) X(cast)                                                  /* fast_casts.c */      \
+    X(select)                                                          /* fast_variables.c */
 #define DECLARE_HANDLER(name) Handler fast_##name;
 FOR_EACH_HANDLER(DECLARE_HANDLER)
 
@@ -30,9 +30,18 @@ FOR_EACH_HANDLER(DECLARE_HANDLER)
 
 extern PyTypeObject fast_path_type;
 
-static inline bool is_array(PyObject *object)
+/* The plain array that an object is, or holds as an Array, or NULL. Borrowed. */
+static inline PyArrayObject *values_of(PyObject *object)
 {
-    return Py_IS_TYPE(object, known.array) || PyArray_CheckExact(object);
+    PyObject *values = Py_IS_TYPE(object, known.array) ? SLOT(object, known.narrow) : object;
+    return values && PyArray_CheckExact(values) ? (PyArrayObject *)values : NULL;
+}
+
+/* The origin of an Array (see origins.py), or NULL. Borrowed. */
+static inline PyObject *origin_of(PyObject *object)
+{
+    PyObject *origin = Py_IS_TYPE(object, known.array) ? SLOT(object, known.origin) : NULL;
+    return origin == Py_None ? NULL : origin;
 }
 
 static inline bool is_float32(PyObject *dtype)
@@ -40,8 +49,11 @@ static inline bool is_float32(PyObject *dtype)
     return dtype == (PyObject *)known.float32 || dtype == (PyObject *)&PyFloatArrType_Type;
 }
 
-/* Forgets any error: the general path meets the same fault, and reports it. */
+/* Returns NotImplemented, or NULL if there has been an error. */
 PyObject *decline(void);
+
+/* Whether indexing with `key` runs no Python code, and so involves no variable. */
+bool is_plain_key(PyObject *key);
 
 typedef enum { OUT = 1, AXIS = 2, KEEPDIMS = 4, DDOF = 8, DTYPE = 16 } Option;
 
@@ -57,17 +69,34 @@ bool read_options(Call call, int allowed, Options *options);
 /* fast_operands.c */
 
 typedef struct {
+    PyArrayObject *values; /* NULL for one of Python's numbers */
+    PyObject *origin;      /* NULL if it has none; a plain array is the master's values */
+    bool is_ours, is_variable, is_scalar;
+    double number;
+    float rounded;
+} Operand;
+
+typedef struct {
     int count;
-    double python_numbers[MAX_INPUTS];
-    float numbers[MAX_INPUTS];
-    PyObject *owned[MAX_INPUTS];
-    PyArray_Descr *narrow; /* the dtype that the narrow operands promote to */
-    PyArray_Descr *dtype;  /* and that all do */
+    Operand each[MAX_INPUTS];
+    PyArray_Descr *dtype; /* that they promote to */
+    bool has_plain, is_widened;
 } Operands;
 
 /* Fills in `views`, which last until `release_operands`. That is due even if this fails. */
 bool read_operands(Operands *operands, PyObject *const *inputs, int count, Role role, View *views);
 void release_operands(Operands *operands);
+
+bool are_single_values(const Operands *operands, const View *views);
+
+/* Each of these returns false if the operation needs Python's rules. */
+
+/* Puts masters in place of casts if the result is widened. A narrow result may need an origin. */
+bool settle_origins(Operands *operands, View *views);
+/* Whether no number would change, as in numbers.py. They are bounds, or the choices of `where`. */
+bool numbers_round_safely(const Operands *operands, const View *views, bool are_bounds);
+/* Rounds the numbers of a comparison, and sees that it or a predicate is exact in float32. */
+bool prepare_test(Operands *operands, Role role, View *views);
 
 /* fast_reductions.c */
 
@@ -75,8 +104,8 @@ PyObject *reduce(PyObject *ufunc, Statistic statistic, PyObject *input, const Op
 
 /* fast_variables.c */
 
-/* A new reference to the cast that a variable, or a view of one, would be read as. NULL, perhaps
-   with an error, if there is none in the cache or the read would have to do more. */
-PyObject *cached_cast(PyObject *object);
+/* New references to the cast that a variable, or a view of one, would be read as, and its origin.
+   NULL, perhaps with an error, if there is none in the cache or the read would have to do more. */
+PyArrayObject *cached_cast(PyObject *object, PyObject **origin);
 
 #endif

@@ -9,9 +9,9 @@ PyObject *reduce(PyObject *ufunc, Statistic statistic, PyObject *input, const Op
     Reduction job = {rule.loop, rule.initial, statistic, .ddof = options->ddof};
     Operands operands;
     PyObject *value;
-    if (read_operands(&operands, &input, 1, ARITHMETIC, &job.input)) {
-        Result result = {options->in_float32 ? known.float32 : operands.dtype, known.array,
-                         "reduce"};
+    if (read_operands(&operands, &input, 1, ARITHMETIC, &job.input) &&
+        (options->in_float32 || settle_origins(&operands, &job.input))) {
+        Result result = {options->in_float32 ? known.float32 : operands.dtype, true, "reduce"};
         value = call_reduction(&job, &result, options->axis ? options->axis : Py_None,
                                options->keepdims);
     } else {
@@ -22,7 +22,7 @@ PyObject *reduce(PyObject *ufunc, Statistic statistic, PyObject *input, const Op
 }
 
 /* (array, axis=None, **options) */
-static PyObject *handler(PyObject *ufunc, Statistic statistic, Call call)
+static PyObject *reduce_as(PyObject *ufunc, Statistic statistic, Call call)
 {
     Options options = {.axis = call.count == 2 ? call.args[1] : NULL};
     const int allowed = AXIS | KEEPDIMS | (statistic >= MEAN ? DTYPE : 0) |
@@ -32,7 +32,7 @@ static PyObject *handler(PyObject *ufunc, Statistic statistic, Call call)
     return reduce(ufunc, statistic, call.args[0], &options);
 }
 
-PyObject *fast_total(PyObject *ufunc, Call call) { return handler(ufunc, TOTAL, call); }
-PyObject *fast_mean(PyObject *add, Call call) { return handler(add, MEAN, call); }
-PyObject *fast_var(PyObject *add, Call call) { return handler(add, VARIANCE, call); }
-PyObject *fast_std(PyObject *add, Call call) { return handler(add, DEVIATION, call); }
+PyObject *fast_total(PyObject *ufunc, Call call) { return reduce_as(ufunc, TOTAL, call); }
+PyObject *fast_mean(PyObject *add, Call call) { return reduce_as(add, MEAN, call); }
+PyObject *fast_var(PyObject *add, Call call) { return reduce_as(add, VARIANCE, call); }
+PyObject *fast_std(PyObject *add, Call call) { return reduce_as(add, DEVIATION, call); }

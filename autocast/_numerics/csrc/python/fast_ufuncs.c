@@ -3,38 +3,60 @@
 
 static const Options no_options;
 
-static bool can_take_result(PyArrayObject *out, Role role)
+static bool can_take_result(PyObject *out, Role role)
 {
-    const Format *format = format_of(PyArray_DESCR(out));
+    const Format *format = format_of(PyArray_DESCR(values_of(out)));
+    if (origin_of(out) || (Py_IS_TYPE(out, known.array) && SLOT(out, known.is_scalar) == Py_True))
+        return false;
     if (role == ARITHMETIC)
         return format && format->kind < KIND_FLOAT64;
-    return role != PRODUCT && PyArray_TYPE(out) == NPY_BOOL;
+    return role != PRODUCT && format && format->kind == KIND_BOOL;
+}
+
+/* Applies the rules that are particular to arithmetic. Returns false if they need Python. */
+static bool prepare_arithmetic(Operands *operands, const Rule *rule, PyArrayObject *out, View *views)
+{
+    if (!rule->has_bounds && are_single_values(operands, views)) {
+        operands->dtype = known.float32;
+        operands->is_widened = true;
+    }
+    const bool rounds_otherwise = out && PyArray_TYPE(out) != operands->dtype->type_num;
+    if (rule->has_bounds && (rounds_otherwise || !numbers_round_safely(operands, views, true)))
+        return false;
+    /* A result that goes to a narrow `out` is not wide, and one in any `out` gets no origin. */
+    if (out && (is_narrow(format_of(PyArray_DESCR(out))) || !operands->is_widened))
+        return true;
+    return settle_origins(operands, views);
 }
 
 static PyObject *apply(PyObject *ufunc, PyObject *const *inputs, Py_ssize_t count,
                        const Options *options)
 {
     Rule rule;
-    PyArrayObject *out = (PyArrayObject *)options->out;
     if (!find_rule(ufunc, &rule) || count != ((PyUFuncObject *)ufunc)->nin ||
-        (out && !can_take_result(out, rule.role)))
+        (options->out && !can_take_result(options->out, rule.role)))
         Py_RETURN_NOTIMPLEMENTED;
     const bool tests = rule.role == PREDICATE || rule.role == COMPARISON;
     if (tests && options->in_float32)
         Py_RETURN_NOTIMPLEMENTED;
 
+    PyArrayObject *out = options->out ? values_of(options->out) : NULL;
     Elementwise job;
     Operands operands;
     PyObject *value;
     job.loop = rule.loop;
     job.input_count = (int)count;
-    if (read_operands(&operands, inputs, job.input_count, rule.role, job.views)) {
+    if (read_operands(&operands, inputs, job.input_count, rule.role, job.views) &&
+        (tests ? prepare_test(&operands, rule.role, job.views)
+               : rule.role == PRODUCT || prepare_arithmetic(&operands, &rule, out, job.views))) {
         Result result = {tests                 ? known.boolean
                          : options->in_float32 ? known.float32
                                                : operands.dtype,
-                         known.array, ((PyUFuncObject *)ufunc)->name};
+                         true, ((PyUFuncObject *)ufunc)->name};
         value = rule.role == PRODUCT ? call_product(job.views[0], job.views[1], &result)
                                      : call_elementwise(&job, &result, out);
+        if (out && value == (PyObject *)out)
+            Py_SETREF(value, Py_NewRef(options->out));
     } else {
         value = decline();
     }
@@ -74,12 +96,13 @@ PyObject *fast_dot(PyObject *matmul, Call call)
 {
     if (call.keywords || call.count != 2)
         Py_RETURN_NOTIMPLEMENTED;
-    PyObject *right = is_array(call.args[1]) ? Py_NewRef(call.args[1]) : cached_cast(call.args[1]);
-    PyObject *value = right && PyArray_NDIM((PyArrayObject *)right) <= 2
-                          ? apply(matmul, (PyObject *[]){call.args[0], right}, 2, &no_options)
-                          : decline();
+    PyObject *origin = NULL;
+    PyArrayObject *right = values_of(call.args[1]);
+    right = right ? (PyArrayObject *)Py_NewRef(right) : cached_cast(call.args[1], &origin);
+    const bool is_matmul = right && PyArray_NDIM(right) <= 2;
     Py_XDECREF(right);
-    return value;
+    Py_XDECREF(origin);
+    return is_matmul ? apply(matmul, call.args, 2, &no_options) : decline();
 }
 
 PyObject *fast_where(PyObject *Py_UNUSED(detail), Call call)
@@ -92,10 +115,12 @@ PyObject *fast_where(PyObject *Py_UNUSED(detail), Call call)
     job.loop = choice_loop;
     job.input_count = 3;
     Operands operands;
+    View *choices = job.views + 1;
+    const bool is_usual = read_operands(&operands, call.args + 1, 2, ARITHMETIC, choices) &&
+                          numbers_round_safely(&operands, choices, false) &&
+                          settle_origins(&operands, choices);
     PyObject *value =
-        read_operands(&operands, call.args + 1, 2, ARITHMETIC, job.views + 1)
-            ? call_elementwise(&job, &(Result){operands.dtype, known.array, "where"}, NULL)
-            : decline();
+        is_usual ? call_elementwise(&job, &(Result){operands.dtype, true, "where"}, NULL) : decline();
     release_operands(&operands);
     return value;
 }

@@ -1,11 +1,11 @@
 /* Reads of an AutoCastVariable that wraps a plain Variable. Subclasses of either may read in their
-   own ways, and so go to Python. The attributes are those of storage.py and views.py. */
+   own ways, and so go to Python. The fields are those of storage.py and views.py. */
 #include "python/fast_path.h"
 
-enum { CAST_DTYPE, CAST_ARRAY, CAST_OVERFLOWED }; /* the fields of storage._Cast */
+enum { LARGE_SLICE = 1 << 14 }; /* values, as in storage.py */
 
-/* A new reference, while nothing is traced. */
-static PyObject *storage_of(PyObject *wrapper)
+/* A new reference to a field of the variable's storage, while nothing is traced, or NULL. */
+static PyObject *stored(PyObject *wrapper, Py_ssize_t slot)
 {
     if (!Py_IS_TYPE(wrapper, known.wrapper) || is_set(known.tracer))
         return NULL;
@@ -14,99 +14,112 @@ static PyObject *storage_of(PyObject *wrapper)
         Py_SETREF(found, Py_IS_TYPE(found, known.variable)
                              ? PyObject_GenericGetAttr(found, names._storage)
                              : NULL);
+    if (found)
+        Py_SETREF(found, Py_IS_TYPE(found, known.storage) ? Py_XNewRef(SLOT(found, slot)) : NULL);
     return found;
 }
 
 /* getattr(cached_cast(view._source), view._method)(*view._arguments) */
-static PyObject *arranged_cast(PyObject *view)
+static PyArrayObject *arranged_cast(PyObject *view, PyObject **origin)
 {
-    PyObject *found = PyObject_GetAttr(view, names._source);
+    PyObject *source = SLOT(view, known.view_source), *method = SLOT(view, known.view_method);
+    PyObject *arguments = SLOT(view, known.view_arguments);
+    PyObject *found = source && method && arguments && Py_IS_TYPE(source, known.wrapper)
+                          ? (PyObject *)cached_cast(source, origin)
+                          : NULL;
+    if (*origin) /* it is not arranged, so only says that there is one */
+        Py_SETREF(*origin, Py_NewRef(Py_True));
     if (found)
-        Py_SETREF(found, Py_IS_TYPE(found, known.wrapper) ? cached_cast(found) : NULL);
-    PyObject *method = found ? PyObject_GetAttr(view, names._method) : NULL;
-    PyObject *arguments = method ? PyObject_GetAttr(view, names._arguments) : NULL;
-    if (found)
-        Py_SETREF(found, arguments ? PyObject_GetAttr(found, method) : NULL);
+        Py_SETREF(found, PyObject_GetAttr(found, method));
     if (found)
         Py_SETREF(found, PyObject_CallObject(found, arguments));
-    Py_XDECREF(method);
-    Py_XDECREF(arguments);
-    return found;
+    if (found && !PyArray_CheckExact(found))
+        Py_CLEAR(found);
+    return (PyArrayObject *)found;
 }
 
-PyObject *cached_cast(PyObject *object)
+PyArrayObject *cached_cast(PyObject *object, PyObject **origin)
 {
     if (Py_IS_TYPE(object, known.view))
-        return arranged_cast(object);
-    PyObject *casts = storage_of(object), *array = NULL;
-    if (casts)
-        Py_SETREF(casts, PyObject_GenericGetAttr(casts, names.casts));
-    if (casts && PyTuple_GET_SIZE(casts) > 0) {
-        PyObject *latest = PyTuple_GET_ITEM(casts, 0);
-        if (PyTuple_GET_ITEM(latest, CAST_DTYPE) == (PyObject *)narrow_scope() &&
-            PyTuple_GET_ITEM(latest, CAST_OVERFLOWED) == Py_False)
-            array = Py_NewRef(PyTuple_GET_ITEM(latest, CAST_ARRAY));
+        return arranged_cast(object, origin);
+    PyArray_Descr *scope = narrow_scope();
+    PyObject *latest = scope ? stored(object, known.latest) : NULL;
+    PyArrayObject *values = latest && Py_IS_TYPE(latest, known.array) ? values_of(latest) : NULL;
+    if (values && PyArray_TYPE(values) == scope->type_num) {
+        Py_INCREF(values);
+        *origin = Py_XNewRef(origin_of(latest));
+    } else {
+        values = NULL;
     }
-    Py_XDECREF(casts);
-    return array;
+    Py_XDECREF(latest);
+    return values;
 }
 
-/* Whether indexing with `key` runs no Python code, and so can be done twice. */
-static bool is_plain_key(PyObject *key, bool outermost)
+/* A copy of master[row], made with no view of NumPy's in between. */
+static PyArrayObject *copy_row(PyArrayObject *master, long row)
 {
-    if (PyList_CheckExact(key) || (outermost && PyTuple_CheckExact(key))) {
-        for (Py_ssize_t i = 0; i < PySequence_Fast_GET_SIZE(key); i++) {
-            PyObject *item = PySequence_Fast_GET_ITEM(key, i);
-            if (PyList_CheckExact(key) ? !PyLong_CheckExact(item) : !is_plain_key(item, false))
-                return false;
-        }
-        return true;
-    }
-    return PyLong_CheckExact(key) || PySlice_Check(key) || PyArray_CheckExact(key) ||
-           PyArray_IsScalar(key, Integer) || key == Py_None || key == Py_Ellipsis;
+    PyArray_Descr *dtype = (PyArray_Descr *)Py_NewRef(PyArray_DESCR(master));
+    PyArrayObject *copy = (PyArrayObject *)PyArray_NewFromDescr(
+        &PyArray_Type, dtype, PyArray_NDIM(master) - 1, PyArray_DIMS(master) + 1, NULL, NULL, 0,
+        NULL);
+    if (copy)
+        memcpy(PyArray_DATA(copy), PyArray_BYTES(master) + row * PyArray_STRIDE(master, 0),
+               (size_t)PyArray_STRIDE(master, 0));
+    return copy;
 }
 
-/* Sets `view` to master[key], and returns a new reference to what holds its values, or NULL. */
-static PyObject *pick(PyObject *master, PyObject *key, View *view)
+/* master[key] in memory of its own, or NULL. It `is_slice` if NumPy would give a view. */
+static PyArrayObject *pick(PyArrayObject *master, PyObject *key, bool *is_slice)
 {
     int overflow = 1;
     long row = PyLong_CheckExact(key) ? PyLong_AsLongAndOverflow(key, &overflow) : 0;
-    if (!overflow && view_of((PyArrayObject *)master, view) && view->ndim > 1 && row >= 0 &&
-        row < view->shape[0]) { /* which needs no array of NumPy's */
-        view->data += row * view->strides[0];
-        view->ndim--;
-        for (int axis = 0; axis < view->ndim; axis++) {
-            view->shape[axis] = view->shape[axis + 1];
-            view->strides[axis] = view->strides[axis + 1];
-        }
-        return Py_NewRef(master);
+    const npy_intp rows = PyArray_NDIM(master) > 1 ? PyArray_DIM(master, 0) : 0;
+    *is_slice = true;
+    if (!overflow && row >= 0 && row < rows && rows > 1 && PyArray_IS_C_CONTIGUOUS(master) &&
+        PyArray_NBYTES(master) > 0 && PyArray_STRIDE(master, 0) <= 4 * LARGE_SLICE)
+        return copy_row(master, row);
+    PyArrayObject *picked = (PyArrayObject *)PyObject_GetItem((PyObject *)master, key);
+    if (!picked || !PyArray_CheckExact(picked)) {
+        Py_XDECREF(picked);
+        return NULL;
     }
-    PyObject *picked = PyObject_GetItem(master, key);
-    if (picked && !(PyArray_CheckExact(picked) && view_of((PyArrayObject *)picked, view)))
-        Py_CLEAR(picked);
+    *is_slice = (size_t)((uintptr_t)PyArray_DATA(picked) - (uintptr_t)PyArray_DATA(master)) <
+                (size_t)PyArray_NBYTES(master);
+    if (*is_slice)
+        Py_SETREF(picked, PyArray_SIZE(picked) > LARGE_SLICE
+                              ? NULL
+                              : (PyArrayObject *)PyArray_NewCopy(picked, NPY_KEEPORDER));
     return picked;
 }
 
-/* variable[key]. It takes no lock, but looks whether a write has begun in the meantime. */
+/* variable[key], as selections.py has it. It takes no lock, but looks whether a write has begun in
+   the meantime. */
 PyObject *fast_select(PyObject *Py_UNUSED(detail), Call call)
 {
     PyArray_Descr *dtype = narrow_scope();
-    if (call.keywords || call.count != 2 || !dtype || !is_plain_key(call.args[1], true))
+    if (call.keywords || call.count != 2 || !dtype || !is_plain_key(call.args[1]))
         Py_RETURN_NOTIMPLEMENTED;
     Elementwise job;
     job.saturate = false;
-    bool overflowed = false;
-    PyObject *storage = storage_of(call.args[0]);
-    PyObject *master = storage ? PyObject_GenericGetAttr(storage, names.settled) : NULL;
-    PyObject *picked = master && is_array(master) ? pick(master, call.args[1], job.views) : NULL;
-    PyObject *cast =
-        picked ? call_convert(&job, &(Result){dtype, known.array, "cast"}, &overflowed) : NULL;
-    PyObject *afterwards = cast ? PyObject_GenericGetAttr(storage, names.settled) : NULL;
-    if (overflowed || afterwards != master)
-        Py_CLEAR(cast);
+    bool overflowed = false, is_slice = false;
+    PyObject *master = stored(call.args[0], known.settled), *result = NULL;
+    const bool is_float32 =
+        master && PyArray_CheckExact(master) && PyArray_TYPE((PyArrayObject *)master) == NPY_FLOAT;
+    PyArrayObject *picked =
+        is_float32 ? pick((PyArrayObject *)master, call.args[1], &is_slice) : NULL;
+    PyObject *afterwards = picked ? stored(call.args[0], known.settled) : NULL;
+    if (picked && afterwards == master && view_of(picked, job.views))
+        result = call_convert(&job, &(Result){dtype, true, "cast"}, &overflowed);
+    if (result && (overflowed || result == Py_NotImplemented))
+        Py_CLEAR(result);
+    if (result)
+        Py_SETREF(SLOT(result, known.origin), Py_NewRef(picked));
+    if (result && is_slice) {
+        PyArray_CLEARFLAGS(values_of(result), NPY_ARRAY_WRITEABLE);
+        Py_SETREF(SLOT(result, known.rebinds), Py_NewRef(Py_True));
+    }
     Py_XDECREF(afterwards);
     Py_XDECREF(picked);
     Py_XDECREF(master);
-    Py_XDECREF(storage);
-    return cast ? cast : decline();
+    return result ? result : decline();
 }

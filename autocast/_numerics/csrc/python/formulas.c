@@ -64,7 +64,7 @@ PyObject *run_formula(PyObject *Py_UNUSED(module), PyObject *args)
     for (int i = 0; valid && i < job.step_count; i++)
         valid = read_step(PyTuple_GET_ITEM(steps, i), job.input_count + i, &job.steps[i]);
     for (int i = 0; valid && i < job.output_count; i++) {
-        results[i] = (Result){NULL, &PyArray_Type, name};
+        results[i] = (Result){NULL, false, name};
         valid = read_output(PyTuple_GET_ITEM(outputs, i), &job, &job.outputs[i], &results[i]);
     }
     return valid ? call_formula(&job, results) : Py_NewRef(Py_NotImplemented);

@@ -47,7 +47,7 @@ static PyObject *convert(PyObject *Py_UNUSED(module), PyObject *const *args, Py_
     if (count != 3 || !PyArray_Check(args[0]) || !PyArray_DescrCheck(args[1]) ||
         !PyBool_Check(args[2]))
         return PyErr_Format(PyExc_TypeError, "convert takes an array, a dtype and a bool");
-    Result result = {(PyArray_Descr *)args[1], &PyArray_Type, "cast"};
+    Result result = {(PyArray_Descr *)args[1], false, "cast"};
     Elementwise job;
     job.saturate = args[2] == Py_True;
     if (!view_of((PyArrayObject *)args[0], job.views))
@@ -74,7 +74,7 @@ static PyObject *stochastic(PyObject *Py_UNUSED(module), PyObject *args)
 static PyObject *product(PyObject *Py_UNUSED(module), PyObject *args)
 {
     PyArrayObject *a, *b;
-    Result result = {.type = &PyArray_Type};
+    Result result = {.wraps = false};
     if (!PyArg_ParseTuple(args, "sO!O!O!", &result.name, &PyArray_Type, &a, &PyArray_Type, &b,
                           &PyArrayDescr_Type, &result.dtype))
         return NULL;

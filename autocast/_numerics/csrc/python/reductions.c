@@ -1,5 +1,6 @@
 /* Reductions: settles which axes are folded. */
 #include "python/binding.h"
+#include "core/status.h"
 
 /* Reads `axis` as the range [*first, *last) of axes. */
 static bool neighbouring_axes(PyObject *axis, int ndim, int *first, int *last)
@@ -57,5 +58,9 @@ PyObject *call_reduction(Reduction *job, const Result *result, PyObject *axis, b
     view_of(array, &job->output);
     int status;
     RUN_KERNEL(status, view_size(input), reduction_run(job));
+    if (input->format->kind == KIND_BFLOAT16 && (status & (STATUS_OVERFLOW | STATUS_UNDERFLOW))) {
+        Py_DECREF(array); /* sums.py does it again in float64 */
+        Py_RETURN_NOTIMPLEMENTED;
+    }
     return conclude(array, status, result, false);
 }

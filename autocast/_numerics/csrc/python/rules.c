@@ -1,7 +1,7 @@
 /* What the Python code hands down: its types, its context variables and its table of ufuncs. */
 #include "python/binding.h"
 
-enum { FRAME_DTYPE, FRAME_IS_NARROW }; /* the first fields of state.Frame */
+#include <structmember.h>
 
 struct Names names;
 struct Known known;
@@ -37,8 +37,8 @@ bool is_set(PyObject *context_variable) { return value_of(context_variable) != P
 PyArray_Descr *narrow_scope(void)
 {
     PyObject *frame = value_of(known.scope);
-    bool narrow = PyTuple_GET_ITEM(frame, FRAME_IS_NARROW) == Py_True;
-    return narrow ? (PyArray_Descr *)PyTuple_GET_ITEM(frame, FRAME_DTYPE) : NULL;
+    bool narrow = Py_IS_TYPE(frame, known.frame) && SLOT(frame, known.frame_narrow) == Py_True;
+    return narrow ? (PyArray_Descr *)SLOT(frame, known.frame_dtype) : NULL;
 }
 
 bool find_rule(PyObject *ufunc, Rule *rule)
@@ -69,9 +69,10 @@ static int add_rule(PyObject *row)
     PyUFuncObject *ufunc;
     const char *role;
     PyObject *initial;
-    if (!PyArg_ParseTuple(row, "O!sO", &PyUFunc_Type, &ufunc, &role, &initial))
+    int has_bounds;
+    if (!PyArg_ParseTuple(row, "O!sOp", &PyUFunc_Type, &ufunc, &role, &initial, &has_bounds))
         return -1;
-    Rule rule = {.folds = initial != Py_None};
+    Rule rule = {.folds = initial != Py_None, .has_bounds = has_bounds};
     while (strcmp(role, role_names[rule.role]) != 0)
         if (++rule.role == ROLE_COUNT)
             return 0; /* a role for the general path */
@@ -92,16 +93,43 @@ static int add_rule(PyObject *row)
     return -failed;
 }
 
+/* A converter for PyArg_ParseTuple, from the descriptor of a slot to its offset. */
+static int slot(PyObject *descriptor, void *offset)
+{
+    const PyMemberDef *member = Py_IS_TYPE(descriptor, &PyMemberDescr_Type)
+                                    ? ((PyMemberDescrObject *)descriptor)->d_member
+                                    : NULL;
+    if (!member || member->type != T_OBJECT_EX) {
+        PyErr_Format(PyExc_TypeError, "expected the descriptor of a slot, got %R", descriptor);
+        return 0;
+    }
+    *(Py_ssize_t *)offset = member->offset;
+    return 1;
+}
+
+/* A converter that keeps a class for good. */
+static int kept_type(PyObject *object, void *type)
+{
+    if (!PyType_Check(object)) {
+        PyErr_Format(PyExc_TypeError, "expected a class, got %R", object);
+        return 0;
+    }
+    *(PyObject **)type = Py_NewRef(object);
+    return 1;
+}
+
 PyObject *register_rules(PyObject *Py_UNUSED(module), PyObject *args)
 {
-    PyObject *array, *scope, *observer, *join, *rows;
-    if (!PyArg_ParseTuple(args, "O!O!O!OO!", &PyType_Type, &array, &PyContextVar_Type, &scope,
-                          &PyContextVar_Type, &observer, &join, &PyList_Type, &rows))
+    PyObject *scope, *observer, *promote_types, *rows;
+    if (!PyArg_ParseTuple(args, "(O&O&O&O&O&)(O&O&O&)O!O!OO!", kept_type, &known.array, slot,
+                          &known.narrow, slot, &known.origin, slot, &known.is_scalar, slot,
+                          &known.rebinds, kept_type, &known.frame, slot, &known.frame_dtype, slot,
+                          &known.frame_narrow, &PyContextVar_Type, &scope, &PyContextVar_Type,
+                          &observer, &promote_types, &PyList_Type, &rows))
         return NULL;
-    known.array = (PyTypeObject *)Py_NewRef(array);
     known.scope = Py_NewRef(scope);
     known.observer = Py_NewRef(observer);
-    known.join = Py_NewRef(join);
+    known.promote_types = Py_NewRef(promote_types);
     for (Py_ssize_t i = 0; i < PyList_GET_SIZE(rows); i++)
         if (add_rule(PyList_GET_ITEM(rows, i)) < 0)
             return NULL;
@@ -110,13 +138,13 @@ PyObject *register_rules(PyObject *Py_UNUSED(module), PyObject *args)
 
 PyObject *register_variables(PyObject *Py_UNUSED(module), PyObject *args)
 {
-    PyObject *wrapper, *variable, *view, *tracer;
-    if (!PyArg_ParseTuple(args, "O!O!O!O!", &PyType_Type, &wrapper, &PyType_Type, &variable,
-                          &PyType_Type, &view, &PyContextVar_Type, &tracer))
+    PyObject *tracer;
+    if (!PyArg_ParseTuple(args, "O&O&(O&O&O&O&)(O&O&O&)O!", kept_type, &known.wrapper, kept_type,
+                          &known.variable, kept_type, &known.view, slot, &known.view_source, slot,
+                          &known.view_method, slot, &known.view_arguments, kept_type,
+                          &known.storage, slot, &known.latest, slot, &known.settled,
+                          &PyContextVar_Type, &tracer))
         return NULL;
-    known.wrapper = (PyTypeObject *)Py_NewRef(wrapper);
-    known.variable = (PyTypeObject *)Py_NewRef(variable);
-    known.view = (PyTypeObject *)Py_NewRef(view);
     known.tracer = Py_NewRef(tracer);
     Py_RETURN_NONE;
 }

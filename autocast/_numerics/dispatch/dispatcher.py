@@ -1,0 +1,246 @@
+"""The one dispatcher: read variables, trace, try a kernel, and else widen and round.
+
+Each step replaces some arguments and makes the call again. The C fast paths stand in front of
+NumPy's protocols, so they get to try each time, and only what they decline comes back here.
+"""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from autocast import _nest
+from autocast._context import OBSERVER, SCOPE
+from autocast._numerics.dispatch import fast_paths, functions, origins, rewrites, ufuncs
+from autocast._numerics.dispatch.array import Array, new_array, unwrap, wrap
+from autocast._numerics.dispatch.function_table import Kind, respell, takes_like
+from autocast._numerics.dispatch.operands import dtype_of, is_float, is_narrow, plain
+from autocast._numerics.dispatch.operation import Operation
+from autocast._numerics.dispatch.promotion import is_plain_array, promotion_of
+from autocast._numerics.dispatch.value import Function, Tracked, Value, is_foreign, read
+from autocast._numerics.formats import (
+    FLOAT32,
+    FLOAT64,
+    NARROW,
+    Format,
+    as_numpy_dtype,
+    public_dtype,
+)
+
+_COMPUTING = (Kind.COMPUTE, Kind.PRODUCT, Kind.THROUGH, Kind.JOIN)
+
+
+def dispatch(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Do an operation that has a `Value` among its arguments."""
+    operation = Operation(function, args, kwargs)
+    for target in operation.targets():
+        if isinstance(target, Value):
+            target._before_write("out=" if "out" in kwargs else operation.name)
+    leaves = operation.leaves()
+    if any(is_foreign(type(x)) for x in leaves) and (result := _with_foreign(operation)):
+        return result[0]
+    values = [x for x in leaves if issubclass(type(x), Value)]
+    if others := [x for x in values if type(x) is not Array]:
+        if all(isinstance(x, Tracked) for x in others):
+            return others[0]._trace(operation)  # type: ignore[attr-defined]
+        return _read(operation)
+    if any(x._origin is not None for x in values):  # type: ignore[attr-defined]
+        return _with_origins(operation, values)
+    return _compute(operation)
+
+
+def _with_foreign(operation: Operation) -> list[Any]:
+    """Leave the call to another library's array, if one is an operand. It gets float32."""
+    targets = operation.targets()
+    if not any(is_foreign(type(x)) for x in (*operation.operands(), *targets)):
+        return []
+    if any(isinstance(target, Value) for target in targets):  # which a copy cannot stand for
+        return [operation.replaced(lambda x: np.asarray(x) if is_foreign(type(x)) else x).call()]
+    return [operation.replaced(lambda x: np.asarray(x) if isinstance(x, Value) else x).call()]
+
+
+# Variables
+
+
+def _read(operation: Operation) -> Any:
+    first = operation.first
+    if isinstance(first, Value) and not isinstance(first, Array | Tracked):
+        if operation.kind in (Kind.LIKE, Kind.SHAPE):
+            blank = wrap(np.broadcast_to(np.zeros((), dtype_of(first)), first.shape))
+            operation = operation.replaced(lambda x: blank if x is first else x)
+            return dispatch(operation.function, operation.args, operation.kwargs)
+        if (answer := first._answer(operation)) is not NotImplemented:
+            return answer
+    if _is_widened(operation):
+        return _unrounded(operation)
+    unrounded = _stores_or_compares(operation)
+    return operation.replaced(
+        lambda x: x._materialize(unrounded) if issubclass(type(x), Value) else x
+    ).call()
+
+
+def _is_widened(operation: Operation) -> bool:
+    """Return whether, in a narrow scope, a result is wide because of a plain array."""
+    if operation.kind not in _COMPUTING or not SCOPE.get().narrow:
+        return False
+    asked = [dtype_of(x) for x in operation.targets() if hasattr(x, "dtype")]
+    if operation.kwargs.get("dtype") is not None:
+        asked.append(as_numpy_dtype(operation.kwargs["dtype"]))
+    return promotion_of(operation).is_widened and not any(x.type in NARROW for x in asked)
+
+
+def _stores_or_compares(operation: Operation) -> bool:
+    """Return whether variables go to a file or a plain array, or are compared with such an array."""
+    if not SCOPE.get().narrow:
+        return operation.kind is Kind.SAVE
+    if operation.kind in (Kind.COMPARE, Kind.INSPECT):
+        return any(map(is_plain_array, operation.operands()))
+    return operation.kind is Kind.SAVE or (
+        operation.kind is Kind.WRITE and is_plain_array(operation.first)
+    )
+
+
+def _unrounded(operation: Operation) -> Any:
+    """Do an operation on masters, and on what origins give, in place of their narrow values."""
+    dtypes = [FLOAT32]
+
+    def unrounded(x: Any) -> Any:
+        if type(x) is Array and (origin := origins.origin_of(x)) is not None:
+            x = origin.values()
+        elif isinstance(x, Value) and not isinstance(x, Array | Tracked):
+            x = x._materialize(unrounded=True)
+        else:
+            return x
+        dtypes.append(dtype_of(x))
+        return x
+
+    result = operation.replaced(unrounded).call()
+    if operation.targets() or operation.kwargs.get("dtype") is not None or FLOAT64 in dtypes:
+        return result
+    # NumPy has promoted by its own rules, under which integers and float64 give float64.
+    return _nest.substitute(
+        lambda x: x.astype(FLOAT32) if getattr(x, "dtype", None) == FLOAT64 else x, result
+    )
+
+
+# Arrays that were computed from variables
+
+
+def _with_origins(operation: Operation, arrays: list[Any]) -> Any:
+    known = [(x, origin) for x in arrays if (origin := origins.origin_of(x)) is not None]
+    if not known:
+        return operation.call()
+    if _is_widened(operation):
+        return _unrounded(operation)
+    targets = operation.targets()
+    repeat = _repetition(operation, known) if len(known) == len(arrays) else None
+    for target in targets:
+        if type(target) is Array:
+            origins.note_write(target)
+
+    bare = {id(x): new_array(x._narrow, x._is_scalar) for x in arrays if x._origin is not None}
+    result = operation.replaced(lambda x: bare.get(id(x), x)).call()
+    given = {id(bare[id(x)]): x for x in arrays if id(x) in bare}
+    for i, part in enumerate(_nest.leaves(result)):
+        if type(part) is Array and id(part) not in given:
+            origins.derive(part, repeat and functools.partial(_part_of, repeat, i), known)
+    return _nest.substitute(lambda x: given.get(id(x), x), result)
+
+
+def _repetition(operation: Operation, known: list[tuple[Any, origins.Origin]]) -> Operation | None:
+    """Return the operation with origins in place of Arrays, if its result is to have an origin."""
+    if operation.kind not in (Kind.MOVE, *_COMPUTING) or operation.is_product():
+        return None
+    if any(map(callable, leaves := operation.leaves())) or "dtype" in operation.kwargs:
+        return None
+    if any(is_narrow(x) and type(x) is not Array and x.ndim for x in leaves):
+        return None
+    by_array, kwargs = {id(array): origin for array, origin in known}, dict(operation.kwargs)
+    if targets := operation.targets():
+        # Only an in-place operator qualifies, and only on an Array that is alone in its memory.
+        target = by_array.get(id(targets[0]))
+        is_operator = targets[0] is operation.first and kwargs.keys() == {"out"} and operation.ufunc
+        if not is_operator or target is None or target.memory.has_views or len(targets) > 1:
+            return None
+        del kwargs["out"]
+
+    def kept(x: Any) -> Any:
+        return by_array.get(id(x), x.copy() if issubclass(type(x), np.ndarray) else x)
+
+    return Operation(operation.function, *_nest.map_leaves(kept, (operation.args, kwargs)))
+
+
+def _part_of(repetition: Operation, index: int) -> Any:
+    result = repetition.replaced(lambda x: x.values() if type(x) is origins.Origin else x).call()
+    return _nest.leaves(result)[index]
+
+
+# Arrays
+
+
+def _compute(operation: Operation) -> Any:
+    if (observer := OBSERVER.get()) is not None:
+        return observer.operation(operation, _widen_and_round)
+    return _widen_and_round(operation)
+
+
+def _widen_and_round(operation: Operation) -> Any:
+    """The general path, which is also the reference implementation of the fast paths."""
+    if (result := rewrites.rewritten(operation)) is not NotImplemented:
+        return result
+    given: dict[int, Any] = {}  # an argument that NumPy returns is returned as it was given
+
+    def enter(x: Any) -> Any:
+        entered = x.storage if type(x) is Format else plain(x)
+        if entered is not x or is_float(x):
+            given[id(entered)] = x, entered
+        return entered
+
+    promoted = promotion_of(operation).dtype
+    entered = operation.replaced(enter)
+    kwargs = dict(entered.kwargs)
+    if kwargs.get("dtype") is not None and operation.kind is not Kind.SAVE:
+        kwargs["dtype"] = as_numpy_dtype(kwargs["dtype"])
+    if operation.ufunc is None:
+        result = functions.apply(operation.function, entered.args, kwargs, promoted)
+    else:
+        result = ufuncs.apply(operation.ufunc, operation.method, entered.args, kwargs, promoted)
+    targets = operation.targets()
+
+    def leave(x: Any) -> Any:
+        if isinstance(x, np.dtype):
+            return public_dtype(x)
+        argument = given.get(id(x), (None,))[0]
+        return (
+            argument if type(argument) is Array or any(argument is t for t in targets) else wrap(x)
+        )
+
+    return _nest.substitute(leave, result)
+
+
+# NumPy's protocols
+
+
+def _array_ufunc(self: Value, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+    for name in ("array", "indices"):  # NumPy passes these twice if they were given by name
+        kwargs.pop(name, None)
+    return dispatch(ufunc if method == "__call__" else getattr(ufunc, method), inputs, kwargs)
+
+
+def _array_function(self: Value, function: Function, types: Any, args: Any, kwargs: Any) -> Any:
+    if takes_like(function):  # a second call would not come back here
+        args, kwargs = _nest.substitute(lambda x: _without_origin(read(x)), (args, kwargs))
+    return dispatch(function, *respell(function, args, kwargs))
+
+
+def _without_origin(x: Any) -> Any:
+    if type(x) is not Array:
+        return x
+    x._before_export()
+    return x if x._origin is None else wrap(unwrap(x))
+
+
+Value._dispatch = staticmethod(dispatch)
+Value.__array_ufunc__ = _array_ufunc
+Value.__array_function__ = _array_function
+fast_paths.install()

@@ -1,0 +1,67 @@
+"""What an index into a variable gives: a copy, to which no write can be lost."""
+
+from typing import Any
+
+import numpy as np
+
+from autocast._numerics.dispatch.array import new_array
+from autocast._numerics.dispatch.operands import plain
+from autocast._numerics.dispatch.plan import require_writeable
+from autocast._numerics.dispatch.value import Function
+from autocast._numerics.formats import NARROW, NDArray
+
+
+def _in_place(name: str) -> Function:
+    inherited = getattr(np.ndarray, name)
+
+    def method(self: "Selection", other: Any) -> Any:
+        return inherited(np.array(self) if self._rebinds else self, other)
+
+    return method
+
+
+class Selection(np.ndarray[Any, np.dtype[Any]]):
+    """A slice of a variable, where NumPy would give a view. All that is made of it is plain.
+
+    It is read-only, so that ``v[i][j] = x`` raises. But ``v[1:3] += x`` has to work, and applies
+    ``+=`` to this before it assigns the result. So an in-place operator makes a new array.
+    """
+
+    __array_priority__ = -100.0
+    _rebinds = False
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        def entered(x: Any) -> Any:
+            return np.asarray(x) if type(x) is Selection else x
+
+        if method == "at" and type(inputs[0]) is Selection:
+            require_writeable(inputs[0])  # ufunc.at does not look
+        if "out" in kwargs:
+            kwargs["out"] = tuple(map(entered, kwargs["out"]))
+        options = {name: entered(x) for name, x in kwargs.items()}
+        return getattr(ufunc, method)(*map(entered, inputs), **options)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return np.array(self).__reduce_ex__(protocol)
+
+    def __repr__(self) -> str:
+        return repr(plain(self))
+
+
+for _name in "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split():
+    setattr(Selection, f"__i{_name}__", _in_place(f"__i{_name}__"))
+
+
+def selected(values: Any, origin: Any, is_slice: bool) -> Any:
+    """Return `values`, a plain array or scalar of their own, as the result of an index.
+
+    `origin` has them as the master does, or is None. NumPy would give a view if it `is_slice`.
+    """
+    array: NDArray = np.asarray(values)
+    if array.dtype.type in NARROW:
+        result: Any = new_array(array, not isinstance(values, np.ndarray), origin)
+    else:
+        result = array.view(Selection) if is_slice else values
+    if is_slice:
+        result.flags.writeable, result._rebinds = False, True
+    return result
