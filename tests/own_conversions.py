@@ -11,7 +11,7 @@ from autocast._numerics.dispatch import value
 
 # These modules make the copy for others: on request, or for another library's array.
 _CONVERTERS = tuple(f"autocast._numerics.dispatch.{x}" for x in ("value", "array", "dispatcher"))
-_ANSWERS_FOR_FLOAT32 = ("__numpy_dtype__", "dtype", "type", "kind", "itemsize", "str", "char")
+_ANSWERS_FOR_FLOAT32 = ("type", "kind", "itemsize", "str", "char")
 
 found = []
 
@@ -43,7 +43,16 @@ def _watched_property(name, original):
     return property(watched, doc=original.__doc__)
 
 
+def _watched_conversion(converted):
+    def watched(format, caller):
+        _note("NumPy's conversion of a Format", caller)
+        return converted(format, caller)
+
+    return watched
+
+
 def watch():
+    disguise.converted = _watched_conversion(disguise.converted)
     value.to_float32 = _watched_copy(value.to_float32)
     for name in _ANSWERS_FOR_FLOAT32:
         original = vars(disguise.PosesAsFloat32)[name]

@@ -1,9 +1,11 @@
-"""The C extension's shortcuts and fused formulas: the same answers as Python, and no leaks."""
+"""The C extension's fast paths and fused formulas: the same answers as Python, and no leaks."""
 
 import contextlib
+import functools
 import gc
 import inspect
 import itertools
+import operator
 import pickle
 import sys
 import threading
@@ -47,8 +49,8 @@ pytestmark = pytest.mark.native
 class Bystander:
     """An observer that does nothing. While there is one, every call takes the general path."""
 
-    def operation(self, name, operands, options, run):
-        return run()
+    def operation(self, operation, run):
+        return run(operation)
 
     def rounded(self, *args):
         pass
@@ -71,7 +73,11 @@ def assert_alike(found, expected):
     elif isinstance(expected, np.ndarray | np.generic):
         assert_same_values(found, expected)
         assert found.flags.writeable == expected.flags.writeable
-        assert hasattr(found, "_is_scalar") == hasattr(expected, "_is_scalar")
+        for field in ("_is_scalar", "_rebinds"):
+            assert getattr(found, field, None) == getattr(expected, field, None)
+        if isinstance(found, autocast.Array):
+            with scope(found.dtype):  # which shows their origins
+                assert_same_values(found * np.ones(1, F32), expected * np.ones(1, F32))
     else:
         assert found == expected
 
@@ -99,9 +105,15 @@ BINARY = {
     "multiply": lambda x, y: x * y,
     "reflected": lambda x, y: y / x,
     "maximum": np.maximum,
+    "clip": lambda x, y: np.clip(x, y, 1 - 1e-9),
+    "product": lambda x, y: np.ones((2, 1), F32) @ x.reshape(1, -1)[:, :1] * y,
+    "in place": lambda x, y: operator.isub(x.copy(), y),
+    "single": lambda x, y: x.ravel()[0] * y,
+    "other alone": lambda x, y: y * 0.3 - np.ones(1, F32),
     "logical": np.logical_or,
     "less": lambda x, y: y < x,
     "unrounded": lambda x, y: np.subtract(x, y, dtype=F32),
+    "rounded": lambda x, y: np.maximum(x, y, dtype=x.dtype),
     "out": lambda x, y: np.add(x, y, out=np.zeros(x.shape, F16)),
     "where": lambda x, y: np.where(np.arange(x.shape[-1]) % 3 == 0, x, y),
     "where swapped": lambda x, y: np.where(np.eye(1, dtype=bool), y, x),
@@ -121,9 +133,21 @@ def test_two_operands(function, dtype, shape, in_scope, as_variable, data):
         arrays(st.just(dtype) | narrow_dtypes, other_shape)
         | plain_arrays(st.sampled_from([dtype, F32, F64]), other_shape)
         | st.sampled_from(
-            [0.1, -1e6, 1e-300, 3, True, 10**400, np.float32(0.1), np.float64(0.1), 1j]
+            [
+                0.1,
+                -1e6,
+                1e-300,
+                1 + 1e-9,
+                np.int64(3),
+                3,
+                True,
+                10**400,
+                np.float32(0.1),
+                np.float64(0.1),
+                1j,
+            ]
         )
-        | st.just(np.ones(other_shape, np.int16))
+        | st.sampled_from([bool, np.int8, np.int16]).map(lambda t: np.ones(other_shape, t))
     )
     with scope(dtype if in_scope else None):
         if as_variable and isinstance(y, np.ndarray):
@@ -139,7 +163,7 @@ def test_two_operands(function, dtype, shape, in_scope, as_variable, data):
 @quiet
 def test_reductions(name, dtype, shape, data):
     x = data.draw(arrays(dtype, shape, special=data.draw(st.booleans())))
-    x = np.ascontiguousarray(x).view(autocast.Array)  # other layouts sum in another order
+    x = x.copy()  # other layouts sum in another order
     choices = {
         "axis": st.sampled_from([None, 0, -1, 1, (0, 1), (1, 0), (0, 2), (0, 0), (), 9, 1.0]),
         "keepdims": st.booleans(),
@@ -154,15 +178,27 @@ def test_reductions(name, dtype, shape, data):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
-@pytest.mark.parametrize("function", fast_paths.functions(), ids=lambda function: function.__name__)
+@pytest.mark.parametrize(
+    "function", fast_paths._functions(), ids=lambda function: function.__name__
+)
 @quiet
 def test_every_function_with_any_settings(function):
-    settings = [(), (0,), (1,), (-1, 0), (2, 1), ((1, 0),), ([1],), (None,), ((4, 4),), (True,)]
-    for shape in ((), (4,), (2, 2), (2, 2, 4)):
-        x = as_array(np.arange(np.prod(shape)).reshape(shape), BF16)
-        for first in (x, [x, x]):
-            for rest in settings:
-                assert_paths_agree(lambda first=first, rest=rest: function(first, *rest))
+    """Each call that works on float32 is compared, and the first that does not."""
+    x, indices = as_array(np.arange(16).reshape(2, 2, 4), BF16), np.zeros((1, 1, 1), int)
+    settings = [(), (0,), (1,), (-1, 0), (2, 1), ((1, 0, 2),), ([1],), (None,), ((4, 4),), (True,)]
+    settings += [(x,), (x > 3, x), (x[0].T,), (indices, 0), (F32,), ((2, 2, 4),)]
+    calls = {True: [], False: []}
+    for part in (x, x[0], x[0, :, :2], x[0, 0], x[0, 0, 0, ...]):
+        for args in itertools.product((part, [part, part], part > 3), settings):
+            args = (args[0], *args[1])
+            widened = [np.asarray(a) if isinstance(a, autocast.Array) else a for a in args]
+            calls[not isinstance(outcome(functools.partial(function, *widened)), type)].append(args)
+    assert calls[True]
+    for args in calls[True] + calls[False][:1]:
+        if function is np.empty_like:
+            assert_paths_agree(lambda args=args: np.zeros_like(function(*args)))
+        else:
+            assert_paths_agree(functools.partial(function, *args))
 
 
 KEYS = [
@@ -202,7 +238,7 @@ def test_results_lie_in_memory_as_numpys_do(order):
     x = np.ones((4, 3, 2), F32).transpose(order)
     for work in (lambda x: x.sum(0), lambda x: x.max(1), lambda x: x * 2, lambda x: x + x[0]):
         found, expected = work(as_array(x, F16)), work(x)
-        assert [2 * stride for stride in found.strides] == list(expected.strides)
+        assert found.strides == expected.strides
 
 
 @given(
@@ -228,7 +264,7 @@ def test_a_row_is_never_read_halfway_through_a_write():
     @scope(F16)
     def read():
         while not done.is_set():
-            row = np.asarray(table[1]).view("u2")
+            row = table[1].view("u2")
             assert row.min() == row.max()
 
     in_threads(write, read, read)

@@ -17,6 +17,7 @@ from support import (
     assert_same_values,
     every_value,
     in_threads,
+    plain,
     plain_arrays,
     quiet,
     run_python,
@@ -110,10 +111,10 @@ def test_any_number_of_threads_gives_the_same_bits(thread_count):
     rng = np.random.default_rng(0)
     x, w = as_array(rng.normal(size=(30, 1111)), F16), as_array(rng.normal(size=(1111, 1111)), F16)
     native.set_threads(1, False)  # and not BLAS's, which promises nothing of the kind
-    expected = [result.tobytes() for result in large_results(x, w)]
+    expected = [plain(result).tobytes() for result in large_results(x, w)]
 
     def check():
-        assert [result.tobytes() for result in large_results(x, w)] == expected
+        assert [plain(result).tobytes() for result in large_results(x, w)] == expected
 
     for count in (2, 3, 7):
         native.set_threads(count, False)

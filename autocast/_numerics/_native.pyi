@@ -17,6 +17,7 @@ def use_instruction_set(name: str | None, /) -> str | None:
 def set_threads(threads: int, within_affinity: bool, /) -> None: ...
 def register_rules(
     array: tuple[Any, ...],
+    format: tuple[Any, ...],
     frame: tuple[Any, ...],
     scope: ContextVar[Any],
     observer: ContextVar[Any],

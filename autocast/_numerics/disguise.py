@@ -30,15 +30,24 @@ def _of_float32(name: str) -> Any:
     return property(lambda self: getattr(_FLOAT32, name), doc=f"As float32's `{name}`.")
 
 
+def _module_of(frame: FrameType | None) -> str:
+    return str(frame and frame.f_globals.get("__name__"))
+
+
+def converted(format: Any, caller: FrameType | None) -> Any:
+    """Return the dtype that a Format converts to. `ml_dtypes.finfo` wants the real one."""
+    return format.storage if _module_of(caller).startswith("ml_dtypes.") else _FLOAT32
+
+
 class PosesAsFloat32:
     """Makes NumPy take an object for the dtype float32, so that buffers made with it are wide."""
 
     __slots__ = ()
 
     @property
-    def dtype(self) -> np.dtype[np.float32]:
-        """What NumPy converts this to."""
-        return _FLOAT32
+    def dtype(self) -> Any:
+        """What NumPy converts this to, which is float32."""
+        return converted(self, sys._getframe().f_back)
 
     __numpy_dtype__ = dtype  # which NumPy asks for from 2.4 on
     __class__ = _of_float32("__class__")
@@ -82,7 +91,7 @@ CLAIMED_CLASSES: dict[str, type] = {}
 def claimed_class(array: object) -> type:
     """Return the ``__class__`` of an Array, on which `isinstance` falls back."""
     caller = sys._getframe().f_back
-    module = str(caller and caller.f_globals.get("__name__"))
+    module = _module_of(caller)
     if caller and module == "abc":
         if caller.f_locals.get("cls") is Sequence:
             _shuffle.call, _shuffle.has_swapped = _call_on(array, caller.f_back), False
@@ -203,7 +212,7 @@ def swap_for_shuffle(array: object, row: NDArray[Any], other: NDArray[Any]) -> b
     call. So its first assignment swaps the rows, and its second does nothing.
     """
     caller = sys._getframe().f_back
-    while caller and str(caller.f_globals.get("__name__")).startswith("autocast."):
+    while caller and _module_of(caller).startswith("autocast."):
         caller = caller.f_back
     if _shuffle.call != _call_on(array, caller):
         return False

@@ -92,10 +92,21 @@ def test_float8_overflow():
     with pytest.warns(RuntimeWarning, match="overflow") as caught:
         assert_same(cast(x, E4M3), astype([448, np.nan, np.nan, np.nan], E4M3))
     assert [warning.filename for warning in caught] == [__file__]
-    assert_same(cast(x, E4M3, saturate=True), astype([448, 448, -448, np.nan], E4M3))
+    assert_same(cast(x[:3], E4M3, saturate=True), astype([448, 448, -448], E4M3))
+
+
+@pytest.mark.parametrize("saturate", [False, True])
+@pytest.mark.parametrize("size", [1, 1000])
+def test_an_infinity_that_becomes_nan_is_reported(saturate, size):
+    infinities = np.full(size, -np.inf, F32)
+    with pytest.warns(RuntimeWarning, match="overflow"):
+        assert np.isnan(cast(infinities, E4M3, saturate=saturate)).all()
+    assert (cast(infinities, F16, saturate=saturate) == -np.inf).all()
+    assert np.isnan(cast(infinities * np.nan, E4M3, saturate=saturate)).all()
 
 
 @given(plain_arrays(floats), floats)
+@quiet
 def test_saturation_clamps_finite_values_only(x, target):
     values = astype(x, F64)
     limit = largest(target)

@@ -14,6 +14,7 @@ from support import (
     F64,
     MAIN,
     NARROW,
+    adopt,
     arrays,
     as_array,
     assert_rounded,
@@ -26,8 +27,6 @@ from support import (
     quiet,
     scope,
 )
-
-from autocast import Array
 
 
 def assert_product(function, a, b, dtype):
@@ -67,19 +66,19 @@ def test_thin_products_of_odd_sizes(dtype, order, k, n):
         x = as_array(rng.normal(size=(rows, k)) / 8, dtype)
         assert_product(np.matmul, x, w, dtype)
     assert_product(
-        lambda x, w: np.matmul(x, w, dtype=F32 if w.itemsize < 4 else F64), x[:3], w, F32
+        lambda x, w: np.matmul(x, w, dtype=F64 if w.dtype == F64 else F32), x[:3], w, F32
     )
 
 
 @pytest.mark.parametrize("dtype", NARROW, ids=str)
 @quiet
 def test_every_code_is_read_rightly(dtype):
-    codes = every_value(dtype).view(Array)
+    codes = adopt(every_value(dtype))
     expected = astype(codes, F32) + 0
     column = np.zeros((codes.size, 8), dtype)
-    column[:, 3] = codes
+    column[:, 3] = every_value(dtype)
     assert_same(np.matmul(np.ones(1, F32), codes[None]), expected)
-    assert_same(np.matmul(column.view(Array), np.ones(8, F32)), expected)
+    assert_same(np.matmul(adopt(column), np.ones(8, F32)), expected)
 
 
 CONTRACTIONS = {

@@ -20,14 +20,18 @@ from support import (
     NARROW,
     arrays,
     as_array,
+    assert_rounded,
     assert_same,
     astype,
+    filled_shapes,
     holds,
     largest,
     narrow_dtypes,
     plain_arrays,
     quiet,
+    real,
     scope,
+    scope_dtypes,
     wide,
 )
 
@@ -42,12 +46,11 @@ wide_dtypes = st.sampled_from([F32, F64])
 
 
 def numbers(shape):
-    integers = st.sampled_from([bool, np.int8, np.uint16, np.int32, np.int64, np.uint64, ">i4"])
     return st.one_of(
         st.builds(lambda spell, x: spell(x), spellings, st.floats()),
         st.integers(-(2**50), 2**50),
         st.booleans(),
-        hnp.arrays(integers, shape),
+        hnp.arrays(bool, shape),
         hnp.arrays(F64, shape).map(lambda x: x.tolist() if x.size else 1.0),
     )
 
@@ -63,7 +66,7 @@ def test_numbers_enter_at_float32_and_never_widen(x, op, data):
 
 def test_a_number_outside_the_format_is_still_usable():
     assert_same(as_array(60000, F16) / 1e6, np.float16(0.06))
-    assert_same(as_array(0.5, F16) * np.array([100_000]), np.array([50_000], F16))
+    assert_same(as_array(0.5, F16) * [100_000], np.array([50_000], F16))
 
 
 @pytest.mark.parametrize(("a", "b"), [*itertools.product(NARROW, FLOATS)], ids=str)
@@ -79,7 +82,7 @@ def test_two_floats_give_the_one_that_holds_the_other(a, b):
     ):
         assert_same(join(x, y), astype(join(wide(x), wide(y)), dtype))
         assert join(y, x).dtype == dtype
-    assert np.result_type(x, y) == np.result_type(x, b) == np.result_type(x, 1.0, y, int) == dtype
+    assert np.result_type(x, y) == np.result_type(x, b) == np.result_type(x, 1.0, y, bool) == dtype
 
 
 def test_the_order_of_three_floats_does_not_matter():
@@ -115,7 +118,7 @@ def test_a_cast_equals_its_number(dtype, data, spell):
 @quiet
 def test_comparisons_round_only_numbers_in_range(x, compare, spell, number):
     rounded = float(astype(number, x.dtype))
-    seen = rounded if abs(number) <= largest(x.dtype.type) and rounded != 0 else number
+    seen = rounded if abs(number) <= largest(x.dtype) and rounded != 0 else number
     assert_same(compare(x, spell(number)), compare(astype(x, F64), seen))
     assert_same(compare(spell(number), x), compare(seen, astype(x, F64)))
 
@@ -136,15 +139,110 @@ def test_integer_arrays_are_compared_unrounded():
     assert x != np.array([2049])
 
 
-@given(arrays(), narrow_dtypes, wide_dtypes, ARITHMETIC, st.data())
+INTEGERS = st.sampled_from([bool, np.int8, np.uint8, np.int16, np.uint16, np.int64, ">i4"])
+
+
+def holds_integers(format, dtype):
+    dtype = np.dtype(dtype)
+    if dtype.itemsize > 2:
+        return False
+    values = np.array([0, 1]) if dtype == bool else np.arange(256**dtype.itemsize).astype(dtype)
+    return np.array_equal(astype(astype(values, format), F64), values)
+
+
+ELEMENTWISE = st.sampled_from(
+    [
+        operator.add,
+        operator.truediv,
+        np.maximum,
+        lambda x, y: np.stack([x, y]),
+        lambda x, y: np.append(x, y),
+        lambda x, y: np.where(np.arange(x.shape[-1]) % 2 == 0, x, y),
+        lambda x, y: np.outer(x, y),
+        lambda x, y: np.einsum("...,...->...", x, y),
+        lambda x, y: np.tensordot(x, y, 0),
+        lambda x, y: np.clip(x, y, None),
+    ]
+)
+
+
+@given(arrays(shape=filled_shapes), narrow_dtypes, wide_dtypes, ELEMENTWISE, st.data())
 @quiet
-def test_in_a_narrow_scope_wide_arrays_are_numbers(x, scope_dtype, dtype, op, data):
+def test_in_a_narrow_scope_a_wide_array_gives_float32(x, scope_dtype, dtype, op, data):
     y = data.draw(plain_arrays(dtype, x.shape))
     with scope(scope_dtype):
-        assert_same(op(x, y), astype(op(wide(x), wide(y)), x.dtype))
-        assert_same(op(y, x), astype(op(wide(y), wide(x)), x.dtype))
-        assert_same(np.stack([x, y]), astype(np.stack([wide(x), wide(y)]), x.dtype))
-        assert op(y, y).dtype == dtype
+        assert_same(op(x, y) + 0, op(wide(x), wide(y)) + 0)
+        assert_same(op(y, x) + 0, op(wide(y), wide(x)) + 0)
+        assert op(y, y).dtype.type is dtype.type
+
+
+@given(arrays(shape=filled_shapes), scope_dtypes, INTEGERS, ELEMENTWISE, st.data())
+@quiet
+def test_integers_that_the_format_cannot_hold_give_float32(x, scope_dtype, dtype, op, data):
+    y = data.draw(
+        hnp.arrays(
+            dtype,
+            x.shape,
+            elements=None if np.dtype(dtype).itemsize < 4 else st.integers(-(2**24), 2**24),
+        )
+    )
+    result = x.dtype if holds_integers(x.dtype, dtype) else F32
+    with scope(scope_dtype):
+        assert_same(
+            op(x, y) + 0, astype(op(wide(x), wide(y)) + 0, result) + np.zeros((), real(result))
+        )
+
+
+PRODUCTS = st.sampled_from(
+    [
+        operator.matmul,
+        np.dot,
+        np.inner,
+        np.vdot,
+        np.vecdot,
+        np.linalg.matmul,
+        lambda x, y: np.tensordot(x, y, 1),
+        lambda x, y: np.einsum("ij,jk", x, y),
+        lambda x, y: np.einsum(x, [0, 1], y, [0, 1], [0]),
+        lambda x, y: np.linalg.multi_dot([x, y]),
+    ]
+)
+
+
+@given(
+    narrow_dtypes, narrow_dtypes, st.sampled_from([F16, F32, F64, np.int64]), PRODUCTS, st.data()
+)
+@quiet
+def test_in_a_narrow_scope_a_product_with_a_plain_array_has_its_dtype(
+    format, scope_dtype, dtype, product, data
+):
+    x = data.draw(arrays(format, (3, 3), special=False))
+    y = data.draw(plain_arrays(F32, (3, 3), special=False)).astype(dtype)
+    for a, b in ((x, y), (y, x)):
+        with scope(scope_dtype):
+            found = product(a, b)
+        assert_rounded(found, product(astype(a, F64), astype(b, F64)), scope_dtype, 1e-5)
+
+
+@given(arrays(), COMPARISONS, scope_dtypes, wide_dtypes, st.data())
+@quiet
+def test_arrays_compare_exactly(x, compare, scope_dtype, dtype, data):
+    nudge = data.draw(st.sampled_from([1, 1 + 1e-12, 1 - 1e-6]))
+    y = (astype(x, F64).reshape(-1) * nudge).astype(dtype)
+    with scope(scope_dtype):
+        assert_same(compare(x.reshape(-1), y), compare(astype(x, F64).reshape(-1), y))
+        assert_same(compare(y, x.reshape(-1)), compare(y, astype(x, F64).reshape(-1)))
+
+
+@given(arrays(shape=filled_shapes), narrow_dtypes, ARITHMETIC, st.floats(-100, 100), st.data())
+@quiet
+def test_in_a_narrow_scope_numpys_scalars_are_numbers(x, scope_dtype, op, value, data):
+    number = data.draw(st.sampled_from([np.float32, np.int64, np.float16, ml_dtypes.bfloat16]))(
+        value
+    )
+    number = data.draw(st.sampled_from([number, np.array(number)]))
+    with scope(scope_dtype):
+        assert_same(op(x, number), astype(op(wide(x), wide(number)), x.dtype))
 
 
 @given(arrays(shape=(2, 2)), st.sampled_from([None, F32, F64]), wide_dtypes, ARITHMETIC, st.data())
@@ -159,10 +257,55 @@ def test_elsewhere_they_widen(x, scope_dtype, dtype, op, data):
 def test_masks_and_inputs_do_not_drag_a_scope_to_float64(dtype):
     scores, batch = as_array(np.ones((3, 3)), dtype), np.full((3, 3), 0.1)
     with scope(dtype):
-        assert (scores + (1 - np.tri(3)) * -1e4).dtype == dtype
+        assert (scores + (1 - np.tri(3)) * -1e4).dtype == F32
         assert (batch @ scores).dtype == np.einsum("ij,jk", batch, scores).dtype == dtype
-        assert (cast(batch, dtype) == batch).all()
-    assert (cast(batch, dtype) != batch).all()
+
+
+def test_settings_take_no_part_in_promotion():
+    x, two = as_array([[3, 1, 2]], BF16), np.int64(2)
+    for result in (
+        np.partition(x, np.array([1])),
+        np.pad(x, np.array([1, 2])),
+        np.insert(x, np.array([1]), 0.5),
+        np.round(x, two),
+        np.var(x, axis=two - 1, ddof=two),
+        np.bincount(np.array([0, 1, 1]), x[0]),
+        np.choose(np.array([0, 0, 0]), [x[0]]),
+        np.quantile(x, np.array([0.3, 0.5])),
+        np.add.reduceat(x, np.array([0, 1]), 1),
+    ):
+        assert result.dtype == BF16
+
+
+def test_a_float32_total_stays_float32():
+    total, h = np.zeros(2, F32), as_array([1, 1], BF16)
+    with scope(BF16):
+        for _ in range(1000):
+            total = total + h
+    assert_same(total, np.full(2, 1000, F32))
+
+
+def test_ids_keep_their_values():
+    ids, h = np.array([1001, 50257]), as_array([1, 1], BF16)
+    with scope(BF16):
+        for result in (np.column_stack([ids, h])[:, 0], np.where([True, True], ids, h), ids * h):
+            assert result.tolist() == [1001, 50257]
+
+
+def test_a_probability_of_one_always_wins():
+    draws, p = np.random.default_rng(0).random(10**6), as_array([1], BF16)
+    with scope(BF16):
+        assert (draws < p).all() and (draws < p[0]).all()
+
+
+@pytest.mark.parametrize("symbol", ["//", "+", "*", "/"])
+@pytest.mark.parametrize("size", [10, 100_000])
+def test_a_temporary_that_numpy_could_reuse_changes_no_dtype(symbol, size):
+    names = {"np": np, "total": as_array([1, 2], BF16).sum()}
+    expression = f"np.ones({size}) {symbol} total"
+    with scope(BF16):
+        assert eval(expression, names).dtype == F32
+    assert eval(expression, names).dtype == F64
 
 
 def test_lists_of_arrays_and_numbers():

@@ -15,6 +15,7 @@ from support import (
     FLOATS,
     LAYOUTS,
     MAIN,
+    adopt,
     arrays,
     as_array,
     assert_rounded,
@@ -26,12 +27,12 @@ from support import (
     lay_out,
     narrow_dtypes,
     peak_bytes,
+    plain,
     quiet,
+    real,
     scope,
     wide,
 )
-
-from autocast import Array
 
 UFUNCS = sorted(
     {
@@ -67,13 +68,13 @@ def test_every_ufunc(ufunc, dtype, data):
     if ufunc in (np.signbit, np.copysign, np.fmax, np.fmin):  # which tell one NaN from another
         operands = [as_array(np.nan_to_num(wide(x), nan=1), dtype) for x in operands]
     if ufunc is np.power:  # NumPy takes a lone exponent of 0.5 for sqrt, which differs at -inf, -0
-        operands[0] = abs(operands[0])
+        operands[0] = abs(operands[0])[...]
     actual, expected = ufunc(*operands), ufunc(*map(wide, operands))
     if ufunc.nout == 1:
         actual, expected = [actual], [expected]
     for result, exact in zip(actual, expected, strict=True):
         if ufunc in EITHER_ZERO:
-            result, exact = result + 0, exact + 0
+            result, exact = result[...] + 0, exact + 0
         assert_same(result, rounded(exact, dtype))
 
 
@@ -87,7 +88,7 @@ def test_methods_fold_in_float32(x, ufunc, data):
         lambda x: ufunc.reduceat(x, starts, axis),
         lambda x: ufunc.outer(x, x[..., 0]),
     ):
-        assert_same(call(x) + 0, astype(call(wide(x)), x.dtype) + np.zeros((), x.dtype))
+        assert_same(call(x) + 0, astype(call(wide(x)), x.dtype) + np.zeros((), real(x.dtype)))
 
 
 @given(arrays(special=False), st.data(), st.booleans())
@@ -98,9 +99,7 @@ def test_reductions_on_any_axes(x, data, keepdims):
     slack = 1e-5 * np.abs(exact).sum(axes, keepdims=keepdims)
     for name in ["sum"] + ["mean", "max", "min"] * (x.size > 0):
         expected = getattr(exact, name)(axis=axes, keepdims=keepdims)
-        assert_rounded(
-            getattr(x, name)(axis=axes, keepdims=keepdims), expected, np.dtype(x.dtype.type), slack
-        )
+        assert_rounded(getattr(x, name)(axis=axes, keepdims=keepdims), expected, x.dtype, slack)
 
 
 @pytest.mark.parametrize("dtype", [F16, BF16], ids=str)
@@ -124,7 +123,7 @@ def test_reductions_keep_nan(shape):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_long_sums_in_any_layout(layout):
-    ones = lay_out(np.ones((4096, 2), F16), layout).view(Array)
+    ones = adopt(lay_out(np.ones((4096, 2), F16), layout))
     assert ones.sum(0).tolist() == ones.T.sum(1).tolist() == [4096, 4096]
 
 
@@ -136,7 +135,7 @@ def test_long_sums_in_any_layout(layout):
 @quiet
 def test_at_accumulates_in_float32(x, ufunc, data):
     rows = data.draw(hnp.arrays(int, st.integers(0, 9), elements=st.integers(-len(x), len(x) - 1)))
-    updates = data.draw(arrays(x.dtype.newbyteorder("="), (len(rows), x.shape[1])))
+    updates = data.draw(arrays(real(x.dtype), (len(rows), x.shape[1])))
     expected = wide(x)
     ufunc.at(expected, rows, wide(updates))
     ufunc.at(x, rows, updates)
@@ -209,9 +208,9 @@ def test_where_leaves_the_rest_alone(dtype, size):
 @pytest.mark.parametrize("other", [F16, BF16, F32, F64, np.dtype(np.int16)], ids=str)
 def test_large_elementwise(layout, other):
     rng = np.random.default_rng(0)
-    x = lay_out(astype(rng.normal(size=(37, 11, 203)), F16), layout).view(Array)
+    x = adopt(lay_out(astype(rng.normal(size=(37, 11, 203)), F16), layout))
     y = lay_out(astype(rng.normal(5, size=(11, 1)), other), layout)
-    dtype = {F16: F16, BF16: F32, F32: F32, F64: F64}.get(other, F16)
+    dtype = other if other in (F16, F64) else F32
     compute = F64 if dtype == F64 else F32
     for actual, expected in zip(
         (x / y, x < y, *np.divmod(x, y)),
@@ -219,7 +218,7 @@ def test_large_elementwise(layout, other):
         strict=True,
     ):
         assert_same(actual, expected if expected.dtype == bool else astype(expected, dtype))
-    assert (x.T + 1).strides == (np.asarray(x).T + 1).strides
+    assert plain(x.T + 1).strides == (plain(x).T + 1).strides
 
 
 @pytest.mark.parametrize("dtype", MAIN, ids=str)
@@ -259,7 +258,7 @@ def test_warnings_name_the_callers_line():
 
 def test_ufuncs_with_their_own_ideas_of_types():
     x = as_array([1.5, 3], E4M3)
-    assert_same(np.ldexp(x, np.array([1, 2])), astype([3, 12], E4M3))
+    assert_same(np.ldexp(x, [1, 2]), astype([3, 12], E4M3))
     assert_same(np.float_power(x, 20), np.array([1.5, 3]) ** 20)
     assert_same(x * 1j, np.array([1.5j, 3j], np.complex64))
     assert_same(scipy.special.erf(x), astype(scipy.special.erf(wide(x)), E4M3))

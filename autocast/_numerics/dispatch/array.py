@@ -145,7 +145,7 @@ class Array(Value):
 class _Flat:
     """An Array's values in C order, to iterate over, index and assign to."""
 
-    def __init__(self, array: Array) -> None:
+    def __init__(self, array: Any) -> None:
         self.base, self._values = array, array._narrow.flat
 
     def __len__(self) -> int:

@@ -12,9 +12,9 @@ from autocast._numerics import dlpack
 from autocast._numerics.dispatch import fast_paths
 from autocast._numerics.dispatch.array import Array, wrap
 from autocast._numerics.dispatch.operands import as_plain, is_float, is_scalar, refuse_masked
-from autocast._numerics.dispatch.rounding import report_rounding, report_widening
+from autocast._numerics.dispatch.rounding import report_rounding
 from autocast._numerics.dispatch.value import Readable, Tracked, is_foreign, read
-from autocast._numerics.formats import FLOAT32, FORMATS, NARROW, DType, NDArray, as_float_dtype
+from autocast._numerics.formats import FORMATS, DType, NDArray, as_float_dtype
 from autocast._numerics.kernels.conversion import convert
 from autocast._numerics.kernels.stochastic import round_stochastically
 
@@ -91,7 +91,7 @@ def cast(
     >>> cast(np.array([0.1, 1000.0]), "float8_e4m3fn", saturate=True)
     Array([0.101562, 448], dtype=float8_e4m3fn)
     """
-    is_usual = saturate is False and rng is None and rounding == "nearest"
+    is_usual = saturate is False and copy is True and rng is None and rounding == "nearest"
     if is_usual and (result := _fast_path(x, dtype)) is not NotImplemented:
         return result
     target = as_float_dtype(dtype)
@@ -102,9 +102,6 @@ def cast(
     if rng is not None and not isinstance(rng, np.random.Generator):
         raise TypeError(f"rng must be a Generator, got {rng!r}: pass np.random.default_rng(seed)")
     generator = np.random.default_rng(rng) if rounding == "stochastic" else None
-
-    if target.type not in NARROW:
-        report_widening(FLOAT32)
 
     cast_leaf = functools.partial(_cast_leaf, target, bool(saturate), generator, copy)
     return _nest.map_leaves(cast_leaf, _nest.opened(x))

@@ -5,6 +5,7 @@ NumPy's protocols, so they get to try each time, and only what they decline come
 """
 
 import functools
+import operator
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ from autocast._numerics.formats import (
     FLOAT64,
     NARROW,
     Format,
+    NDArray,
     as_numpy_dtype,
     public_dtype,
 )
@@ -41,10 +43,12 @@ def dispatch(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) 
         return result[0]
     values = [x for x in leaves if issubclass(type(x), Value)]
     if others := [x for x in values if type(x) is not Array]:
-        if all(isinstance(x, Tracked) for x in others):
-            return others[0]._trace(operation)  # type: ignore[attr-defined]
-        return _read(operation)
-    if any(x._origin is not None for x in values):  # type: ignore[attr-defined]
+        if not all(isinstance(x, Tracked) for x in others):
+            return _read(operation)
+        if any(_has_origin(x._concrete()) for x in values) and _is_widened(operation):
+            return _unrounded(operation)
+        return others[0]._trace(operation)
+    if any(x._origin is not None for x in values):
         return _with_origins(operation, values)
     return _compute(operation)
 
@@ -107,6 +111,8 @@ def _unrounded(operation: Operation) -> Any:
     def unrounded(x: Any) -> Any:
         if type(x) is Array and (origin := origins.origin_of(x)) is not None:
             x = origin.values()
+        elif isinstance(x, Tracked) and _has_origin(x._concrete()):
+            x = x._unrounded()
         elif isinstance(x, Value) and not isinstance(x, Array | Tracked):
             x = x._materialize(unrounded=True)
         else:
@@ -126,6 +132,10 @@ def _unrounded(operation: Operation) -> Any:
 # Arrays that were computed from variables
 
 
+def _has_origin(value: Any) -> bool:
+    return type(value) is Array and origins.origin_of(value) is not None
+
+
 def _with_origins(operation: Operation, arrays: list[Any]) -> Any:
     known = [(x, origin) for x in arrays if (origin := origins.origin_of(x)) is not None]
     if not known:
@@ -141,15 +151,17 @@ def _with_origins(operation: Operation, arrays: list[Any]) -> Any:
     bare = {id(x): new_array(x._narrow, x._is_scalar) for x in arrays if x._origin is not None}
     result = operation.replaced(lambda x: bare.get(id(x), x)).call()
     given = {id(bare[id(x)]): x for x in arrays if id(x) in bare}
-    for i, part in enumerate(_nest.leaves(result)):
+    for i, part in enumerate(targets or _nest.leaves(result)):
         if type(part) is Array and id(part) not in given:
-            origins.derive(part, repeat and functools.partial(_part_of, repeat, i), known)
+            compute = None if repeat is None else functools.partial(_part_of, repeat, i)
+            origins.derive(part, compute, known)
     return _nest.substitute(lambda x: given.get(id(x), x), result)
 
 
 def _repetition(operation: Operation, known: list[tuple[Any, origins.Origin]]) -> Operation | None:
     """Return the operation with origins in place of Arrays, if its result is to have an origin."""
-    if operation.kind not in (Kind.MOVE, *_COMPUTING) or operation.is_product():
+    function, is_setitem = operation.function, operation.function is operator.setitem
+    if not (operation.kind in (Kind.MOVE, *_COMPUTING) or is_setitem) or operation.is_product():
         return None
     if any(map(callable, leaves := operation.leaves())) or "dtype" in operation.kwargs:
         return None
@@ -157,17 +169,22 @@ def _repetition(operation: Operation, known: list[tuple[Any, origins.Origin]]) -
         return None
     by_array, kwargs = {id(array): origin for array, origin in known}, dict(operation.kwargs)
     if targets := operation.targets():
-        # Only an in-place operator qualifies, and only on an Array that is alone in its memory.
-        target = by_array.get(id(targets[0]))
-        is_operator = targets[0] is operation.first and kwargs.keys() == {"out"} and operation.ufunc
-        if not is_operator or target is None or target.memory.has_views or len(targets) > 1:
+        # A write qualifies if it is an in-place operator or an assignment, and no view will see it.
+        target = by_array.get(id(operation.first)) if targets[0] is operation.first else None
+        is_operator = operation.ufunc is function and kwargs.keys() == {"out"} and len(targets) == 1
+        if target is None or not target.is_alone() or not (is_operator or is_setitem):
             return None
-        del kwargs["out"]
+        function, kwargs = _assigned if is_setitem else function, {}
 
     def kept(x: Any) -> Any:
         return by_array.get(id(x), x.copy() if issubclass(type(x), np.ndarray) else x)
 
-    return Operation(operation.function, *_nest.map_leaves(kept, (operation.args, kwargs)))
+    return Operation(function, *_nest.map_leaves(kept, (operation.args, kwargs)))
+
+
+def _assigned(array: NDArray, key: Any, values: Any) -> NDArray:
+    (changed := array.copy())[key] = values
+    return changed
 
 
 def _part_of(repetition: Operation, index: int) -> Any:

@@ -14,7 +14,7 @@ from autocast._numerics.dispatch.array import Array
 from autocast._numerics.dispatch.function_table import KINDS, Kind, implementation_of, takes_like
 from autocast._numerics.dispatch.promotion import promote_types
 from autocast._numerics.dispatch.value import Value
-from autocast._numerics.formats import as_float_dtype
+from autocast._numerics.formats import Format, as_float_dtype
 from autocast._numerics.kernels.backend import NATIVE, native
 
 Route = tuple[str, Any]  # a handler of fast_path.h, and its detail
@@ -30,6 +30,7 @@ _COMPARISONS = {"lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.g
 _OPERATORS: dict[str, Route] = {
     **{f"__{name}__": ("operator", x) for name, x in (_ARITHMETIC | _COMPARISONS).items()},
     **{f"__r{name}__": ("reflected", ufunc) for name, ufunc in _ARITHMETIC.items()},
+    "__pow__": ("square", np.square),
     "__neg__": ("operator", np.negative),
     "__array_ufunc__": ("ufunc", None),
 }
@@ -75,7 +76,7 @@ def put_in_front(cls: type, routes: dict[str, Route]) -> None:
     """Put a fast path in front of each of these methods and properties of `cls`."""
     for name, route in routes.items() if NATIVE else ():
         member = inspect.getattr_static(cls, name)
-        general = member.fget if isinstance(member, property) else member
+        general: Any = member.fget if isinstance(member, property) else member
         fast = functools.update_wrapper(native.FastPath(*route, general), general)
         vars(fast).update(
             __module__=cls.__module__, __name__=name, __qualname__=f"{cls.__name__}.{name}"
@@ -93,6 +94,7 @@ def install() -> None:
         return
     native.register_rules(
         with_slots(Array, "_narrow", "_origin", "_is_scalar", "_rebinds"),
+        with_slots(Format, "storage"),
         with_slots(Frame, "dtype", "narrow"),
         SCOPE,
         OBSERVER,

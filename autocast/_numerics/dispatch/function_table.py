@@ -117,15 +117,6 @@ TABLES = {"digitize": "bins", "searchsorted": "a"}
 # Everything in these modules is about text, and is left to refuse floats as it usually does.
 TEXT_MODULES = ("numpy.char", "numpy.strings")
 
-# These add up many values, and the first group does so pairwise along contiguous memory.
-PAIRWISE_SUMS = frozenset("mean std var".split())
-SUMS = PAIRWISE_SUMS | frozenset(
-    """
-    average corrcoef cov cumsum cumulative_sum einsum matrix_norm nancumsum nanmean nanstd nansum
-    nanvar norm trace trapezoid vector_norm
-    """.split()
-)
-
 # The parameters that are positions, sizes, masks and options. They take no part in promotion.
 _SETTINGS = frozenset(
     """

@@ -15,8 +15,6 @@ from autocast._numerics.dispatch import sums
 from autocast._numerics.dispatch.blocks import in_blocks, is_large
 from autocast._numerics.dispatch.function_table import (
     ELEMENTWISE,
-    PAIRWISE_SUMS,
-    SUMS,
     TABLES,
     Kind,
     arguments_of,
@@ -33,10 +31,10 @@ from autocast._numerics.dispatch.plan import (
     require_writeable,
     storable,
 )
-from autocast._numerics.dispatch.promotion import promote_types
-from autocast._numerics.dispatch.rounding import report_widening, widen
+from autocast._numerics.dispatch.promotion import join
+from autocast._numerics.dispatch.rounding import widen
 from autocast._numerics.dispatch.value import Function, astype
-from autocast._numerics.formats import FLOAT32, FORMATS, NARROW, DType, as_numpy_dtype
+from autocast._numerics.formats import FLOAT32, FORMATS, NARROW, DType, as_numpy_dtype, holds
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -64,9 +62,9 @@ def _call_changed(function: Function, args: Args, kwargs: Kwargs, changes: Kwarg
 def _compute(function: Function, args: Args, kwargs: Kwargs, promoted: DType | None) -> Any:
     name, out, run = function.__name__, kwargs.get("out"), implementation_of(function)
     plan = Plan.make(name, promoted, kwargs)
-    if name in SUMS and plan.compute == FLOAT32:
+    if name in sums.SUMS and plan.compute == FLOAT32:
         axis = arguments_of(function, args, kwargs).get("axis")
-        run = sums.accurately(run, _nest.leaves([args, kwargs]), axis, name in PAIRWISE_SUMS)
+        run = sums.accurately(run, _nest.leaves([args, kwargs]), axis)
 
     def enter(value: Any) -> Any:
         # As a Python float, a number keeps its digits where it is a setting, like a quantile's q.
@@ -202,8 +200,6 @@ def _setitem(function: Function, args: Args, kwargs: Kwargs, promoted: DType | N
 def _astype(function: Function, args: Args, kwargs: Kwargs, promoted: DType | None) -> Any:
     array, dtype, casting = np.asarray(args[0]), as_numpy_dtype(args[1]), kwargs["casting"]
     source, copy = array, kwargs["copy"]
-    if dtype.type in FORMATS and dtype.type not in NARROW:
-        report_widening(dtype)
     if dtype != array.dtype:
         if dtype.type in FORMATS and casting in ("safe", "same_kind"):
             require_castable(array.dtype, np.empty(0, dtype), casting)
@@ -236,15 +232,13 @@ def _result_type(function: Function, args: Args, kwargs: Kwargs, promoted: DType
     """`np.result_type`. A dtype counts as an array of that dtype does outside any scope."""
     if promoted is None:
         return _inspect(function, args, kwargs)
-    dtypes = [np.dtype(x) for x in args if not isinstance(x, (*NUMPY_VALUES, int, float, complex))]
-    if dtypes:
-        types = tuple(dtype.type for dtype in (promoted, *dtypes))
-        promoted = promote_types(None, False, tuple(NARROW.intersection(types)), types).dtype
-    if promoted is None or any(
-        _kind(x) not in "biuf" for x in (*args, *dtypes) if not isinstance(x, str | type)
-    ):
-        return np.result_type(FLOAT32, *(x for x in args if not is_narrow(x)))
-    return promoted
+    values = [x for x in args if isinstance(x, (*NUMPY_VALUES, int, float, complex))]
+    given = [np.dtype(x) for x in args if not any(x is value for value in values)]
+    joined = join(frozenset(x.type for x in (promoted, *given) if x.type in FORMATS))
+    if others := [x for x in (*given, *values) if _kind(x) not in "biuf"]:
+        return np.result_type(FLOAT32 if joined.type in NARROW else joined, *others)
+    is_held = joined.type not in NARROW or all(holds(joined, x) for x in given)
+    return joined if is_held else FLOAT32
 
 
 def _kind(value: Any) -> str:

@@ -50,16 +50,22 @@ def einsum_arguments(args: Sequence[Any]) -> tuple[str, Sequence[Any]]:
     return ",".join(map(_spelled, args[1::2])) + output, args[: len(args) // 2 * 2 : 2]
 
 
+def _ndim(x: Any) -> int:
+    if isinstance(x, list | tuple):  # which `np.ndim` would convert
+        return 1 + _ndim(x[0]) if x else 1
+    return np.ndim(x)
+
+
 def sums_over_an_axis(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     """Return whether a call of `dot` or its kin does that, and is not an outer product."""
     try:
         if name == "einsum":
             subscripts, operands = einsum_arguments(args)
-            terms, result = of_einsum(subscripts, [*map(np.ndim, operands)])
+            terms, result = of_einsum(subscripts, [*map(_ndim, operands)])
             return len(terms) > 1 and any(x not in result for term in terms for x in term)
         if name == "tensordot":
             axes = args[2] if len(args) > 2 else kwargs.get("axes", 2)
             return bool(axes if isinstance(axes, int | np.integer) else np.size(axes[0]))
     except (TypeError, ValueError):
         return False  # NumPy says what is wrong with the call
-    return name not in ("dot", "inner") or all(map(np.ndim, args[:2]))
+    return name not in ("dot", "inner") or all(map(_ndim, args[:2]))

@@ -37,7 +37,7 @@ def comparable(operand: Any, dtype: DType | None) -> Any:
 
 def _as_numbers(operand: Any) -> NDArray | None:
     """Return a real number, or a list of them, in float64. Return None for anything else."""
-    if operand is None or isinstance(operand, Value) or getattr(operand, "ndim", 0):
+    if operand is None or isinstance(operand, Value) or getattr(operand, "shape", ()) != ():
         return None
     numbers = np.asarray(float(operand)) if isinstance(operand, int) else as_plain(operand)
     is_real = numbers.dtype.type in FORMATS or numbers.dtype.kind in "iu"

@@ -47,7 +47,7 @@ class Operation:
     def name(self) -> str:
         """Such as "matmul", "add.reduce" or "concatenate"."""
         name = self.function.__name__
-        return name if self.ufunc in (None, self.function) else f"{self.ufunc.__name__}.{name}"  # type: ignore[union-attr]
+        return name if self.ufunc in (None, self.function) else f"{self.ufunc.__name__}.{name}"
 
     @property
     def arguments(self) -> dict[str, Any]:

@@ -8,47 +8,52 @@ array makes a result wide, the dispatcher uses the origin's unrounded values in 
 A read of a variable has the master's values as its origin, in a plain array that never changes.
 """
 
-import dataclasses
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from autocast._numerics.formats import NDArray
-
-# An Array that is further than this from its variables is an activation like any other. The limit
-# bounds what an origin holds, and what it costs to compute again.
+# An origin holds its operands' origins, and through them masters that may have been replaced. To
+# bound that, it is computed at once if its chain is this long, or it holds this many times its size.
 _MOST_STEPS = 32
+_MOST_HELD = 8
 
 
-@dataclasses.dataclass
 class _Memory:
     """What is known of the memory that an Array shares with its views."""
 
-    is_written: bool = False
-    has_views: bool = False
+    def __init__(self) -> None:
+        self.is_written = False
+        self.arrays: weakref.WeakValueDictionary[int, Any] | None = None  # once there is a view
 
 
 class Origin:
     """The unrounded values of an Array, which are computed when they are first needed."""
 
-    __slots__ = ("_source", "dtype", "memory", "steps")
+    __slots__ = ("_source", "dtype", "held", "memory", "steps")
 
-    def __init__(self, source: Any, dtype: np.dtype[Any], steps: int = 1) -> None:
-        self._source, self.dtype, self.steps, self.memory = source, dtype, steps, _Memory()
+    def __init__(self, source: Any, dtype: np.dtype[Any], held: int, steps: int = 0) -> None:
+        self._source, self.dtype, self.memory = source, dtype, _Memory()
+        self.held, self.steps = held, steps  # the size of the largest array that it keeps alive
 
     def values(self) -> Any:
         if callable(source := self._source):
             with np.errstate(all="ignore"):  # the narrow run has reported its errors
                 source = self._source = source().astype(self.dtype, copy=False)
+            self.steps = 0
         return source
+
+    def is_alone(self) -> bool:
+        """Return whether no other Array shares this one's memory."""
+        return len(self.memory.arrays or ()) <= 1
 
 
 def origin_of(array: Any) -> Origin | None:
     """Return an Array's origin, unless the Array has been written to since."""
     origin = array._origin
     if origin is not None and type(origin) is not Origin:
-        origin = array._origin = Origin(origin, origin.dtype)
+        origin = array._origin = Origin(origin, origin.dtype, origin.size)
     if origin is not None and origin.memory.is_written:
         origin = array._origin = None
     return origin  # type: ignore[no-any-return]
@@ -64,22 +69,24 @@ def derive(
     result: Any, compute: Callable[[], Any] | None, operands: Sequence[tuple[Any, Origin]]
 ) -> None:
     """Give an Array that was made of `operands` the origin `compute`, unless that is None."""
-    steps = 1 + sum(origin.steps for _, origin in operands)
-    viewed = [x for array, x in operands if array is not result and _overlap(array, result)]
-    if compute is not None and steps <= _MOST_STEPS:
-        dtype = max((origin.dtype for _, origin in operands), key=lambda dtype: dtype.itemsize)
-        result._origin = Origin(compute, dtype, steps)
-    for origin in viewed:
-        origin.memory.has_views = True
-        if result._origin is not None:
-            result._origin.memory = origin.memory
-        elif _is_writeable(result._narrow):  # a write through it would go unnoticed
-            origin.memory.is_written = True
+    known = [origin for _, origin in operands]
+    viewed = [pair for pair in operands if pair[0] is not result and _overlap(pair[0], result)]
+    if compute is None:
+        for array, _ in viewed:
+            array._before_export()  # since a write through the result would go unnoticed
+        return
+    dtype = max((x.dtype for x in known), key=lambda dtype: dtype.itemsize)
+    held, steps = max(x.held for x in known), 1 + max(x.steps for x in known)
+    origin = result._origin = Origin(compute, dtype, max(held, result.size), steps)
+    for array, shared in viewed:
+        memory = origin.memory = shared.memory
+        if memory.arrays is None:
+            memory.arrays = weakref.WeakValueDictionary()
+        memory.arrays[id(array)], memory.arrays[id(result)] = array, result
+    if steps >= _MOST_STEPS or (held > _MOST_HELD * result.size and not viewed):
+        origin.values()
+        origin.held = held if viewed else result.size
 
 
 def _overlap(a: Any, b: Any) -> bool:
     return bool(np.may_share_memory(a._narrow, b._narrow))
-
-
-def _is_writeable(array: NDArray) -> bool:
-    return not array.__array_interface__["data"][1]  # `flags` warns of some broadcast arrays

@@ -1,7 +1,7 @@
 """Which dtype the result of an operation has."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,8 +28,7 @@ def join(types: frozenset[type[Any]]) -> DType:
     return next((a for a in dtypes if all(holds(a, b) for b in dtypes)), FLOAT32)
 
 
-@functools.lru_cache(1024)
-def promote_types(
+def _promote_types(
     scope: type[Any] | None, is_product: bool, narrow: Types, plain: Types
 ) -> Promotion:
     """The rule itself, on scalar types, which the C extension calls too.
@@ -46,6 +45,9 @@ def promote_types(
         return Promotion(joined)
     floats = others & FORMATS.keys() if scope is None else set()
     return Promotion(join(frozenset({np.float32, *floats})), is_widened=True)
+
+
+promote_types: Callable[..., Promotion] = functools.lru_cache(1024)(_promote_types)
 
 
 def _real_dtype(operand: Any) -> DType | None:

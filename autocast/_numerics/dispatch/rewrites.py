@@ -18,7 +18,7 @@ from autocast._numerics.dispatch.promotion import promotion_of
 from autocast._numerics.dispatch.ufunc_table import BOUNDS, UMATH
 from autocast._numerics.formats import NARROW, DType, as_numpy_dtype
 
-_NO_VALUE = np._NoValue  # type: ignore[attr-defined]
+_NO_VALUE = np._NoValue
 
 
 def _as_reduction(ufunc: np.ufunc, operation: Operation) -> Any:
@@ -28,7 +28,7 @@ def _as_reduction(ufunc: np.ufunc, operation: Operation) -> Any:
 
 def _clip(operation: Operation) -> Any:
     options = operation.arguments
-    bounds = {
+    bounds: dict[str, Any] = {
         name: options.pop(name) for name in ("a_min", "a_max", "min", "max") if name in options
     }
     implementation_of(np.clip)(np.empty(0), **dict.fromkeys(bounds, 0))  # which checks their names
@@ -84,7 +84,7 @@ def _setitem(operation: Operation) -> Any:
     return NotImplemented
 
 
-_REDUCTIONS = {
+_REDUCTIONS: dict[np.ufunc, list[Any]] = {
     np.add: [np.sum],
     np.multiply: [np.prod],
     np.maximum: [np.max, np.amax],

@@ -40,11 +40,6 @@ def report_rounding(wide: NDArray, result: NDArray, overflowed: bool, operation:
         report_overflow(operation)
 
 
-def report_widening(dtype: DType) -> None:
-    if (observer := OBSERVER.get()) is not None:
-        observer.widened(dtype)
-
-
 def round_to(array: Any, dtype: DType, operation: str = "cast") -> NDArray:
     """Return floats as a plain array of `dtype`, which shares their memory if it can."""
     array, dtype = as_plain(array), storage_of(dtype)

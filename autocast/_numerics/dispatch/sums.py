@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
@@ -23,44 +24,64 @@ LONG = 4096
 _LEAST_SAFE = 2.0**-48  # below this, squares may have been subnormal in float32
 
 
+# These add pairwise along contiguous memory. "reduce" is `np.add`'s, like the next two.
+_PAIRWISE = frozenset("reduce mean std var".split())
+# These square nothing, and take the dtype to add in, which saves a float64 copy.
+_LINEAR = frozenset(
+    "reduce accumulate reduceat cumsum cumulative_sum mean nancumsum nanmean nansum trace".split()
+)
+SUMS = (
+    _PAIRWISE
+    | _LINEAR
+    | frozenset(
+        "average corrcoef cov einsum matrix_norm nanstd nanvar norm trapezoid vector_norm".split()
+    )
+)
+
+
 def _is_long(array: NDArray, axis: Any, is_pairwise: bool) -> bool:
     try:
         axes = normalize_axis_tuple(range(array.ndim) if axis is None else axis, array.ndim)
     except (TypeError, ValueError):
         return False  # NumPy says what is wrong with it
-    is_contiguous = array.flags.c_contiguous and min(axes, default=0) == array.ndim - len(axes)
-    return math.prod(array.shape[i] for i in axes) > LONG and not (is_pairwise and is_contiguous)
+    length = math.prod(array.shape[i] for i in axes)
+    reach = sum((array.shape[i] - 1) * abs(array.strides[i]) for i in axes)
+    is_one_run = reach == (length - 1) * array.itemsize
+    return length > LONG and not (is_pairwise and is_one_run)
 
 
-def _is_safe(result: Any) -> bool:
-    return not is_float(result) or bool((np.isfinite(result) & (abs(result) > _LEAST_SAFE)).all())
+def _is_safe(result: Any, is_linear: bool) -> bool:
+    if not is_float(result):
+        return True
+    return bool(np.isfinite(result).all() and (is_linear or (abs(result) > _LEAST_SAFE).all()))
 
 
 def _recast(nest: Any, old: Any, new: Any) -> Any:
     return _nest.map_leaves(lambda x: x.astype(new) if is_float(x) and x.dtype == old else x, nest)
 
 
-def accurately(
-    function: Callable[..., Any], operands: list[Any], axis: Any, is_pairwise: bool
-) -> Callable[..., Any]:
-    """Return what to call in place of `function`, once its `operands` have become float32."""
+def accurately(function: Callable[..., Any], operands: list[Any], axis: Any) -> Callable[..., Any]:
+    """Return what to call in place of one of `SUMS`, once its `operands` have become float32."""
     arrays = [x for x in operands if isinstance(x, np.ndarray)]
-    has_bfloat16 = any(x.dtype.name == "bfloat16" for x in arrays)
+    has_bfloat16 = any(x.dtype.type is ml_dtypes.bfloat16 for x in arrays)
+    is_linear = function.__name__ in _LINEAR
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        pairwise = is_pairwise and kwargs.get("where", True) is True
+        is_pairwise = function.__name__ in _PAIRWISE and kwargs.get("where", True) is True
         entered = (x for x in _nest.leaves(args) or arrays if isinstance(x, np.ndarray))
-        if not any(x.size > LONG and _is_long(x, axis, pairwise) for x in entered):
+        if not any(x.size > LONG and _is_long(x, axis, is_pairwise) for x in entered):
             if not has_bfloat16:
                 return function(*args, **kwargs)
             with np.errstate(all="ignore"):
                 result = function(*args, **kwargs)
-            if all(map(_is_safe, _nest.leaves(result))):
+            if all(_is_safe(x, is_linear) for x in _nest.leaves(result)):
                 return result
-        options = {k: x if k == "out" else _recast(x, FLOAT32, FLOAT64) for k, x in kwargs.items()}
-        if options.get("dtype") is not None:
-            options["dtype"] = FLOAT64
-        result = function(*_recast(args, FLOAT32, FLOAT64), **options)
-        return result if "out" in options else _recast(result, FLOAT64, FLOAT32)
+        out = {"out": kwargs.pop("out")} if "out" in kwargs else {}
+        if is_linear or kwargs.get("dtype") is not None:
+            kwargs["dtype"] = FLOAT64
+        if not is_linear:
+            args, kwargs = _recast((args, kwargs), FLOAT32, FLOAT64)
+        result = function(*args, **kwargs, **out)
+        return result if out else _recast(result, FLOAT64, FLOAT32)
 
     return call

@@ -79,13 +79,13 @@ def _call(
             return (plan.leave(product[()]),)
         if outs[0].shape == product.shape:
             return (plan.deliver(product, outs[0]),)
-    is_narrow_result = promoted is not None and promoted.type in NARROW
-    if role is Role.PREDICATE or (role is Role.COMPARISON and not is_narrow_result):
+    narrow = promoted if promoted is not None and promoted.type in NARROW else None
+    if role is Role.PREDICATE or (role is Role.COMPARISON and narrow is None):
         enter = widen  # and NumPy compares arrays exactly
-    elif role in (Role.COMPARISON, Role.STEP) and is_narrow_result:
-        enter = functools.partial(comparable, dtype=promoted)
+    elif role in (Role.COMPARISON, Role.STEP) and narrow is not None:
+        enter = functools.partial(comparable, dtype=narrow)
         if role is Role.STEP:
-            function = functools.partial(_step, ufunc.__name__, promoted)
+            function = functools.partial(_step, ufunc.__name__, narrow)
     if ufunc.signature:
         return _evaluate(function, [*map(enter, operands)], outs, plan, kwargs, elementwise=False)
 
@@ -153,9 +153,7 @@ def apply(
     else:
         function = getattr(ufunc, method)
         if ufunc is np.add and plan.compute == FLOAT32:
-            function = sums.accurately(
-                function, operands, kwargs.get("axis", 0), method == "reduce"
-            )
+            function = sums.accurately(function, operands, kwargs.get("axis", 0))
         entered = [_enter(operands[0], plan, role), *inputs[1:]]
         results = _evaluate(function, entered, outs, plan, kwargs, elementwise=False)
     return results if len(results) > 1 else results[0]

@@ -21,8 +21,7 @@ _ARRAY_PROTOCOLS = ("__array__", "__array_ufunc__", "__array_function__", "__arr
 _USUAL_POWERS = {2: np.square, 0.5: np.sqrt, -1: np.reciprocal}  # as in ndarray's `**`
 
 
-@functools.lru_cache(256)
-def is_foreign(cls: type) -> bool:
+def _is_foreign(cls: type) -> bool:
     """Return whether `cls` is another library's array, such as a Series or a masked array."""
     if issubclass(cls, Value | np.generic):
         return False
@@ -31,6 +30,9 @@ def is_foreign(cls: type) -> bool:
     if isinstance(priority := cls.__array_priority__, int | float) and priority < 0:
         return False  # it yields to plain arrays, as a memory map does
     return any(getattr(cls, name) is not getattr(np.ndarray, name) for name in _ARRAY_PROTOCOLS)
+
+
+is_foreign: Callable[[type], bool] = functools.lru_cache(256)(_is_foreign)
 
 
 def _operator(ufunc: np.ufunc, python: Function, reflected: bool = False) -> Operator:
@@ -55,7 +57,7 @@ def _operators(ufunc: np.ufunc, python: Function) -> tuple[Operator, Operator, F
     return _operator(ufunc, python), _operator(ufunc, python, reflected=True), in_place
 
 
-def _method(function: Function, name: str = "") -> Function:
+def _method(function: Any, name: str = "") -> Function:
     def method(self: "Value", /, *args: Any, **kwargs: Any) -> Any:
         return function(self, *args, **kwargs)
 
@@ -146,7 +148,7 @@ class Value:
     def _plain(self, how: str = "", unrounded: bool = False) -> Any:
         """As `_concrete`, with a plain narrow array in place of an Array."""
         value: Any = self._concrete(how, unrounded)
-        return value._narrow if issubclass(type(value), Value) else value  # type: ignore[attr-defined]
+        return value._narrow if issubclass(type(value), Value) else value
 
     # Description
 
@@ -344,10 +346,9 @@ class Value:
     mean, var, std, trace, dot = map(_method, (np.mean, np.var, np.std, np.trace, np.dot))
     argmax, argmin, argsort = map(_method, (np.argmax, np.argmin, np.argsort))
     argpartition, searchsorted = map(_method, (np.argpartition, np.searchsorted))
-    nonzero, choose, round, put = map(_method, (np.nonzero, np.choose, np.round, np.put))
+    nonzero, choose, round = map(_method, (np.nonzero, np.choose, np.round))
     take, repeat, diagonal = map(_method, (np.take, np.repeat, np.diagonal))
     ravel, squeeze, swapaxes = map(_method, (np.ravel, np.squeeze, np.swapaxes))
-    conjugate = conj = _method(np.conjugate)
     T, mT = property(_method(np.transpose)), property(_method(np.matrix_transpose))
     real, imag = property(_method(np.real)), property(_method(np.imag))
 
@@ -370,6 +371,12 @@ class Value:
         copied = np.copy(self, order)
         return copied[()] if self._is_scalar else copied
 
+    def conjugate(self) -> Any:
+        """As `ndarray.conjugate`, which of real values is no copy."""
+        return np.conjugate(self) if self._reads_as.kind == "c" else self._materialize()
+
+    conj = conjugate
+
     def clip(self, min: Any = None, max: Any = None, out: Any = None, **options: Any) -> Any:
         """As `ndarray.clip`."""
         return np.clip(self, min, max, out, **options)
@@ -384,6 +391,10 @@ class Value:
         """As `ndarray.fill`."""
         self._before_write("fill()")
         self[...] = np.reshape(value, ()) if np.ndim(value) else value
+
+    def put(self, indices: Any, values: Any, mode: Any = "raise") -> None:
+        """As `ndarray.put`."""
+        np.put(self, indices, values, mode)
 
     def sort(self, axis: int = -1, *args: Any, **kwargs: Any) -> None:
         """As `ndarray.sort`."""
@@ -431,6 +442,10 @@ class Tracked(Value):
 
     def _trace(self, operation: Any) -> Any:
         """Do an operation that has this among its arguments, and record it."""
+        raise NotImplementedError
+
+    def _unrounded(self) -> Any:
+        """Return this as it is computed from masters, if its Array has an origin."""
         raise NotImplementedError
 
     def _converted(self, convert: Callable[[Any], Any], limit: float | None) -> Any:

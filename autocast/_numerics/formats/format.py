@@ -17,7 +17,7 @@ FLOAT32 = np.dtype(np.float32)
 FLOAT64 = np.dtype(np.float64)
 
 
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False, slots=True)
 class Format(PosesAsFloat32):
     """A narrow dtype as autocast hands it out, such as an Array's `dtype`.
 

@@ -64,7 +64,8 @@ def as_numpy_dtype(dtype: Any) -> DType:
     if type(dtype) is Format:
         return dtype.storage
     is_class = isinstance(dtype, type) and issubclass(dtype, np.dtype)  # such as Float32DType
-    return np.dtype(dtype.type if is_class else dtype)
+    found: DType = np.dtype(dtype.type if is_class else dtype)
+    return found
 
 
 def as_float_dtype(dtype: Any) -> DType:

@@ -89,9 +89,9 @@ extern struct Names {
 #define SLOT(object, offset) (*(PyObject **)((char *)(object) + (offset)))
 
 extern struct Known {
-    PyTypeObject *array, *frame;
+    PyTypeObject *array, *frame, *format;
     Py_ssize_t narrow, origin, is_scalar, rebinds; /* the slots of an Array */
-    Py_ssize_t frame_dtype, frame_narrow;
+    Py_ssize_t frame_dtype, frame_narrow, format_storage;
     PyTypeObject *wrapper, *variable, *view, *storage; /* these are NULL at first */
     Py_ssize_t view_source, view_method, view_arguments;
     Py_ssize_t latest, settled;          /* the slots of a Storage */
@@ -108,5 +108,6 @@ bool find_rule(PyObject *ufunc, Rule *rule);
 bool is_name(PyObject *object, PyObject *name);
 bool is_set(PyObject *context_variable); /* to anything but None */
 PyArray_Descr *narrow_scope(void);       /* borrowed, or NULL outside a narrow scope */
+PyArray_Descr *narrow_format(PyObject *object); /* borrowed, or NULL if it is no narrow Format */
 
 #endif

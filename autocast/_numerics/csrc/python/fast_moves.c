@@ -79,7 +79,10 @@ static PyObject *call_on_plain(PyObject *implementation, Call call, PyObject *fi
     memcpy(args, call.args, (size_t)total * sizeof *args);
     args[0] = first;
     PyObject *result = PyObject_Vectorcall(implementation, args, (size_t)call.count, call.keywords);
-    Py_SETREF(result, result == first ? Py_NewRef(call.args[0]) : wrapped(Py_XNewRef(result)));
+    if (result == first)
+        Py_SETREF(result, Py_NewRef(call.args[0]));
+    else
+        result = wrapped(result);
     Py_DECREF(first);
     return result;
 }

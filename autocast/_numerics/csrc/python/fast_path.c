@@ -45,8 +45,8 @@ static bool read_option(PyObject *name, PyObject *value, int allowed, Options *o
         PyTuple_GET_SIZE(value) == 1)
         return values_of(options->out = PyTuple_GET_ITEM(value, 0)) != NULL;
     if (is_name(name, names.dtype) && (allowed & DTYPE)) {
-        options->in_float32 = is_float32(value);
-        return options->in_float32 || value == Py_None;
+        options->dtype = is_float32(value) ? known.float32 : narrow_format(value);
+        return options->dtype || value == Py_None;
     }
     return (is_name(name, names.out) && value == Py_None) ||
            (is_name(name, names.where) && value == Py_True);

@@ -18,7 +18,7 @@ typedef struct {
 typedef PyObject *Handler(PyObject *detail, Call call);
 
 #define FOR_EACH_HANDLER(X)                                                                   \
-    X(ufunc) X(operator) X(reflected) X(dot) X(where)                  /* fast_ufuncs.c */     \
+    X(ufunc) X(operator) X(reflected) X(square) X(dot) X(where)        /* fast_ufuncs.c */     \
     X(total) X(mean) X(var) X(std)                                     /* fast_reductions.c */ \
     X(function) X(move) X(like) X(join) X(getitem) X(setitem) X(claim) /* fast_moves.c */      \
     X(astype) X(cast)                                                  /* fast_casts.c */      \
@@ -59,11 +59,13 @@ typedef enum { OUT = 1, AXIS = 2, KEEPDIMS = 4, DDOF = 8, DTYPE = 16 } Option;
 
 typedef struct {
     PyObject *out, *axis; /* NULL where not given */
-    bool keepdims, in_float32;
+    PyArray_Descr *dtype; /* likewise */
+    bool keepdims;
     ptrdiff_t ddof;
 } Options;
 
-/* Takes the keywords that are `allowed` (of dtypes, only float32), `out=None` and `where=True`. */
+/* Takes the keywords that are `allowed` (of dtypes, float32 and Formats), `out=None` and
+   `where=True`. */
 bool read_options(Call call, int allowed, Options *options);
 
 /* fast_operands.c */

@@ -10,8 +10,8 @@ PyObject *reduce(PyObject *ufunc, Statistic statistic, PyObject *input, const Op
     Operands operands;
     PyObject *value;
     if (read_operands(&operands, &input, 1, ARITHMETIC, &job.input) &&
-        (options->in_float32 || settle_origins(&operands, &job.input))) {
-        Result result = {options->in_float32 ? known.float32 : operands.dtype, true, "reduce"};
+        (options->dtype || settle_origins(&operands, &job.input))) {
+        Result result = {options->dtype ? options->dtype : operands.dtype, true, "reduce"};
         value = call_reduction(&job, &result, options->axis ? options->axis : Py_None,
                                options->keepdims);
     } else {

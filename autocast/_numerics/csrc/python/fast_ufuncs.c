@@ -14,17 +14,18 @@ static bool can_take_result(PyObject *out, Role role)
 }
 
 /* Applies the rules that are particular to arithmetic. Returns false if they need Python. */
-static bool prepare_arithmetic(Operands *operands, const Rule *rule, PyArrayObject *out, View *views)
+static bool prepare_arithmetic(Operands *operands, const Rule *rule, PyArray_Descr *asked,
+                               View *views)
 {
     if (!rule->has_bounds && are_single_values(operands, views)) {
         operands->dtype = known.float32;
         operands->is_widened = true;
     }
-    const bool rounds_otherwise = out && PyArray_TYPE(out) != operands->dtype->type_num;
-    if (rule->has_bounds && (rounds_otherwise || !numbers_round_safely(operands, views, true)))
+    operands->dtype = asked ? asked : operands->dtype;
+    if (rule->has_bounds && !numbers_round_safely(operands, views, true))
         return false;
-    /* A result that goes to a narrow `out` is not wide, and one in any `out` gets no origin. */
-    if (out && (is_narrow(format_of(PyArray_DESCR(out))) || !operands->is_widened))
+    /* A result whose dtype was asked for gets no origin, and is not wide if that is narrow. */
+    if (asked && (is_narrow(format_of(asked)) || !operands->is_widened))
         return true;
     return settle_origins(operands, views);
 }
@@ -37,10 +38,11 @@ static PyObject *apply(PyObject *ufunc, PyObject *const *inputs, Py_ssize_t coun
         (options->out && !can_take_result(options->out, rule.role)))
         Py_RETURN_NOTIMPLEMENTED;
     const bool tests = rule.role == PREDICATE || rule.role == COMPARISON;
-    if (tests && options->in_float32)
+    if (options->dtype && (tests || options->out))
         Py_RETURN_NOTIMPLEMENTED;
 
     PyArrayObject *out = options->out ? values_of(options->out) : NULL;
+    PyArray_Descr *asked = out ? PyArray_DESCR(out) : options->dtype;
     Elementwise job;
     Operands operands;
     PyObject *value;
@@ -48,10 +50,8 @@ static PyObject *apply(PyObject *ufunc, PyObject *const *inputs, Py_ssize_t coun
     job.input_count = (int)count;
     if (read_operands(&operands, inputs, job.input_count, rule.role, job.views) &&
         (tests ? prepare_test(&operands, rule.role, job.views)
-               : rule.role == PRODUCT || prepare_arithmetic(&operands, &rule, out, job.views))) {
-        Result result = {tests                 ? known.boolean
-                         : options->in_float32 ? known.float32
-                                               : operands.dtype,
+               : rule.role == PRODUCT || prepare_arithmetic(&operands, &rule, asked, job.views))) {
+        Result result = {tests ? known.boolean : asked ? asked : operands.dtype,
                          true, ((PyUFuncObject *)ufunc)->name};
         value = rule.role == PRODUCT ? call_product(job.views[0], job.views[1], &result)
                                      : call_elementwise(&job, &result, out);
@@ -89,6 +89,16 @@ PyObject *fast_reflected(PyObject *ufunc, Call call)
     if (call.keywords || call.count != 2)
         Py_RETURN_NOTIMPLEMENTED;
     return apply(ufunc, (PyObject *[]){call.args[1], call.args[0]}, 2, &no_options);
+}
+
+/* x ** 2 */
+PyObject *fast_square(PyObject *square, Call call)
+{
+    int overflow;
+    if (call.keywords || call.count != 2 || !PyLong_CheckExact(call.args[1]) ||
+        PyLong_AsLongAndOverflow(call.args[1], &overflow) != 2)
+        Py_RETURN_NOTIMPLEMENTED;
+    return apply(square, call.args, 1, &no_options);
 }
 
 /* With a vector or a matrix on the right, np.dot is `matmul`. */

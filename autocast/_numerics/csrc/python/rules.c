@@ -41,6 +41,14 @@ PyArray_Descr *narrow_scope(void)
     return narrow ? (PyArray_Descr *)SLOT(frame, known.frame_dtype) : NULL;
 }
 
+PyArray_Descr *narrow_format(PyObject *object)
+{
+    PyObject *dtype = Py_IS_TYPE(object, known.format) ? SLOT(object, known.format_storage) : NULL;
+    const Format *format =
+        dtype && PyArray_DescrCheck(dtype) ? format_of((PyArray_Descr *)dtype) : NULL;
+    return format && is_narrow(format) ? (PyArray_Descr *)dtype : NULL;
+}
+
 bool find_rule(PyObject *ufunc, Rule *rule)
 {
     PyObject *entry = Py_IS_TYPE(ufunc, &PyUFunc_Type) ? PyDict_GetItem(known.rules, ufunc) : NULL;
@@ -121,9 +129,10 @@ static int kept_type(PyObject *object, void *type)
 PyObject *register_rules(PyObject *Py_UNUSED(module), PyObject *args)
 {
     PyObject *scope, *observer, *promote_types, *rows;
-    if (!PyArg_ParseTuple(args, "(O&O&O&O&O&)(O&O&O&)O!O!OO!", kept_type, &known.array, slot,
+    if (!PyArg_ParseTuple(args, "(O&O&O&O&O&)(O&O&)(O&O&O&)O!O!OO!", kept_type, &known.array, slot,
                           &known.narrow, slot, &known.origin, slot, &known.is_scalar, slot,
-                          &known.rebinds, kept_type, &known.frame, slot, &known.frame_dtype, slot,
+                          &known.rebinds, kept_type, &known.format, slot, &known.format_storage,
+                          kept_type, &known.frame, slot, &known.frame_dtype, slot,
                           &known.frame_narrow, &PyContextVar_Type, &scope, &PyContextVar_Type,
                           &observer, &promote_types, &PyList_Type, &rows))
         return NULL;
