@@ -6,7 +6,7 @@ from typing import Any
 from autocast._checkpoint.model_files import Checkpoint, open_checkpoint
 from autocast._checkpoint.writing import named_leaves
 from autocast._numerics.dispatch.array import wrap
-from autocast._numerics.dispatch.operands import is_float
+from autocast._numerics.dispatch.operands import dtype_of, is_float
 from autocast._numerics.formats import FORMATS, DType, NDArray, as_float_dtype
 from autocast._variables.ties import source_of, viewed_as
 from autocast._variables.undoing import assign_together
@@ -55,7 +55,7 @@ def _mismatches(checkpoint: Checkpoint, variables: dict[str, Variable]) -> list[
         )
         if shape != variable.shape:
             found.append(f"{name!r} has shape {shape} in the file, {variable.shape} in the nest")
-        elif _family(dtype) != _family(variable.dtype):
+        elif _family(dtype) != _family(dtype_of(variable)):
             found.append(f"{name!r} is {dtype} in the file, {variable.dtype} in the nest")
     return found
 
@@ -129,10 +129,10 @@ def read_into(
         )
     arrays = {}
     for name, variable in variables.items():
-        floats = variable.dtype if variable.dtype.type in FORMATS else None
-        stored = checkpoint.files[name].read(name, floats)
+        dtype = dtype_of(variable)
+        stored = checkpoint.files[name].read(name, dtype if dtype.type in FORMATS else None)
         try:
-            arrays[name] = replacement(stored, variable.dtype, name)
+            arrays[name] = replacement(stored, dtype, name)
         except ValueError as error:
             raise ValueError(f"cannot restore '{path}': {error}") from None
     _check_tied(path, variables, arrays)

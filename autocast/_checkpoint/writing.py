@@ -12,8 +12,7 @@ import numpy as np
 from autocast import _nest
 from autocast._checkpoint.dtypes import DTYPES, FLOAT4, pack_float4
 from autocast._context import STRATEGY
-from autocast._numerics.dispatch.operands import refuse_masked
-from autocast._numerics.dispatch.value import read
+from autocast._numerics.dispatch.operands import as_plain, refuse_masked
 from autocast._numerics.formats import NDArray, as_dtype
 from autocast._variables.scope import CASTING_OFF
 
@@ -41,7 +40,7 @@ def _as_stored(name: str, leaf: Any) -> NDArray:
     """Return a leaf as a contiguous little-endian array."""
     refuse_masked(leaf)
     with CASTING_OFF:
-        array = np.asarray(read(leaf))
+        array = as_plain(leaf)
     if array.dtype.hasobject or as_dtype(array.dtype) not in DTYPES.values():
         what = type(leaf).__name__ if array.dtype.kind in "OSU" else array.dtype
         raise TypeError(

@@ -9,7 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from autocast._numerics.dispatch.operands import dtype_of
 from autocast._numerics.dispatch.rounding import widen
+from autocast._numerics.dispatch.value import Value
 from autocast._numerics.formats import FLOAT32, FLOAT64, FORMATS, DType, NDArray
 from autocast._numerics.kernels.conversion import convert
 
@@ -78,10 +80,10 @@ class Collectives(abc.ABC):
         """Return new arrays with the bits of `add_up`. float32 may be sent as `wire_dtype`."""
 
 
-def describe(array: NDArray, free_axis: int | None = None) -> str:
+def describe(array: NDArray | Value, free_axis: int | None = None) -> str:
     """Return an item of a signature, in which one axis may have any length."""
     lengths = ("any" if axis == free_axis else str(n) for axis, n in enumerate(array.shape))
-    return f"{array.dtype.type.__name__}[{', '.join(lengths)}]"
+    return f"{dtype_of(array).type.__name__}[{', '.join(lengths)}]"
 
 
 def check_signatures(label: str, signatures: Sequence[Signature]) -> None:

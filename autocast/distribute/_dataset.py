@@ -3,9 +3,8 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-import numpy as np
-
 from autocast import _nest
+from autocast._numerics.dispatch.operands import ARRAYS
 from autocast.distribute._collectives import Collectives
 from autocast.distribute._per_replica import PerReplica
 
@@ -13,7 +12,7 @@ from autocast.distribute._per_replica import PerReplica
 def _length(batch: Any) -> int:
     lengths = {}
     for path, leaf in _nest.leaves_with_paths(batch):
-        if leaf is not None and (not isinstance(leaf, np.ndarray) or not leaf.ndim):
+        if leaf is not None and (not isinstance(leaf, ARRAYS) or not leaf.ndim):
             raise ValueError(
                 f"a batch must be a nest of arrays with a batch axis, got {leaf!r:.60}"
                 f"{path and f' at {path!r}'}: yield whole batches, made with np.asarray"
@@ -29,7 +28,7 @@ class DistributedDataset:
     """Can be iterated as often as the dataset that it is made of."""
 
     def __init__(self, dataset: Iterable[Any], collectives: Collectives, per_replica: bool) -> None:
-        if isinstance(dataset, np.ndarray | dict | str) or not isinstance(dataset, Iterable):
+        if isinstance(dataset, (*ARRAYS, dict, str)) or not isinstance(dataset, Iterable):
             raise TypeError(
                 f"expected an iterable of batches, got {type(dataset).__name__}: cut it into a "
                 "list of batches, or pass [batch] for a single one"

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from autocast import _nest
-from autocast._numerics.dispatch.operands import NUMPY_VALUES
+from autocast._numerics.dispatch.operands import NUMPY_VALUES, as_plain
 from autocast.distribute._collectives import Collectives, describe
 
 
@@ -84,7 +84,7 @@ def check_inputs(nest: Any, collectives: Collectives) -> None:
     inputs = {path: x for path, x in _nest.flat_dict(nest).items() if isinstance(x, PerReplica)}
     signatures = [
         [
-            describe(np.asarray(leaf), free_axis=0)
+            describe(as_plain(leaf), free_axis=0)
             for _, leaf in sorted(_nest.flat_dict(version).items())
             if isinstance(leaf, NUMPY_VALUES)
         ]

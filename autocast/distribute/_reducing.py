@@ -9,9 +9,8 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from autocast import _nest
 from autocast._numerics.dispatch.array import wrap
-from autocast._numerics.dispatch.operands import refuse_masked
+from autocast._numerics.dispatch.operands import as_plain, refuse_masked
 from autocast._numerics.dispatch.rounding import round_to, widen
-from autocast._numerics.dispatch.value import read
 from autocast._numerics.formats import FORMATS, DType, NDArray
 from autocast.distribute._collectives import Collectives, describe, sum_dtype
 
@@ -44,7 +43,7 @@ class Contribution:
 
     def _as_array(self, path: str, leaf: Any) -> NDArray:
         refuse_masked(leaf)
-        array = np.asarray(read(leaf))
+        array = as_plain(leaf)
         if (
             array.dtype.type not in FORMATS
             and array.dtype.kind not in "biuc" + self._extra_dtype_kinds

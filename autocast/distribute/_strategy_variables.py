@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from autocast._context import STRATEGY
+from autocast._numerics.dispatch.operands import as_plain, dtype_of
 from autocast._numerics.formats import NDArray
 from autocast._variables.distributed import DistributedVariable
 from autocast._variables.storage import Storage, commit
@@ -49,13 +50,13 @@ class _StrategyVariable(DistributedVariable):
                 f"{first.name!r} cannot have synchronization={first.synchronization!r} under "
                 f"{strategy!r}: use 'auto', 'on_write' or 'on_read'"
             )
-        if first.aggregation == "mean" and first.dtype.kind in "biu":
+        if first.aggregation == "mean" and dtype_of(first).kind in "biu":
             raise ValueError(
                 f"{first.name!r} is {first.dtype}, which cannot hold a mean: use a float dtype, or "
                 "aggregation='sum' or 'only_first_replica'"
             )
         group = group_of(strategy)
-        value, collectives = np.asarray(first._source().read(None)), group.collectives
+        value, collectives = as_plain(first._source().read(None)), group.collectives
         signature = [f"{first.name!r}: {describe(value)}", f"aggregation={first.aggregation!r}"]
         value = collectives.broadcast(f"the making of a {type(self).__name__}", [signature], value)
         names = [f"{first.name}/replica_{i}" for i in range(1, self._count(group))]
@@ -168,16 +169,16 @@ class SyncOnReadVariable(_StrategyVariable):
                 "it inside run, or use strategy.local_results"
             )
         label, collectives = self._label("a read"), self._group.collectives
-        parts = [np.asarray(storage.select(pick, None)) for storage in self._storages()]
+        parts = [as_plain(storage.select(pick, None)) for storage in self._storages()]
         signatures = [[describe(part), where] for part in parts]
         if self.aggregation == "only_first_replica":
             return np.asarray(collectives.broadcast(label, signatures, parts[0]))
         mean = self.aggregation == "mean"
-        if mean and self.dtype == np.float32:
+        if mean and dtype_of(self) == np.float32:
             # A float32 sum would round, and the mean of equal copies would differ from them.
             parts = [part.astype(np.float64) for part in parts]
         (total,) = collectives.sum(label, signatures, [[part] for part in parts], mean)
-        return _aggregation.in_dtype(total, self.dtype, label)
+        return _aggregation.in_dtype(total, dtype_of(self), label)
 
     def _source(self) -> Storage:
         return super()._source() if self._replica() else Storage(self._combined(lambda x: x))

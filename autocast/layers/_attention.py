@@ -12,6 +12,7 @@ from autocast import _arguments
 from autocast._autodiff.recording import record, wide
 from autocast._autodiff.sums import accumulator_of
 from autocast._autodiff.traced import value_of
+from autocast._numerics.dispatch.operands import as_plain
 from autocast._numerics.formats import DType
 from autocast.layers import _shapes, activations
 from autocast.layers._core import project
@@ -270,7 +271,7 @@ class MultiHeadAttention(_BaseAttention):
         """Return where attention may go, for scores of `shape` with a single head, or None."""
         seen = None
         if given is not None:
-            seen, head = np.asarray(given), 2 * len(self._attention_axes(inputs[0].shape))
+            seen, head = as_plain(given), 2 * len(self._attention_axes(inputs[0].shape))
             while head <= seen.ndim < len(shape):
                 seen = np.expand_dims(seen, -head - 1)
             seen = self._checked_mask(seen, shape, broadcasts=True)

@@ -10,8 +10,10 @@ import numpy as np
 
 from autocast import _nest
 from autocast._autodiff.traced import Traced, value_of
-from autocast._numerics.dispatch.operands import refuse_masked
+from autocast._numerics.dispatch.casting import cast
+from autocast._numerics.dispatch.operands import ARRAYS, as_plain, refuse_masked
 from autocast._numerics.dispatch.value import read
+from autocast._numerics.formats import FLOAT32, DType
 from autocast.layers._notes import mask_of, note, notes_of
 
 # The `training` of the innermost call, or None outside any.
@@ -23,8 +25,8 @@ def as_inputs(inputs: Any) -> Any:
     if not isinstance(inputs, _nest.CONTAINERS):
         refuse_masked(inputs)
         inputs = read(inputs)
-        is_foreign = hasattr(inputs, "shape") and not isinstance(inputs, np.ndarray | Traced)
-        return np.asarray(inputs) if is_foreign else inputs
+        is_foreign = hasattr(inputs, "shape") and not isinstance(inputs, (*ARRAYS, Traced))
+        return as_plain(inputs) if is_foreign else inputs
     if isinstance(inputs, list):
         leaves = _nest.leaves(inputs)
         if all(isinstance(leaf, str | bytes) for leaf in leaves) and leaves:
@@ -89,14 +91,32 @@ def complete(
     return chosen["training"], chosen["mask"]
 
 
+def is_float32(output: Any) -> bool:
+    """Return whether an output is a float32 array with axes. A single value costs nothing wide."""
+    value = value_of(output)
+    return type(value) is np.ndarray and value.dtype == FLOAT32 and value.ndim > 0
+
+
+def rounded(outputs: Any, dtype: DType) -> Any:
+    """Return `outputs` with each float32 array in `dtype`, and with its mask."""
+
+    def own(output: Any) -> Any:
+        if not is_float32(output):
+            return output
+        note(narrow := cast(output, dtype), **notes_of(output))
+        return narrow
+
+    return _nest.substitute(own, outputs)
+
+
 def apart_from(inputs: Any, outputs: Any) -> Any:
     """Return `outputs` with none a view of an input, so that ``y += 1`` after a layer is safe."""
-    arrays = [value_of(x) for x in _nest.leaves(inputs) if isinstance(x, np.ndarray | Traced)]
+    arrays = [as_plain(x) for x in map(value_of, _nest.leaves(inputs)) if isinstance(x, ARRAYS)]
 
     def own(output: Any) -> Any:
         value = value_of(output)
-        if not isinstance(value, np.ndarray) or not any(
-            np.may_share_memory(np.asarray(value), np.asarray(x)) for x in arrays
+        if not isinstance(value, ARRAYS) or not any(
+            np.may_share_memory(as_plain(value), x) for x in arrays
         ):
             return output
         note(copy := output.copy(), **notes_of(output))

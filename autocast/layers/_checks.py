@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
+from autocast._numerics.dispatch.operands import as_plain
 from autocast.layers import _shapes
 
 
@@ -40,7 +39,7 @@ class InputChecks:
 
     def _checked_mask(self, mask: Any, shape: tuple[int, ...], broadcasts: bool = False) -> Any:
         """Return a mask as booleans, in `shape` or in one that `broadcasts` to it."""
-        mask = np.array(mask, bool)
+        mask = as_plain(mask).astype(bool)
         given = mask.shape
         if broadcasts and mask.ndim <= len(shape):
             mask = mask[(None,) * (len(shape) - mask.ndim)]

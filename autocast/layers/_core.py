@@ -12,7 +12,7 @@ from autocast._numerics.formats import FLOAT32, as_dtype, is_floating
 from autocast.layers import _shapes, activations, regularizers
 from autocast.layers._layer import Layer
 from autocast.layers._notes import mask_of, note, notes_of, with_masks
-from autocast.layers._precision import in_dtype
+from autocast.layers._precision import as_value, in_dtype
 from autocast.layers._tokens import as_ids
 
 
@@ -109,7 +109,7 @@ class Masking(Layer):
         self.mask_value = float(mask_value)
 
     def compute_mask(self, inputs: Any, mask: Any = None) -> Any:
-        values = np.asanyarray(values_of(inputs))
+        values = as_value(values_of(inputs))
         is_nan = self.mask_value != self.mask_value
         return np.any(values == values if is_nan else values != self.mask_value, axis=-1)
 

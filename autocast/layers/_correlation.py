@@ -17,7 +17,9 @@ import numpy as np
 from autocast._autodiff.recording import keep, record
 from autocast._autodiff.sums import accumulator_of
 from autocast._autodiff.traced import is_live, value_of
+from autocast._numerics.dispatch.operands import as_plain, dtype_of
 from autocast._numerics.dispatch.products import contract
+from autocast._numerics.dispatch.promotion import promote
 from autocast._numerics.dispatch.rounding import round_to
 from autocast._numerics.formats import DType, NDArray
 from autocast.layers._precision import as_value, in_dtype
@@ -127,20 +129,26 @@ class _Correlation:
 
 
 def _kept(operand: Any, needed_by: Any) -> Any:
-    return np.asarray(keep(operand)) if is_live(needed_by) else None
+    return as_plain(keep(operand)) if is_live(needed_by) else None
+
+
+def _result_dtype(x: Any, w: Any) -> DType:
+    """Return the dtype that any other product of `x` and a kernel would have."""
+    dtype = promote([x, w], is_product=True).dtype
+    return dtype_of(x) if dtype is None else dtype
 
 
 def convolve(x: Any, kernel: Any, windows: Windows, groups: int = 1, is_local: bool = False) -> Any:
-    """Return the cross-correlation, accumulated in float32 and rounded once to x's dtype."""
+    """Return the cross-correlation, accumulated in float32 and rounded once."""
     w = as_value(kernel)
     tie = _Correlation(windows, x.shape, w.shape, groups, is_local, accumulator_of(x.dtype))
-    y = tie.outputs(np.asarray(value_of(x)), np.asarray(value_of(w)), x.dtype)
+    y = tie.outputs(as_plain(value_of(x)), as_plain(value_of(w)), _result_dtype(x, w))
     kept_x, kept_w = _kept(x, w), _kept(w, x)
     return record(
         as_value(y),
         [
-            (x, lambda g: tie.inputs(np.asarray(g), kept_w)),
-            (w, lambda g: tie.kernel(kept_x, np.asarray(g))),
+            (x, lambda g: tie.inputs(as_plain(g), kept_w)),
+            (w, lambda g: tie.kernel(kept_x, as_plain(g))),
         ],
     )
 
@@ -150,12 +158,12 @@ def convolve_back(y: Any, kernel: Any, windows: Windows, sides: Sides) -> Any:
     w = as_value(kernel)
     shape = len(y), *sides, w.shape[-2]
     tie = _Correlation(windows, shape, w.shape, 1, False, accumulator_of(y.dtype))
-    x = tie.inputs(np.asarray(value_of(y)), np.asarray(value_of(w)))
+    x = tie.inputs(as_plain(value_of(y)), as_plain(value_of(w)))
     kept_y, kept_w = _kept(y, w), _kept(w, y)
     return record(
-        in_dtype(x, y.dtype),
+        in_dtype(x, _result_dtype(y, w)),
         [
-            (y, lambda g: tie.outputs(np.asarray(g), kept_w, tie.dtype)),
-            (w, lambda g: tie.kernel(np.asarray(g), kept_y)),
+            (y, lambda g: tie.outputs(as_plain(g), kept_w, tie.dtype)),
+            (w, lambda g: tie.kernel(as_plain(g), kept_y)),
         ],
     )

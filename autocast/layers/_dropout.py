@@ -141,4 +141,7 @@ class GaussianNoise(_Noise):
         self.stddev = _arguments.number("stddev", stddev, "[0, inf)")
 
     def _noisy(self, x: Any, rng: np.random.Generator) -> Any:
-        return x + self.stddev * rng.standard_normal(x.shape, np.float32)
+        noise = self.stddev * rng.standard_normal(x.shape, np.float32)
+        # With `out`, the sum is rounded as it is made, and never held in float32.
+        noisy = np.add(value_of(x), noise, out=np.empty_like(value_of(x)))
+        return record(noisy, [(x, lambda g: g)])

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from autocast import _arguments
-from autocast._numerics.formats import FLOAT32, FLOAT64, FORMATS, NDArray
+from autocast._numerics.formats import FLOAT32, FLOAT64, FORMATS, NDArray, storage_of
 from autocast.layers import _shapes, _tokens
 from autocast.layers._layer import Layer
 from autocast.layers._precision import in_dtype
@@ -33,11 +33,12 @@ class Encoder(Layer):
     def _encoded(self, ids: NDArray, depth: int, weights: Any = None) -> Any:
         """Encode int64 categories. A negative one counts for nothing."""
         if self.output_mode == "int":
-            if self.dtype.kind in "iu" and depth - 1 > np.iinfo(self.dtype).max:
+            dtype = storage_of(self.dtype)
+            if dtype.kind in "iu" and depth - 1 > np.iinfo(dtype).max:
                 raise ValueError(
-                    f"layer {self.name!r} has {depth} categories: too many for {self.dtype}"
+                    f"layer {self.name!r} has {depth} categories: too many for {dtype}"
                 )
-            return ids.astype(self.dtype) if self.dtype.kind in "iu" else ids
+            return ids.astype(dtype) if dtype.kind in "iu" else ids
         if self.output_mode == "one_hot" and ids.ndim == 1:
             ids = ids[:, None]
         if ids.ndim > 1:
@@ -47,7 +48,7 @@ class Encoder(Layer):
         places = (np.arange(len(rows))[:, None] * depth + rows)[counts]
         weights = None if weights is None else np.reshape(weights, rows.shape)[counts]
         totals = np.bincount(places, weights, len(rows) * depth).reshape(*ids.shape[:-1], depth)
-        dtype = self.compute_dtype
+        dtype = storage_of(self.compute_dtype)
         totals = np.minimum(totals, 1) if "hot" in self.output_mode else totals
         return in_dtype(totals, dtype) if dtype.type in FORMATS else totals.astype(dtype)
 

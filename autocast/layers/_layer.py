@@ -3,14 +3,15 @@
 import contextlib
 import functools
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 from autocast import _arguments, _nest
 from autocast._autodiff.traced import Traced
 from autocast._context import BEFORE_WRITE, OBSERVER, STRATEGY, TRACER, setting
-from autocast._numerics.dispatch.operands import is_float
+from autocast._numerics.dispatch.operands import dtype_of, is_float
 from autocast._numerics.dispatch.value import read
-from autocast._numerics.formats import FORMATS
+from autocast._numerics.formats import FORMATS, NARROW, storage_of
 from autocast._variables.scope import enable_auto_cast_variables
 from autocast.distribute._replica import REPLICA
 from autocast.layers import _calling, _shapes, regularizers
@@ -20,6 +21,9 @@ from autocast.layers._precision import in_dtype
 from autocast.layers._random import salted
 from autocast.layers._tokens import as_numbers
 from autocast.layers._weights import BUILDING, IN_CALL, BaseLayer, penalty
+
+# The layers that the innermost call has called, and that gave it a float32 output.
+_GAVE_FLOAT32: ContextVar["list[Layer] | None"] = ContextVar("autocast_gave_float32", default=None)
 
 
 def _built_once(build: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]:
@@ -45,7 +49,8 @@ class Layer(BaseLayer, InputChecks):
     dtype
         A `Policy`, its name, or a dtype; by default the global policy. It is not inherited.
     autocast
-        Whether the floats in the first argument are cast to the compute dtype.
+        Whether the floats in the first argument are cast to the compute dtype, and float32 outputs
+        are rounded to it if it is narrow.
     activity_regularizer
         A function of the output, which is divided by the batch size and added to `losses`.
     weights
@@ -65,6 +70,8 @@ class Layer(BaseLayer, InputChecks):
     _needs_floats = False
     # A built-in layer sets this so that neither it nor a layer around it casts its inputs.
     _needs_exact_inputs = False
+    # A model unsets this, since its outputs go to a loss, which would widen them again.
+    _rounds_outputs = True
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -159,6 +166,7 @@ class Layer(BaseLayer, InputChecks):
             salted(OBSERVER.get() is not None),
             setting(OBSERVER, None),
             setting(IN_CALL, False),
+            setting(_GAVE_FLOAT32, None),
         ):
             if self.built:
                 return
@@ -182,7 +190,7 @@ class Layer(BaseLayer, InputChecks):
     # Calling
 
     def _cast_inputs(self, inputs: Any) -> Any:
-        dtype = self.compute_dtype
+        dtype = storage_of(self.compute_dtype)
 
         @functools.cache
         def casts() -> bool:
@@ -190,13 +198,29 @@ class Layer(BaseLayer, InputChecks):
 
         def convert(x: Any) -> Any:
             if is_float(x) or isinstance(x, float | Traced):
-                same = getattr(x, "dtype", None) == dtype
+                same = hasattr(x, "dtype") and dtype_of(x) == dtype
                 return in_dtype(x, dtype) if same or casts() else x
             return in_dtype(as_numbers(x), dtype) if self._needs_floats and x is not None else x
 
         if not self._autocast or dtype.type not in FORMATS:
             return inputs
         return _nest.map_leaves(convert, inputs)
+
+    def _call_in_scope(self, inputs: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        """Run `call`, and round the outputs that are float32 because it mixed in a plain array.
+
+        If a layer within gave float32, that was asked for, and so the outputs stay as they are.
+        """
+        dtype = storage_of(self.compute_dtype)
+        wide_within: list[Layer] = []
+        with enable_auto_cast_variables(dtype), setting(_GAVE_FLOAT32, wide_within):
+            outputs = _nest.substitute(read, self.call(inputs, *args, **kwargs))
+        if dtype.type in NARROW and self._autocast and self._rounds_outputs and not wide_within:
+            return _calling.rounded(outputs, dtype)
+        around = _GAVE_FLOAT32.get()
+        if around is not None and any(map(_calling.is_float32, _nest.leaves(outputs))):
+            around.append(self)
+        return outputs
 
     def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         """Build if need be, cast the inputs, and run `call` in a scope of the compute dtype.
@@ -224,9 +248,7 @@ class Layer(BaseLayer, InputChecks):
             if mask is not None:
                 # A cast makes new arrays, and the layers within still need the masks.
                 cast = with_masks(cast, _calling.masks_of(inputs))
-            with enable_auto_cast_variables(self.compute_dtype):
-                outputs = _nest.substitute(read, self.call(cast, *others, **kwargs))
-            outputs = _calling.apart_from(inputs, outputs)
+            outputs = _calling.apart_from(inputs, self._call_in_scope(cast, others, kwargs))
             if self.activity_regularizer is not None:
                 for output in _nest.leaves(outputs):
                     self.add_loss(penalty(self.activity_regularizer, output) / max(len(output), 1))

@@ -3,16 +3,15 @@
 import weakref
 from typing import Any
 
-import numpy as np
-
 from autocast import _nest
 from autocast._autodiff.traced import Traced
+from autocast._numerics.dispatch.operands import ARRAYS
 
 _NOTES: dict[int, tuple["weakref.ref[Any]", dict[str, Any]]] = {}
 
 
 def note(value: Any, **facts: Any) -> None:
-    if facts and isinstance(value, np.ndarray | Traced):
+    if facts and isinstance(value, (*ARRAYS, Traced)):
         key, forget = id(value), _NOTES.pop
         if key not in _NOTES:
             _NOTES[key] = weakref.ref(value, lambda _: forget(key, None)), {}

@@ -9,41 +9,44 @@ import numpy as np
 from autocast import _nest
 from autocast._autodiff.rules.formulas import as_one_step
 from autocast._autodiff.traced import Traced
-from autocast._numerics.dispatch.array import wrap
+from autocast._numerics.dispatch.array import Array, wrap
 from autocast._numerics.dispatch.casting import cast
+from autocast._numerics.dispatch.operands import as_plain, dtype_of, is_scalar, is_special
 from autocast._numerics.dispatch.rounding import widen
 from autocast._numerics.dispatch.value import read
-from autocast._numerics.formats import FLOAT32, FORMATS, NARROW, DType
+from autocast._numerics.formats import FLOAT32, FORMATS, NARROW, DType, storage_of
 from autocast._variables.scope import CASTING_OFF
 
 
 def as_value(x: Any) -> Any:
     """Return `x` as an array, or as it is if it is traced."""
     x = read(x)
-    return x if isinstance(x, Traced) else wrap(np.asanyarray(x))
+    if isinstance(x, Traced) or is_special(x) or (type(x) is Array and not is_scalar(x)):
+        return x
+    return wrap(as_plain(x))
 
 
 def in_dtype(x: Any, dtype: DType) -> Any:
     """Return numbers of any kind in a float `dtype`, with no copy if they have it."""
     x = as_value(x)
-    if x.dtype == dtype:
+    if (own := dtype_of(x)) == storage_of(dtype):
         return x
-    if x.dtype.type not in FORMATS and x.dtype.kind not in "biu":
-        raise TypeError(f"expected real numbers, got {x.dtype}: convert or encode them first")
-    if x.dtype.type not in FORMATS:
-        x = x.astype(FLOAT32 if x.itemsize <= 2 else np.float64)
+    if own.type not in FORMATS and own.kind not in "biu":
+        raise TypeError(f"expected real numbers, got {own}: convert or encode them first")
+    if own.type not in FORMATS:
+        x = x.astype(FLOAT32 if own.itemsize <= 2 else np.float64)
     return cast(x, dtype)
 
 
 def as_floats(x: Any) -> Any:
     x = as_value(x)
-    return x if x.dtype.type in FORMATS else in_dtype(x, FLOAT32)
+    return x if dtype_of(x).type in FORMATS else in_dtype(x, FLOAT32)
 
 
 def widened(x: Any) -> Any:
     """Return numbers of any kind in float32, or in their own dtype if that is wider."""
     x = as_floats(x)
-    return cast(x, FLOAT32) if x.dtype.type in NARROW else x
+    return cast(x, FLOAT32) if dtype_of(x).type in NARROW else x
 
 
 def in_float32(formula: Callable[..., Any], rounds: bool = True) -> Callable[..., Any]:
@@ -63,7 +66,7 @@ def in_float32(formula: Callable[..., Any], rounds: bool = True) -> Callable[...
     def operation(x: Any, /, *args: Any, **kwargs: Any) -> Any:
         x, (args, kwargs) = as_floats(x), _nest.substitute(read, (args, kwargs))
         with CASTING_OFF:
-            if x.dtype.type in NARROW:
+            if dtype_of(x).type in NARROW:
                 return as_one_step(rounded, formula, x, *args, **kwargs)
             return formula(x, *args, **kwargs)
 

@@ -9,6 +9,8 @@ import numpy as np
 
 from autocast import _arguments, _nest
 from autocast._context import TRACER, setting
+from autocast._numerics.dispatch.array import wrap
+from autocast._numerics.dispatch.operands import dtype_of
 from autocast._numerics.formats import FLOAT32, DType
 from autocast._variables.undoing import writes_undone
 
@@ -46,7 +48,7 @@ def specs_from(shapes: Any) -> Any:
 
 def specs_of(values: Any) -> Any:
     def spec(value: Any) -> Spec | None:
-        return Spec(value.shape, value.dtype) if hasattr(value, "dtype") else None
+        return Spec(value.shape, dtype_of(value)) if hasattr(value, "dtype") else None
 
     return _nest.map_leaves(spec, values)
 
@@ -75,7 +77,7 @@ def _trial(call: Callable[[Any], Any], specs: Any, which: int) -> dict[int, Any]
         lengths = [
             (unknown if i else 1 + which % 2) if n is None else n for i, n in enumerate(spec.shape)
         ]
-        return np.zeros(lengths, str if spec.dtype.hasobject else spec.dtype)
+        return wrap(np.zeros(lengths, str if spec.dtype.hasobject else spec.dtype))
 
     outputs: dict[int, Any] = {}
     with setting(TRIAL, outputs), setting(TRACER, None), writes_undone(), np.errstate(all="ignore"):

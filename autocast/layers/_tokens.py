@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from autocast import _arguments
-from autocast._autodiff.traced import values_of
+from autocast import _arguments, _nest
+from autocast._autodiff.traced import value_of
+from autocast._numerics.dispatch.operands import as_plain, plain
 from autocast._numerics.formats import FORMATS, NDArray
 
 # With this error handler, bytes that are not valid text still decode to distinct tokens.
@@ -15,8 +16,8 @@ _ERRORS = "surrogateescape"
 
 
 def as_array(inputs: Any) -> NDArray:
-    inputs = values_of(inputs)
-    return np.asarray(inputs) if hasattr(inputs, "shape") else np.array(inputs, object)
+    inputs = _nest.substitute(lambda x: plain(value_of(x)), inputs)
+    return as_plain(inputs) if hasattr(inputs, "shape") else np.array(inputs, object)
 
 
 def as_text(token: Any, encoding: str = "utf-8") -> str:

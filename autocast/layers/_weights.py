@@ -15,9 +15,10 @@ import numpy as np
 from autocast import _arguments
 from autocast._autodiff.gradients import key_of
 from autocast._context import OBSERVER, STRATEGY, TRACER, setting
+from autocast._numerics.dispatch.operands import dtype_of
 from autocast._numerics.dispatch.rounding import widen
 from autocast._numerics.dispatch.value import read
-from autocast._numerics.formats import FORMATS, DType, NDArray, as_dtype
+from autocast._numerics.formats import FORMATS, DType, NDArray, as_dtype, is_floating, public_dtype
 from autocast._variables.factory import create_autocast_variable
 from autocast._variables.full_precision import full_precision
 from autocast._variables.policy import Policy, global_policy
@@ -102,7 +103,7 @@ class BaseLayer(Trackable):
     def compute_dtype(self) -> DType:
         """The policy's, or during an audit the audit's."""
         dtype, observer = self._policy.compute_dtype, OBSERVER.get()
-        return observer.dtype if observer and dtype.type in FORMATS else dtype
+        return public_dtype(as_dtype(observer.dtype)) if observer and is_floating(dtype) else dtype
 
     @property
     def variable_dtype(self) -> DType:
@@ -138,11 +139,11 @@ class BaseLayer(Trackable):
                 f"layer {self.name!r} cannot make {name!r} of shape {lengths}: build it with those "
                 "lengths of its input known"
             )
-        dtype = self.variable_dtype if dtype is None else as_dtype(dtype)
+        dtype = as_dtype(self.variable_dtype if dtype is None else dtype)
         floating, regularizer = dtype.type in FORMATS, regularizers._get(regularizer)
         if initializer is None:
             initializer = "glorot_uniform" if floating else "zeros"
-        value = initializers._get(initializer)(lengths, dtype)
+        value = initializers._get(initializer)(lengths, public_dtype(dtype))
         if np.shape(value) != lengths:
             raise ValueError(
                 f"the initializer of {name!r} in layer {self.name!r} gave shape {np.shape(value)}: "
@@ -159,7 +160,7 @@ class BaseLayer(Trackable):
                 aggregation=aggregation,
             )
         if floating and autocast and experimental_autocast:
-            variable._follows_audits = self._policy.compute_dtype == self.dtype
+            variable._follows_audits = as_dtype(self._policy.compute_dtype) == as_dtype(self.dtype)
             variable = variable if variable._follows_audits else create_autocast_variable(variable)
         with BUILDING:
             weights = self._added.weights
@@ -214,7 +215,7 @@ class BaseLayer(Trackable):
         with CASTING_OFF:
             arrays = [widen(read(weight)) for weight in weights]
         pairs = [
-            (v, replacement(x, v.dtype, v.name)) for v, x in zip(variables, arrays, strict=True)
+            (v, replacement(x, dtype_of(v), v.name)) for v, x in zip(variables, arrays, strict=True)
         ]
         for variable, array in pairs:
             if array.shape != variable.shape:

@@ -10,6 +10,7 @@ from autocast import _arguments
 from autocast._autodiff.recording import keep, only, record, wide
 from autocast._autodiff.traced import is_live, value_of
 from autocast._numerics.dispatch.casting import cast
+from autocast._numerics.dispatch.operands import dtype_of
 from autocast._numerics.dispatch.rounding import widen
 from autocast._numerics.formats import NDArray
 from autocast.layers import _gaussian
@@ -44,7 +45,7 @@ def _with_rule(x: Any, forward: _Function, backward: _Function) -> Any:
     """Return ``forward(x)``, whose gradient is ``backward(g, x)``. Both get wide arrays."""
     x = as_floats(x)
     result = forward(widen(value_of(x)))
-    result = result if result.dtype == x.dtype else cast(result, x.dtype)
+    result = result if result.dtype == dtype_of(x) else cast(result, x.dtype)
     if not is_live(x):
         return result
     kept = keep(x)

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from autocast import _arguments
+from autocast._numerics.dispatch.array import wrap
 from autocast._numerics.formats import NDArray
 from autocast._variables.values import initial_array
 from autocast.layers._random import checked_seed, seed_or_draw
@@ -41,7 +42,8 @@ _TRUNCATED_STDDEV = 0.87962566103423978  # of a standard normal variable within 
 class _Initializer:
     def __call__(self, shape: Sequence[int], dtype: Any = None) -> NDArray:
         values = self._values(tuple(shape))
-        return initial_array(values, "float32" if dtype is None else dtype, "an initial value")
+        array = initial_array(values, "float32" if dtype is None else dtype, "an initial value")
+        return wrap(array)  # type: ignore[no-any-return]
 
     def _values(self, shape: _Shape) -> NDArray:
         raise NotImplementedError

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from autocast import _arguments, _nest
+from autocast._numerics.dispatch.operands import ARRAYS
 from autocast._numerics.formats import NDArray
 from autocast.layers._calling import as_inputs
 from autocast.train._base_optimizer import state_variable
@@ -49,7 +50,7 @@ def _length(batch: Batch) -> int:
     named = dict(zip(("x", "y", "sample_weight"), batch, strict=True))
     lengths = {}
     for path, leaf in _nest.leaves_with_paths(named):
-        if isinstance(leaf, np.ndarray) and leaf.ndim:
+        if isinstance(leaf, ARRAYS) and leaf.ndim:
             lengths[path] = len(leaf)
         elif leaf is not None or path == "x":
             raise TypeError(f"{path} must be an array with a row for each sample, got {leaf!r:.60}")
@@ -81,7 +82,7 @@ def split_off(data: Batch, fraction: float) -> tuple[Batch, Batch]:
 
 def class_weighted(y: Any, weights: Any, class_weight: Mapping[int, float]) -> NDArray:
     """Return sample weights that are multiplied by the weight of each sample's class."""
-    if not isinstance(y, np.ndarray):
+    if not isinstance(y, ARRAYS):
         raise ValueError("class_weight needs a single array of targets: use sample_weight")
     if y.ndim > 1:
         y = y.argmax(-1) if y.shape[-1] > 1 else y[..., 0]

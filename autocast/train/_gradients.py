@@ -10,8 +10,9 @@ import numpy as np
 from autocast._autodiff.gradients import key_of
 from autocast._autodiff.sums import accumulator_of
 from autocast._numerics.dispatch.fusing import fused
+from autocast._numerics.dispatch.operands import dtype_of
 from autocast._numerics.dispatch.rounding import round_to, widen
-from autocast._numerics.formats import FLOAT32, FORMATS, NDArray
+from autocast._numerics.formats import FLOAT32, NDArray, is_floating
 from autocast._variables.scope import CASTING_OFF
 from autocast._variables.sparse import IndexedSlices, distinct_rows
 from autocast._variables.values import operand
@@ -45,10 +46,10 @@ def in_one_pass(formula: Callable[..., Any], operands: list[Any], results: int) 
 def _checked(gradient: Any, variable: Variable) -> Gradient | None:
     if gradient is None:
         return None
-    if variable.dtype.type not in FORMATS:
+    if not is_floating(variable.dtype):
         raise TypeError(f"cannot train {variable.name!r}, which is {variable.dtype}: leave it out")
     with CASTING_OFF:
-        gradient = changed(gradient, lambda x: operand(x, variable.dtype, variable.name))
+        gradient = changed(gradient, lambda x: operand(x, dtype_of(variable), variable.name))
     if isinstance(gradient, IndexedSlices) and gradient.dense_shape in (None, variable.shape):
         return IndexedSlices(*distinct_rows(gradient, variable.shape), variable.shape)
     if gradient.shape != variable.shape:
@@ -92,7 +93,7 @@ def summed(group: ReplicaGroup, shares: Sequence[Pairs], settings: str) -> Pairs
     if len({tuple(key_of(variable) for _, variable in share) for share in shares}) > 1:
         raise ValueError("the replicas gave apply_gradients different variables: give each all")
     gradients = [[gradient for gradient, _ in share] for share in shares]
-    signatures = [[settings, *(describe(variable) for variable in variables)]] * len(shares)  # type: ignore[arg-type]
+    signatures = [[settings, *(describe(variable) for variable in variables)]] * len(shares)
     counts = [
         [np.array([[isinstance(g, cls) for g in own] for cls in (np.ndarray, IndexedSlices)], int)]
         for own in gradients

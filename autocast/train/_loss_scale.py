@@ -7,7 +7,7 @@ import numpy as np
 
 from autocast import _arguments, _nest
 from autocast._numerics.dispatch.fusing import fused
-from autocast._numerics.dispatch.operands import is_float
+from autocast._numerics.dispatch.operands import dtype_of, is_float
 from autocast._numerics.formats import FLOAT32
 from autocast._variables.scope import CASTING_OFF
 from autocast._variables.variable import Variable
@@ -106,7 +106,7 @@ class BaseLossScale:
         scale = self.loss_scale
 
         def divided(x: Any) -> Any:
-            is_single = is_float(x) and x.itemsize <= 4
+            is_single = is_float(x) and dtype_of(x).itemsize <= 4
             parts = is_single and fused("the step", lambda x: [x / scale], [x], [FLOAT32])
             return parts[0] if parts else widened(x) / scale
 

@@ -36,6 +36,7 @@ class Model(Layer):
 
     __module__ = "autocast.train"
     _lists_children_first = True
+    _rounds_outputs = False
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)

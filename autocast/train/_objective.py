@@ -11,6 +11,8 @@ import numpy as np
 from autocast import _arguments, _nest
 from autocast._autodiff.traced import value_of
 from autocast._context import TRACER, setting
+from autocast._numerics.dispatch.operands import as_plain
+from autocast._numerics.dispatch.rounding import widen
 from autocast._variables.scope import CASTING_OFF
 from autocast.distribute._replica import once
 from autocast.distribute._strategies import get_replica_context
@@ -190,4 +192,4 @@ class Objective:
 
 
 def _plain(result: Any) -> Any:
-    return float(result) if np.ndim(result) == 0 else np.array(result)
+    return float(result) if np.ndim(result) == 0 else np.array(widen(as_plain(result)))

@@ -11,6 +11,7 @@ from autocast._autodiff.gradients import key_of, variables_in
 from autocast._autodiff.sums import accumulator_of
 from autocast._context import setting
 from autocast._numerics.dispatch.casting import cast
+from autocast._numerics.dispatch.operands import dtype_of
 from autocast._numerics.dispatch.rounding import widen
 from autocast._numerics.formats import NARROW, NDArray, is_floating
 from autocast._variables.sparse import IndexedSlices
@@ -147,7 +148,7 @@ class Optimizer(BaseOptimizer):
 
     def _subtract(self, variable: Variable, descent: Any, place: int) -> None:
         is_sparse = isinstance(descent, IndexedSlices)
-        if self.rounding == "nearest" or variable.dtype.type not in NARROW:
+        if self.rounding == "nearest" or dtype_of(variable).type not in NARROW:
             (variable.scatter_sub if is_sparse else variable.assign_sub)(descent)
             return
         old = variable[descent.indices] if is_sparse else variable.read_value()
@@ -166,7 +167,7 @@ class Optimizer(BaseOptimizer):
         state, new_state = [slot.read_value() for slot in slots.values()], []
         # Only a plain, wide variable can take the formula's result as it is. A subclass may
         # override `assign_sub`, and a narrow variable may need stochastic rounding.
-        is_direct = is_plain(variable) and variable.dtype.type not in NARROW
+        is_direct = is_plain(variable) and dtype_of(variable).type not in NARROW
 
         def formula(g: NDArray, w: NDArray, *state: NDArray) -> list[NDArray]:
             values = dict(zip(slots, state, strict=True))

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from autocast._numerics.dispatch.operands import ARRAYS, dtype_of
 from autocast._numerics.formats import is_floating
 from autocast.layers import _shapes
 from autocast.layers._calling import as_inputs
@@ -72,11 +73,12 @@ class Sequential(Model):
 
     def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         inputs, declared = as_inputs(inputs), self._declared
-        if declared is not None and isinstance(inputs, np.ndarray):
+        if declared is not None and isinstance(inputs, ARRAYS):
             if inputs.ndim == 1 and declared.shape[1:] == (1,):
                 inputs = inputs[:, None]
             # Pixels would wrap around in arithmetic. Wider integers may be ids, and stay exact.
-            if inputs.dtype.kind in "biu" and inputs.itemsize <= 2 and is_floating(declared.dtype):
+            dtype = dtype_of(inputs)
+            if dtype.kind in "biu" and dtype.itemsize <= 2 and is_floating(declared.dtype):
                 inputs = inputs.astype(np.float32)
         return super().__call__(inputs, *args, **kwargs)
 

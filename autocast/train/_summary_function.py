@@ -6,8 +6,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
+from autocast._numerics.dispatch.operands import as_plain, dtype_of
 from autocast._numerics.formats import FORMATS, as_dtype
 from autocast.layers import _shapes
 from autocast.train._summary_writer import record_if
@@ -26,8 +25,8 @@ def _spec_of(spec: Any) -> tuple[Any, Any]:
 def _conforms(value: Any, shape: Any, dtype: Any) -> bool:
     """Return whether `value` matches a spec. A Python number matches any dtype that it fits."""
     if hasattr(value, "dtype"):
-        return value.dtype == dtype and _shapes.matches(value.shape, shape)
-    array = np.asarray(value)
+        return dtype_of(value) == dtype and _shapes.matches(value.shape, shape)
+    array = as_plain(value)
     if dtype.kind in "iu":
         fits = array.dtype.kind in "iu" and (array.astype(dtype) == array).all()
     else:

@@ -9,11 +9,10 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any
 
-import numpy as np
-
 from autocast import _arguments
 from autocast._autodiff.traced import value_of
 from autocast._context import setting
+from autocast._numerics.dispatch.operands import as_plain
 from autocast._numerics.dispatch.value import read
 from autocast._numerics.formats import FORMATS
 from autocast._variables.scope import CASTING_OFF
@@ -114,7 +113,7 @@ def scalar(name: str, data: Any, step: Any = None) -> bool:
         raise ValueError(f"the summary {name!r} has no step: pass step=, or as_default(step=...)")
     # Every rank reads the values, even if it records nothing, because a read may be a collective.
     with CASTING_OFF:
-        value, step = np.asarray(value_of(read(data))), read(step() if callable(step) else step)
+        value, step = as_plain(value_of(read(data))), read(step() if callable(step) else step)
     if value.size != 1 or not (value.dtype.type in FORMATS or value.dtype.kind in "biu"):
         raise ValueError(f"the summary {name!r} must be a single number, got {data!r:.60}")
     step = _arguments.integer("step", step, -(2**63))

@@ -5,14 +5,14 @@ from typing import Any
 import numpy as np
 
 from autocast._autodiff.traced import value_of
-from autocast._numerics.formats import FORMATS, NDArray
+from autocast._numerics.formats import FLOAT32, NDArray, is_floating
 from autocast.layers._notes import note, notes_of
 from autocast.layers._precision import as_value, in_dtype, widened
 
 
 def predictions(y_pred: Any) -> Any:
     """Return predictions in float32 or wider, with what layers have noted of them."""
-    wide = widened(np.array(y_pred, np.float32) if isinstance(y_pred, list | tuple) else y_pred)
+    wide = widened(in_dtype(y_pred, FLOAT32) if isinstance(y_pred, list | tuple) else y_pred)
     if wide is not y_pred:
         note(wide, **notes_of(y_pred))
     return wide
@@ -80,7 +80,7 @@ def for_custom(y_true: Any, y_pred: Any) -> tuple[Any, Any]:
     y_true, y_pred = as_value(y_true), predictions(y_pred)
     if y_pred.shape[-1:] == (1,) and y_true.shape == y_pred.shape[:-1]:
         y_true = y_true[..., None]  # or a subtraction would broadcast to a square
-    return in_dtype(y_true, y_pred.dtype) if y_true.dtype.type in FORMATS else y_true, y_pred
+    return in_dtype(y_true, y_pred.dtype) if is_floating(y_true.dtype) else y_true, y_pred
 
 
 def spread(factors: Any, shape: tuple[int, ...], what: str = "sample weights") -> Any:

@@ -8,7 +8,7 @@ import numpy as np
 from autocast import _arguments, _nest
 from autocast._autodiff.traced import values_of
 from autocast._context import STRATEGY, TRACER, setting
-from autocast._numerics.formats import FLOAT64, NDArray
+from autocast._numerics.formats import FLOAT64, NDArray, as_dtype, public_dtype
 from autocast._variables.scope import CASTING_OFF
 from autocast._variables.variable import Variable
 from autocast.layers import activations, initializers
@@ -55,10 +55,11 @@ class Metric:
         self, name: str, shape: Sequence[int] = (), initializer: Any = "zeros", dtype: Any = None
     ) -> Variable:
         """Make a variable that each replica adds to, and that reads as their sum."""
-        dtype = FLOAT64 if dtype is None else dtype
+        dtype = FLOAT64 if dtype is None else public_dtype(as_dtype(dtype))
         first = initializers._get(initializer)(shape, dtype)
         variable = Variable(
             np.zeros_like(first),
+            dtype=dtype,
             name=f"{self.name}.{name}",
             synchronization="on_read",
             aggregation="sum",
