@@ -8,10 +8,10 @@ import numpy as np
 
 from autocast import _nest
 from autocast._autodiff.recording import keep, record_jointly, shape_of
-from autocast._autodiff.traced import is_live, live_in, value_of, values_of
+from autocast._autodiff.traced import is_live, live_in, origin_in, value_of, values_of
 from autocast._context import SCOPE, setting
-from autocast._numerics.dispatch.array import wrap
-from autocast._numerics.dispatch.operands import as_plain, is_float
+from autocast._numerics.dispatch.array import new_array, wrap
+from autocast._numerics.dispatch.operands import as_plain, is_float, is_scalar
 from autocast._numerics.dispatch.value import read
 
 P = ParamSpec("P")
@@ -19,11 +19,11 @@ P = ParamSpec("P")
 
 def _read_only(leaf: Any) -> Any:
     """Return an argument as an array that will be the same in the backward pass."""
-    if not isinstance(value_of(leaf), np.ndarray):
+    if is_scalar(value_of(leaf)):
         return value_of(leaf)
-    value = keep(leaf).view()
+    value, origin = as_plain(keep(leaf)).view(), origin_in(leaf)
     value.flags.writeable = False
-    return value
+    return wrap(value) if origin is None else new_array(value, False, origin)
 
 
 def _by_operand(name: str, args: Sequence[Any], shapes: list[Any], returned: Any) -> list[Any]:
@@ -64,7 +64,7 @@ def _by_operand(name: str, args: Sequence[Any], shapes: list[Any], returned: Any
 def custom_gradient(fn: Callable[P, tuple[Any, Callable[..., Any]]]) -> Callable[P, Any]:
     """Decorate a function that returns its result and the function that gives its gradients.
 
-    `fn` gets plain arrays, with variables read, and so may call anything. The gradient function
+    `fn` gets untraced arrays, with variables read, and so may call anything. The gradient function
     takes the gradient of each result, and returns one for each positional argument, or None. It
     runs in the scope that `fn` ran in.
 

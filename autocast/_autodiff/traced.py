@@ -1,19 +1,24 @@
 """`Traced`: a value that depends on the variables being differentiated."""
 
 import functools
+import operator
 import sys
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from autocast import _nest
 from autocast._autodiff.tape import Tape
+from autocast._numerics.dispatch.array import Array
 from autocast._numerics.dispatch.function_table import Kind
-from autocast._numerics.dispatch.operands import is_float, is_scalar
+from autocast._numerics.dispatch.operands import is_float, is_narrow, is_scalar
 from autocast._numerics.dispatch.operation import Operation
+from autocast._numerics.dispatch.origins import Origin, origin_of
 from autocast._numerics.dispatch.value import Function, Tracked, Value
 from autocast._numerics.formats import DType
+from autocast._variables.selections import Selection
 from autocast._variables.updates import Shape
 
 # How each operation is traced: ``handler(function, *args, **kwargs)``, in which `function` does it
@@ -23,12 +28,8 @@ HANDLERS: dict[Any, Function] = {}
 
 _ASKING_KINDS = (Kind.INSPECT, Kind.COMPARE, Kind.SHAPE, Kind.FORMAT)
 _ASKING_FUNCTIONS = (
-    np.all,
-    np.any,
-    np.iscomplexobj,
-    np.isrealobj,
-    np.shares_memory,
-    np.may_share_memory,
+    *(np.all, np.any, np.iscomplexobj, np.isrealobj),
+    *(np.shares_memory, np.may_share_memory),
 )
 _ADVICE = {
     "Conversion to an ndarray": (
@@ -96,16 +97,56 @@ def _key_of(ufunc: np.ufunc, method: str) -> str:
     return (name if known else repr(ufunc)) + ("" if method == "__call__" else f".{method}")
 
 
+def origin_in(leaf: Any) -> Origin | None:
+    """Return the origin of an Array, traced or not."""
+    value = value_of(leaf)
+    return origin_of(value) if type(value) is Array else None
+
+
+def _unrounded_later(leaf: Any) -> Callable[[], Any]:
+    """Return a function that gives `leaf` as it is now, but unrounded if it has an origin."""
+    origin = origin_in(leaf)
+    if type(leaf) is not Traced:
+        kept = leaf.copy() if issubclass(type(leaf), np.ndarray) else leaf
+        return (lambda: kept) if origin is None else origin.values
+    tape, node = leaf._tape, leaf._node
+    if origin is None:
+        return functools.partial(Traced, leaf._value, tape, node)
+    if leaf._retrace is None:
+        return lambda: Traced(origin.values(), tape, node)
+    # An origin that has been computed has let its operands go, and so must this.
+    return leaf._retrace if origin.steps else _unrounded_later(leaf._retrace())
+
+
+def _assigned(array: Any, key: Any, values: Any) -> Any:
+    (changed := array.copy())[key] = values
+    return changed
+
+
+def _retraced(function: Function, arguments: Any, index: int, dtype: DType) -> Any:
+    """Trace a call again. `arguments` is a nest of what `_unrounded_later` returns."""
+    args, kwargs = _nest.map_leaves(lambda later: later(), arguments)
+    with np.errstate(all="ignore"):  # The narrow run has reported its errors.
+        return _nest.leaves(function(*args, **kwargs))[index].astype(dtype, copy=False)
+
+
 class Traced(Tracked):
     """Acts as its array in NumPy code, and records what is done with it.
 
     It is not an ndarray, so that no code can take its values and leave the gradient behind.
+
+    Where the dispatcher computes an Array again from the masters (see origins.py), the gradient
+    has to be that of the second computation. So `_retrace` repeats it on the tape.
     """
 
-    __slots__ = ("__weakref__", "_node", "_source", "_tape", "_value", "_views", "_written")
+    __slots__ = (
+        *("__weakref__", "_node", "_tape", "_value"),
+        *("_retrace", "_source", "_views", "_written"),
+    )
 
     def __init__(self, value: Any, tape: Tape, node: int) -> None:
         self._value, self._tape, self._node = value, tape, node
+        self._retrace: Callable[[], Any] | None = None
         # What writes.py needs to make a write show through views.
         self._source: tuple[Traced, Function] | None = None
         self._views: list[weakref.ref[Traced]] = []
@@ -120,12 +161,27 @@ class Traced(Tracked):
         return self._value.shape  # type: ignore[no-any-return]
 
     @property
+    def base(self) -> "Traced | None":
+        """The traced value that this is a view of, or None."""
+        base = self
+        while base._source is not None:
+            base = base._source[0]
+        return None if base is self else base
+
+    @property
     def _is_scalar(self) -> bool:
         return is_scalar(self._value)
 
     @property
     def _rebinds(self) -> bool:
-        return bool(getattr(self._value, "_rebinds", self._is_scalar))
+        return bool(self._value._rebinds) if type(self._value) is Array else self._is_scalar
+
+    def _update(self, ufunc: np.ufunc, other: Any) -> Any:
+        is_slice = type(self._value) is Selection and self._value._rebinds
+        return Value._update(self.copy("K") if is_slice else self, ufunc, other)
+
+    def _unrounded(self) -> Any:
+        return None if origin_in(self) is None else _unrounded_later(self)()
 
     def _materialize(self, unrounded: bool = False) -> Any:
         return self
@@ -143,11 +199,33 @@ class Traced(Tracked):
             self._value._before_export()
 
     def _trace(self, operation: Operation) -> Any:
+        narrow = [x for x in operation.leaves() if is_narrow(value_of(x))]
+        if not narrow or not all(map(origin_in, narrow)):
+            return self._record(operation)
+        before = {id(x): _unrounded_later(x) for x in narrow}  # It may write to one of them.
+        result, targets = self._record(operation), operation.targets()
+        function = _assigned if operation.function is operator.setitem else operation.function
+        options = {name: x for name, x in operation.kwargs.items() if name != "out"}
+        for i, part in enumerate(targets or _nest.leaves(result)):
+            is_new = type(part) is Traced and (targets or id(part) not in before)
+            if is_new and (origin := origin_in(part)) is not None:
+                arguments = _nest.map_leaves(
+                    lambda x: before.get(id(x)) or _unrounded_later(x), (operation.args, options)
+                )
+                retrace = functools.partial(_retraced, function, arguments, i, origin.dtype)
+                part._retrace = functools.cache(retrace)
+                part._retrace = _unrounded_later(part)  # which may run it at once
+        return result
+
+    def _record(self, operation: Operation) -> Any:
         function, args, kwargs = operation.function, operation.args, dict(operation.kwargs)
         if not args and operation.arguments:
             args = (kwargs.pop(next(iter(operation.arguments))),)
         if function is np.where and len(args) == 1:
             return np.nonzero(*args)
+        if operation.ufunc is None and function is not operator.setitem:
+            for target in live_in(operation.targets()):
+                target._before_export()  # These writes end an origin, but their rules would not.
         key = function if operation.ufunc is None else _key_of(operation.ufunc, operation.method)
         asks = operation.kind in _ASKING_KINDS or function in _ASKING_FUNCTIONS
         return _traced_call(key, function, args, kwargs, asks)
@@ -156,7 +234,10 @@ class Traced(Tracked):
         def cast(x: Any, limit: float | None) -> Any:
             return convert(x)
 
-        return _traced_call("cast", cast, (self, limit), {})
+        result = _traced_call("cast", cast, (self, limit), {})
+        if type(result) is Traced and origin_in(result) and not is_narrow(self._value):
+            result._retrace = _unrounded_later(self)  # The origin is what was cast.
+        return result
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self._concrete("Pickling").__reduce_ex__(protocol)

@@ -126,8 +126,8 @@ def as_variables(nest: Any, *, dtype: Any = "float32", aggregation: str = "none"
     ----------
     nest
         An array, or dicts, lists and tuples of them. NumPy's float scalars count as arrays, and so
-        do other libraries' tensors, as in a torch state dict. A floating-point `Variable` is wrapped
-        as it is, and all other leaves pass through.
+        do other libraries' tensors, as in a torch state dict. A floating-point `Variable` is
+        wrapped as it is, and all other leaves pass through.
     dtype
         The dtype of the masters, which are copies.
     aggregation
@@ -149,17 +149,19 @@ def as_variables(nest: Any, *, dtype: Any = "float32", aggregation: str = "none"
     >>> params["dense"][1].name, params["heads"]
     ('dense.1', 12)
     """
-    dtype, nest = as_float_dtype(dtype), _nest.substitute(imported, _nest.opened(nest))
-    if not (isinstance(nest, (*_nest.CONTAINERS, np.ndarray, Variable)) or is_weight(nest)):
+    dtype, nest = as_float_dtype(dtype), _nest.opened(nest)
+    leaves = [(path, imported(leaf)) for path, leaf in _nest.leaves_with_paths(nest)]
+    if not (isinstance(nest, (*_nest.CONTAINERS, np.ndarray, Variable)) or is_weight(leaves[0][1])):
         raise TypeError(
             f"expected an array, or a dict, list or tuple of them, got {type(nest).__name__}: for "
             "the arrays in an object's attributes, call autocast.wrap_weights(model)"
         )
-    found = [(path, leaf) for path, leaf in _nest.leaves_with_paths(nest) if is_weight(leaf)]
+    found = [(path, leaf) for path, leaf in leaves if is_weight(leaf)]
     weights = [leaf for _, leaf in found]
     for group in ties.groups(weights):
         tied = tied_variables([weights[i] for i in group], found[group[0]][0], dtype, aggregation)
         for i, variable in zip(group, tied, strict=True):
             weights[i] = variable
     made = iter(weights)
-    return _nest.map_leaves(lambda leaf: next(made) if is_weight(leaf) else leaf, nest)
+    results = (next(made) if is_weight(leaf) else leaf for _, leaf in leaves)
+    return _nest.map_leaves(lambda _: next(results), nest)

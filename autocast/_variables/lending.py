@@ -12,9 +12,10 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from autocast import _nest
-from autocast._numerics.dispatch.array import wrap
+from autocast._numerics.dispatch.array import Array, wrap
 from autocast._numerics.dispatch.casting import cast
 from autocast._numerics.dispatch.operands import dtype_of, is_narrow, is_scalar, is_special, plain
+from autocast._numerics.dispatch.origins import origin_of
 from autocast._numerics.dispatch.rounding import widen
 from autocast._numerics.dispatch.value import Readable, Tracked
 from autocast._numerics.formats import FLOAT32, NARROW, NDArray
@@ -27,6 +28,14 @@ _CONFLICT = (
     "a function under full_precision changed its float32 copy of an argument that {}, so its "
     "result may be wrong. Reach that data by one argument alone."
 )
+
+
+def _widened(array: Any) -> Any:
+    """Return a float32 copy of a narrow array. One that has an origin is not rounded."""
+    if type(array) is not Array or (origin := origin_of(array)) is None:
+        return widen(array)
+    copy = np.array(origin.values(), FLOAT32)
+    return copy[()] if is_scalar(array) else copy
 
 
 def _parts(x: Any) -> list[Any]:
@@ -67,6 +76,7 @@ class Lender:
     def __init__(self) -> None:
         self._copies: dict[int, Any] = {}  # by the id of the original
         self._originals: dict[int, Any] = {}  # by the id of the copy
+        self.has_activations = False  # whether an argument is narrow, and has no origin
         self._read_only: list[NDArray] = []
         # These have pairs of an original and its copy. The others are containers and traced arrays.
         self._arrays: list[tuple[NDArray, NDArray]] = []
@@ -92,20 +102,23 @@ class Lender:
                 return x
             self._others.append((x, copy := _nest.rebuild(x, lent)))
             return copy
+        value = x._concrete() if isinstance(x, Tracked) else x
+        has_origin = type(value) is Array and origin_of(value) is not None
+        self.has_activations |= is_narrow(value) and not has_origin
         if not isinstance(x, Readable | Tracked) or dtype_of(x).type not in NARROW:
             return self._copy_of_array(x) if is_narrow(x) else x
         with CASTING_OFF:
-            copy = cast(x, FLOAT32)
+            copy = cast(x._unrounded() if has_origin and isinstance(x, Tracked) else x, FLOAT32)
         if isinstance(x, Readable):  # Every read of a variable is read-only.
             copy.setflags(write=False)
         elif isinstance(copy, Tracked):
             self._others.append((x, copy))
         else:  # It has outlived its gradient call, and is an array like any other.
-            return self._copy_of_array(x._concrete())
+            return self._copy_of_array(value)
         return copy
 
     def _copy_of_array(self, array: Any) -> Any:
-        copy, memory = widen(array), plain(array)
+        copy, memory = _widened(array), plain(array)
         if is_scalar(array):
             return copy
         # This asks whether it is read-only, as `flags` would with a warning for some broadcasts.
@@ -119,7 +132,7 @@ class Lender:
     def __enter__(self) -> None:
         # Before the first run there are no snapshots, and so nothing is copied again.
         for original, copy in self._arrays[: len(self._bits)]:
-            copy[...] = widen(original)
+            copy[...] = _widened(original)
         for (original, copy), (before, _) in zip(self._others, self._parts, strict=False):
             if _differs(original, before):
                 _overwrite(copy, original, self.lend)
@@ -140,7 +153,7 @@ class Lender:
             _check_no_overlap(written, _memory_of(self._arrays + self._others) + self._read_only)
         for original, copy, changed in arrays:
             # The rest is left alone, since the original may have been written to as well.
-            np.copyto(wrap(original), copy, where=changed)
+            wrap(original)[changed] = copy[changed]
         for original, copy in others:
             _overwrite(original, copy, lambda x: self._originals.get(id(x), x))
 

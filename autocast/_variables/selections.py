@@ -21,7 +21,7 @@ def _in_place(name: str) -> Function:
 
 
 class Selection(np.ndarray[Any, np.dtype[Any]]):
-    """A slice of a variable, where NumPy would give a view. All that is made of it is plain.
+    """A slice of a variable, where NumPy would give a view. Ufuncs give plain arrays of it.
 
     It is read-only, so that ``v[i][j] = x`` raises. But ``v[1:3] += x`` has to work, and applies
     ``+=`` to this before it assigns the result. So an in-place operator makes a new array.

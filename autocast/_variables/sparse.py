@@ -55,7 +55,7 @@ class IndexedSlices(Value):
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray:
         if copy is False:
             raise ValueError("cannot make IndexedSlices dense without a copy: allow one")
-        return super().__array__(dtype)
+        return np.asarray(widen(self._plain()), dtype)
 
 
 def distinct_rows(slices: IndexedSlices, shape: Shape) -> tuple[NDArray, NDArray]:

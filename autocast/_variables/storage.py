@@ -21,9 +21,8 @@ WHOLE = object()
 
 _view = np.ndarray.view
 
-
-# A slice is its own origin, and not a copy of that, if it is over this share of the master. A
-# partial write then copies the master while the slice is held.
+# The origin of a slice is a copy of those values, unless they are over this share of the master.
+# Then it is a view, and like a whole read it makes a partial write copy the master.
 _LARGE_SHARE = 1 / 64
 _LARGE_SLICE = 1 << 14  # values; fast_variables.c leaves larger slices to this module
 
@@ -116,21 +115,20 @@ class Storage:
     def _cast(self, dtype: DType) -> _Cast:
         with self._lock:
             found = next((cast for cast in self.casts if cast.dtype == dtype), None)
-            self.casts, self.latest = (
-                tuple(cast for cast in self.casts if cast is not found)[:1],
-                None,
-            )
+            self.latest = None
+            self.casts = tuple(cast for cast in self.casts if cast is not found)[:1]
             if found is None:
                 array, overflowed = convert(self._master, dtype)
-                origin = self._lend() if self._is_wide() else None
+                origin = self._lend() if self._is_origin_of(dtype) else None
                 found = _Cast(dtype, _freeze(array)[0], origin, overflowed)
             self.casts = (found, *self.casts)
             if dtype.type in NARROW and not found.overflowed:
                 self.latest = new_array(found.array, origin=found.origin)
             return found
 
-    def _is_wide(self) -> bool:
-        return self._master.dtype.type not in NARROW
+    def _is_origin_of(self, dtype: DType) -> bool:
+        """Return whether a cast to `dtype` has the master as its origin (see origins.py)."""
+        return dtype.type in NARROW and self._master.dtype.type not in NARROW
 
     def copy(self) -> NDArray:
         """Return a writeable copy of the master."""
@@ -151,7 +149,7 @@ class Storage:
         array, overflowed = convert(np.asarray(picked), dtype)
         if overflowed:
             _report_overflow()
-        origin = picked if self._is_wide() and dtype.type in NARROW else None
+        origin = picked if self._is_origin_of(dtype) else None
         if origin is not None and is_slice:
             origin = self._kept(picked, master)
         return selected(array if is_array else array[()], origin, is_slice)

@@ -54,10 +54,8 @@ def groups(weights: Sequence[Any]) -> list[list[int]]:
         key: Hashable
         if isinstance(source := source_of(x), Variable):
             key = unwrap(source).ref()
-        elif not isinstance(
-            x, np.ndarray
-        ):  # It cannot be written to, so to share it is not to tie it.
-            key = "scalar", i
+        elif not isinstance(x, np.ndarray):
+            key = "scalar", i  # It cannot be written to, so to share it is not to tie it.
         else:
             key = _footprint(x) if x.size and not is_special(x) else id(originals[i])
         found.setdefault(key, []).append(i)

@@ -131,4 +131,5 @@ def convert_to_array(x: Any, dtype: Any = None) -> NDArray:
             f"asked for {as_dtype(dtype)}, but the value reads as {array.dtype}: leave dtype out, "
             "or change it on purpose with autocast.cast"
         )
-    return x if type(x) is Array else wrap(array)  # type: ignore[no-any-return]
+    array = x if type(x) is Array else wrap(array)  # which keeps the origin of a read
+    return array  # type: ignore[no-any-return]

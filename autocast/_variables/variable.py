@@ -43,7 +43,7 @@ class Reference:
 def traced(variable: Any, value: NDArray) -> NDArray:
     """Return the result of a read of `variable` that found `value`."""
     if (observer := OBSERVER.get()) is not None:
-        observer.read(variable)
+        observer.read(variable, value)
     tracer = TRACER.get()
     return value if tracer is None else tracer.read(variable, value)
 
@@ -250,7 +250,7 @@ class Variable(Viewable):
 
     def _select(self, pick: Callable[[NDArray], Any], key: Any) -> Any:
         if (observer := OBSERVER.get()) is not None:
-            observer.read(self)
+            observer.read(self, None)
         if (tracer := TRACER.get()) is not None and tracer.follows(self):
             storage = self._master()
             master = storage.read(None)

@@ -49,10 +49,8 @@ class Viewable(Readable):
         function = operation.function
         if function not in _ANSWERED or "out" in operation.kwargs:
             return NotImplemented
-        _, *rest = _nest.map_leaves(
-            lambda x: x if x is self else read(x), [*operation.arguments.items()]
-        )
-        options = dict(rest)
+        _, *rest = operation.arguments.items()
+        options = _nest.map_leaves(read, dict(rest))
         if function is np.take:
             return self._select(lambda array: np.take(array, **options), [*options.values()])
         if function is np.reshape:
@@ -153,5 +151,5 @@ class VariableView(Viewable):
     def _before_write(self, how: str) -> NoReturn:
         raise TypeError(
             f"cannot change a variable through {how}: a transposed or reshaped view of it is "
-            "read-only. Write to the variable itself, with assign, assign_add, scatter_* or v[i] = x."
+            "read-only. Write to the variable, with assign, assign_add, scatter_* or v[i] = x."
         )

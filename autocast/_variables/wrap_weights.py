@@ -57,7 +57,7 @@ def _places_in(model: Any) -> list[_objects.Place]:
 
 def _is_candidate(x: Any) -> bool:
     """NumPy scalars are not: in an attribute, one is a setting, such as ``1 / np.sqrt(width)``."""
-    return is_weight(x) and (not is_scalar(x) or isinstance(ties.source_of(x), Variable))
+    return is_weight(x) and not is_scalar(x)
 
 
 def _check_replaceable(place: _objects.Place) -> None:

@@ -104,10 +104,13 @@ def _stack(arrays: Any, axis: int = 0, dtype: Any = None, casting: Any = None) -
 def _take(function: Function, a: Any, indices: Any, axis: Any = None, mode: str = "raise") -> Any:
     if mode != "raise" or np.asarray(indices).dtype.kind not in "iu":
         return _by_position(function, a, indices, axis, mode=mode)
-    if axis is None:
-        a, axis = np.ravel(a), 0
-    before = (slice(None),) * np.lib.array_utils.normalize_axis_index(axis, a.ndim)
-    return a[(*before, np.array(indices))]
+    if axis is None or not a.ndim:
+        a, axis = np.ravel(a), axis or 0
+
+    def rule(a: Any, indices: Any, axis: int) -> Pairs:
+        return _getitem(a, (*[slice(None)] * (axis % a.ndim), np.asarray(indices)))
+
+    return apply_rule(rule, function, a, indices, axis)
 
 
 @handles(np.pad)
@@ -177,8 +180,11 @@ def _take_along_axis(function: Function, arr: Any, indices: Any, axis: Any = -1)
 
 @handles(np.sort)
 def _sort(function: Function, a: Traced, axis: Any = -1, *args: Any, **kwargs: Any) -> Any:
+    # Indexing would lay the values out in another order, and so change the bits of a later sum.
+    value = function(a._value, axis, *args, **kwargs)
     a, axis = (a.ravel(), 0) if axis is None else (a, axis)
-    return np.take_along_axis(a, np.argsort(a, axis, *args, **kwargs), axis)
+    taken = np.take_along_axis(a, np.argsort(a, axis, *args, **kwargs), axis)
+    return record(value, [(taken, lambda g: g)], "sort")
 
 
 @handles(np.atleast_1d, np.atleast_2d, np.atleast_3d)

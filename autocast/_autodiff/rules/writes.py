@@ -14,10 +14,11 @@ import numpy as np
 from autocast._autodiff.recording import handles, record
 from autocast._autodiff.rules.moves import kept_key
 from autocast._autodiff.sums import may_repeat
-from autocast._autodiff.traced import Traced, is_live, value_of, values_of, would_drop
-from autocast._numerics.dispatch.array import wrap
-from autocast._numerics.dispatch.operands import as_plain, is_float
+from autocast._autodiff.traced import Traced, is_live, origin_in, value_of, values_of, would_drop
+from autocast._numerics.dispatch.array import new_array, wrap
+from autocast._numerics.dispatch.operands import as_plain, is_float, is_narrow
 from autocast._numerics.dispatch.plan import require_writeable
+from autocast._numerics.dispatch.rounding import widen
 from autocast._numerics.dispatch.value import Function
 from autocast._numerics.formats import NDArray
 
@@ -28,9 +29,15 @@ def _require_target(target: Any) -> None:
             "Writing to a plain array, as in plain += x or out=plain,",
             "Write a = a + x, or make the array with np.zeros_like(x).",
         )
-    if not isinstance(target._value, np.ndarray):
+    if target._is_scalar:
         raise TypeError("cannot write to a scalar: make an array of it with x[None]")
-    require_writeable(target._value)
+    require_writeable(as_plain(target._value))
+
+
+def _copy_to_write(target: Traced) -> Any:
+    """Return a copy of the array that shares its origin, which a write then extends or ends."""
+    copy, origin = as_plain(target._value).copy("K"), origin_in(target)
+    return wrap(copy) if origin is None else new_array(copy, False, origin)
 
 
 def _become(target: Traced, new: Traced) -> None:
@@ -39,6 +46,7 @@ def _become(target: Traced, new: Traced) -> None:
     while pending:
         target, new = pending.pop()
         target._value, target._tape, target._node = new._value, new._tape, new._node
+        target._retrace = new._retrace
         views = [view for ref in target._views if (view := ref()) is not None]
         pending += [(view, view._source[1](target)) for view in views if view._source]
         target._views, target._written = [*map(weakref.ref, views)], True
@@ -46,7 +54,7 @@ def _become(target: Traced, new: Traced) -> None:
 
 def _with_view(source: Traced, view_of: Function, new: Traced) -> Any:
     """Return a copy of `source` in which ``view_of(it)[...] = new``."""
-    order = np.argsort([-abs(stride) for stride in source.strides], kind="stable")
+    order = np.argsort([-abs(stride) for stride in as_plain(source._value).strides], kind="stable")
 
     def laid_out(array: Any) -> Any:
         """Copy into the layout of `source`, in which the same call gives a view again."""
@@ -69,8 +77,8 @@ def _overwrite(target: Traced, new: Traced) -> None:
 
 def _with_items(target: Traced, key: Any, values: Any) -> Any:
     """Return a copy of `target` in which ``[key] = values``."""
-    result = target._value.copy("K")
-    result[key] = values_of(values)
+    result = _copy_to_write(target)
+    result[key] = values_of(values) if is_narrow(result) else widen(values_of(values))
     key, shape = kept_key(key), target.shape
 
     def of_target(g: NDArray) -> NDArray:
@@ -103,10 +111,13 @@ def _with_out(handler: Function, function: Function, args: Any, kwargs: dict[str
     out = out[0] if isinstance(out, tuple) else out
     _require_target(out)
     where = kwargs.get("where", True) if isinstance(function, np.ufunc) else True
-    fresh = np.zeros_like(out._value)
+    old = out._value
+    fresh = np.zeros_like(old) if (is_blank := origin_in(out) is None) else _copy_to_write(out)
 
     @functools.wraps(function)
     def into_fresh(*args: Any, **kwargs: Any) -> Any:
+        if not is_blank:  # An in-place operator extends the origin of an operand that is `out`.
+            args = tuple(fresh if x is old else x for x in args)
         return function(*args, **kwargs, out=fresh)
 
     result = handler(into_fresh, *args, **kwargs)
