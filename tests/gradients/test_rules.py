@@ -10,7 +10,7 @@ from finite_differences import check_gradients, traced_gradients
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
-from support import BF16, F16, F32, assert_rounded, astype, seeds, uses_fix
+from support import BF16, F16, F32, as_array, assert_rounded, astype, seeds, uses_fix
 from test_tracer import writing_functions
 
 import autocast
@@ -432,7 +432,7 @@ def test_a_narrow_gradient_is_rounded_once(name, data, dtype):
     exact = traced_gradients(function, [astype(array, np.float64) for array in arrays])[1]
     for gradient, expected in zip(traced_gradients(function, arrays)[1], exact, strict=True):
         slack = 2e-6 * (1 + np.max(abs(expected), initial=0))
-        assert_rounded(astype(gradient, dtype).view(autocast.Array), expected, dtype, slack)
+        assert_rounded(as_array(gradient, dtype), expected, dtype, slack)
 
 
 @pytest.mark.parametrize("name", ["max", "mean", "clip", "norm", "repeat", "einsum"])

@@ -43,7 +43,7 @@ def test_gradients_have_the_form_of_the_variables():
 
     with scope(BF16):
         (value, aux), grads = value_and_grad(fn, params, has_aux=True)(2, offset=1)
-    assert_same(value, cast(14.0, BF16))
+    assert_same(value, np.float32(14))
     assert_same(aux["y"], cast(np.full(2, 6.0), BF16))
     assert (aux["note"], grads["a"][1], grads["heads"], grads["count"]) == ("text", *[None] * 3)
     assert_same(grads["a"][0], np.full(2, 6, F32))
@@ -153,12 +153,12 @@ def test_a_rule_does_not_overflow_on_the_way():
 
 
 def test_float16_gradients_underflow_and_overflow():
-    v = wrapper(1.0)
+    v, x = wrapper([1.0]), np.ones(1)
     loss = full_precision(lambda x, scale: x * scale, cast_back=False)
     with scope(F16):
-        found = [gradient(lambda s=s: loss(v * 1, s), v) for s in (2**-26, 2**-24, 2.0**16)]
+        found = [gradient(lambda s=s: loss(x @ v, s), v)[0] for s in (2**-26, 2**-24, 2.0**16)]
         with np.errstate(over="raise"), pytest.raises(FloatingPointError, match="the gradient"):
-            gradient(lambda: loss(v * 1, 2.0**16), v)
+            gradient(lambda: loss(x @ v, 2.0**16), v)
     assert found == [0, 2**-24, np.inf]
 
 

@@ -7,8 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support import BF16, E4M3, F16, F32, F64, in_threads, peak_bytes, scope, wrapper
+from support import plain as plain_values
 
-from autocast import AutoCastVariable, IndexedSlices, Variable
+from autocast import AutoCastVariable, IndexedSlices, Variable, value_and_grad
 
 
 def read(v, dtype):
@@ -28,7 +29,7 @@ def test_the_two_latest_casts_are_kept(steps):
         elif step is None:
             read(v, None)
         else:
-            value = read(v, step)
+            value = plain_values(read(v, step))
             assert np.shares_memory(value, last_read.get(step, np.empty(0))) == (step in cached)
             cached, last_read[step] = [step, *(d for d in cached if d != step)][:2], value
 
@@ -95,6 +96,60 @@ def test_a_held_read_is_copied_from_only_once():
     assert peak_bytes(lambda: v.__setitem__(0, 2.0)) >= v.nbytes
     assert peak_bytes(lambda: v.__setitem__(0, 3.0)) < v.nbytes / 100
     assert (held == 1).all()
+
+
+KEPT = {
+    "a norm": lambda v: np.sqrt(np.sum(v * v)),
+    "a loss": lambda v: value_and_grad(lambda: np.sum(v * v), v)()[0],
+    "a row": lambda v: v[3],
+    "some rows": lambda v: v[[3, 5]] * 2,
+    "a value": lambda v: v[3, 5],
+    "rows of a result": lambda v: (v * 2)[[3, 5]],
+    "a product": lambda v: np.ones((1, len(v))) @ v,
+}
+
+
+def held_bytes(work):
+    tracemalloc.start()
+    try:
+        kept = work()  # noqa: F841
+        return tracemalloc.get_traced_memory()[0]
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("use", KEPT.values(), ids=KEPT)
+def test_a_log_of_small_results_holds_no_old_masters(use):
+    v = wrapper(np.ones((2000, 64), F32))
+    with scope(BF16):
+        held = held_bytes(lambda: [use(v.assign_add(np.ones(v.shape))) for _ in range(20)])
+    assert held < 3 * v.nbytes
+
+
+@pytest.mark.parametrize("traced", [False, True])
+def test_a_running_average_holds_a_bounded_number_of_masters(traced):
+    v = wrapper(np.ones((500, 64), F32))
+
+    def average(steps):
+        total = v * 1
+        for _ in range(steps):
+            total = total * 0.5 + v.assign_add(np.ones(v.shape))
+        return total
+
+    def outliving(steps):
+        kept = []
+        value_and_grad(lambda: kept.append(average(steps)) or 0.0, v)()
+        return kept
+
+    with scope(BF16):
+        assert held_bytes(lambda: (outliving if traced else average)(300)) < 40 * v.nbytes
+
+
+def test_a_held_row_does_not_make_a_write_copy_the_master():
+    v = wrapper(np.ones((20_000, 64), F32))
+    with scope(BF16):
+        held = [v[3], v[3:5] * 2, v[[3]], v.T[:, 3], v[3, 1]]  # noqa: F841
+        assert peak_bytes(lambda: v.__setitem__(3, v[3] - np.ones(64))) < v.nbytes / 100
 
 
 def test_masters_and_one_cast_take_one_and_a_half_times_float32():

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import BF16, F16, F32, as_array, assert_same, scope, scope_dtypes, wrapper
+from support import BF16, F16, F32, as_array, assert_same, real, scope, scope_dtypes, wrapper
 
 from autocast import Variable, current_dtype, full_precision, value_and_grad
 
@@ -26,7 +26,7 @@ def test_full_precision(dtype, cast_back):
 
     with scope(dtype):
         result = function({"x": [as_array([3], F16)], "ids": ids}, weight=v)
-        assert current_dtype() is dtype
+        assert real(current_dtype()) is dtype
     exact = np.array([3], F32) * np.float32(1.001)
     assert_same(result["y"], exact.astype(dtype) if cast_back and dtype is not None else exact)
     assert result["ids"] is ids

@@ -98,18 +98,28 @@ class Machine(RuleBasedStateMachine):
 
     @rule(handle=handles, source=handles)
     def assign_from(self, handle, source):
+        handle.variable.assign(source.variable)
+        handle.master[...] = source.master
+
+    @rule(handle=handles, source=handles)
+    def assign_a_read(self, handle, source):
         value = self.expected(source)
         if value.dtype in NARROW:
             with pytest.raises(ValueError, match="would round the master"):
-                handle.variable.assign(source.variable)
+                handle.variable.assign(source.variable.read_value())
         else:
-            handle.variable.assign(source.variable)
+            handle.variable.assign(source.variable.read_value())
             handle.master[...] = value
 
     @rule(handle=handles, source=handles)
     def subtract(self, handle, source):
-        delta = astype(self.expected(source), F32)
         handle.variable -= source.variable
+        handle.master -= source.master
+
+    @rule(handle=handles, source=handles)
+    def subtract_a_read(self, handle, source):
+        delta = astype(self.expected(source), F32)
+        handle.variable -= source.variable.read_value()
         handle.master -= delta
 
     @rule(handle=handles, value=values, row=st.integers(-4, 3))

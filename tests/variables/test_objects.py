@@ -216,7 +216,7 @@ def test_a_wrapper_of_a_wrapper_has_the_master_of_both():
 
 
 def test_a_wrapper_does_not_borrow_protocols():
-    """NumPy would take this one before `__array__`, and so read the master in any scope."""
+    """NumPy would take this one before `__array__`, and so hand out memory that is no snapshot."""
 
     class Exposed(Variable):
         @property
@@ -225,7 +225,7 @@ def test_a_wrapper_does_not_borrow_protocols():
 
     master = np.float32([1.001])
     with scope(F16):
-        assert np.asarray(AutoCastVariable(Exposed(master))).dtype == F16
+        assert not np.shares_memory(np.asarray(AutoCastVariable(Exposed(master))), master)
 
 
 @pytest.mark.parametrize(

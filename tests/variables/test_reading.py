@@ -1,5 +1,6 @@
 """A use of a variable is that use of its value, and a value once read never changes."""
 
+import contextlib
 import operator
 
 import numpy as np
@@ -12,7 +13,8 @@ from support import (
     F16,
     F32,
     F64,
-    NARROW,
+    adopt,
+    arrays,
     as_array,
     assert_same,
     assert_same_values,
@@ -23,32 +25,16 @@ from support import (
     scope,
     scope_dtypes,
     shapes,
+    wide,
     wrapper,
 )
 
-import autocast
 from autocast import AutoCastVariable, IndexedSlices, Variable, convert_to_array
 
 master_dtypes = st.sampled_from([F32, F32, F64, BF16, F16])
-BINARY = [
-    getattr(operator, name)
-    for name in (
-        "add",
-        "sub",
-        "mul",
-        "truediv",
-        "floordiv",
-        "mod",
-        "pow",
-        "lt",
-        "le",
-        "eq",
-        "ne",
-        "gt",
-        "ge",
-    )
-]
-UNARY = [operator.neg, operator.pos, abs, np.exp, np.sum, np.ravel, np.asanyarray, convert_to_array]
+BINARY = [getattr(operator, x) for x in "add sub mul truediv floordiv mod pow".split()]
+BINARY += [getattr(operator, x) for x in "lt le eq ne gt ge".split()]
+UNARY = [operator.neg, operator.pos, abs, np.exp, np.sum, np.ravel, convert_to_array]
 
 
 def masters(shape=shapes):
@@ -56,8 +42,7 @@ def masters(shape=shapes):
 
 
 def expected_read(master, dtype):
-    value = np.array(astype(master, master.dtype.type if dtype is None else dtype), order="C")
-    return value.view(autocast.Array) if value.dtype in NARROW else value
+    return adopt(np.array(astype(master, master.dtype.type if dtype is None else dtype), order="C"))
 
 
 @given(masters(), scope_dtypes)
@@ -68,7 +53,8 @@ def test_a_wrapper_reads_as_its_cast_master(master, dtype):
     with scope(dtype):
         for value in (v.read_value(), v.value(), v[...]):
             assert_same(value, expected)
-        assert_same_values(np.asarray(v), expected)
+        assert_same(np.asarray(v), wide(master) if master.itemsize < 4 else master)
+        assert_same(Variable(v).numpy(), master)
         assert v.cast_dtype == expected.dtype
         assert v.dtype == v.true_dtype == plain.cast_dtype == master.dtype.type
         assert (v.shape, v.ndim, v.size, v.nbytes) == (
@@ -86,8 +72,11 @@ def test_a_wrapper_reads_as_its_cast_master(master, dtype):
 @given(masters(), scope_dtypes, st.sampled_from(BINARY), st.data())
 @quiet
 def test_operators(master, dtype, op, data):
+    """With a plain array, the master may be used instead: see test_masters.py."""
     v, value = wrapper(master), expected_read(master, dtype)
-    other = data.draw(st.floats(-9, 9) | masters(master.shape).map(np.copy))
+    is_narrow = dtype is not None and dtype.itemsize < 4
+    others = arrays(shape=master.shape) if is_narrow else masters(master.shape).map(np.copy)
+    other = data.draw(st.floats(-9, 9) | others)
     with scope(dtype):
         assert_same(op(v, other), op(value, other))
         assert_same(op(other, v), op(other, value))
@@ -107,7 +96,7 @@ def test_indexing(master, dtype, data):
     with scope(dtype):
         item = v[key]
         assert_same(item, expected_read(master, dtype)[key])
-    if isinstance(item, np.ndarray):
+    with contextlib.suppress(TypeError, ValueError):  # a single value, or a slice
         item[...] = 7
     assert_same(v.numpy(), master)
 
@@ -216,9 +205,9 @@ def test_the_array_protocol():
     v = wrapper([1.0001])
     with scope(F16):
         assert np.array(v).flags.writeable
-        assert_same(np.asarray(v, F32), np.ones(1, F32))
+        assert_same(np.asarray(v, F32, copy=False), np.array([1.0001], F32))
         with pytest.raises(ValueError, match="copy"):
-            np.asarray(v, F32, copy=False)
+            np.asarray(v, F64, copy=False)
 
 
 def test_variables_have_every_member_of_ndarray():
@@ -244,6 +233,10 @@ READS = [
     lambda v: v.ravel(),
     lambda v: v[:],
     lambda v: v.numpy(),
+    lambda v: v[0],
+    lambda v: v[[0]],
+    lambda v: np.transpose(v)[0],
+    lambda v: (v * 2)[::-1],
 ]
 
 
@@ -258,10 +251,12 @@ def test_a_value_once_read_never_changes(master, dtype, read, writes):
     v = wrapper(master)
     with scope(dtype):
         value = read(v)
-        before = value.copy()
+        zeros = np.zeros((1, *value.shape), F32)  # which bring out the unrounded values
+        before, unrounded = value.copy(), read(wrapper(master)) + zeros
         for write in writes:
             write(v, np.full(master.shape, 3.0))
             v.read_value()
+        assert_same(value + zeros, unrounded)
     assert_same_values(value, before)
 
 
@@ -273,7 +268,10 @@ def test_snapshots_cannot_be_written(dtype):
         for write in (lambda: value.fill(0), lambda: value.setflags(write=True)):
             with pytest.raises(ValueError, match=r"read-only|WRITEABLE"):
                 write()
-        value.resize((2, 1))
+        if dtype == F16:
+            value.shape = (2, 1)  # An Array has no resize.
+        else:
+            value.resize((2, 1))
         assert v.read_value().tolist() == [1, 2]
 
 

@@ -246,7 +246,7 @@ def test_the_scope_reaches_through_another_decorator():
 
 
 @given(scope_dtypes)
-def test_only_a_narrow_scope_takes_wide_arrays_for_numbers(dtype):
+def test_only_a_narrow_scope_keeps_float64_out(dtype):
     with scope(dtype):
         result = as_array([1], F16) + np.ones(1)
-    assert result.dtype == (F16 if dtype is not None and dtype.itemsize < 4 else F64)
+    assert result.dtype == (F32 if dtype is not None and dtype.itemsize < 4 else F64)

@@ -174,7 +174,7 @@ REPLACEMENTS = [
 def test_replacing_with_a_narrow_result_is_refused(replace, dtype):
     v = wrapper([1.001, 2.0], name="dense.kernel")
     with scope(dtype):
-        for value in (v + 1, wrapper([1.0, 1.0])):
+        for value in (v + 1, wrapper([1.0, 1.0]).read_value()):
             with pytest.raises(
                 ValueError, match=rf"{dtype}.*float32 variable 'dense.kernel'.*assign_add"
             ):
