@@ -12,6 +12,8 @@ Array([[4096, 4096]], dtype=bfloat16)
 
 from autocast import distribute, layers, train
 from autocast._audit.audit import audit
+from autocast._audit.findings import Finding
+from autocast._audit.report import Report
 from autocast._autodiff.custom import custom_gradient
 from autocast._autodiff.gradients import stop_gradient, value_and_grad
 from autocast._checkpoint.reading import load, load_metadata, restore
@@ -36,9 +38,11 @@ __version__ = "0.1.0"
 __all__ = [
     "Array",
     "AutoCastVariable",
+    "Finding",
     "Format",
     "IndexedSlices",
     "Policy",
+    "Report",
     "Variable",
     "as_variables",
     "audit",

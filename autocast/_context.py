@@ -33,17 +33,20 @@ SCOPE: ContextVar[Frame] = ContextVar("autocast_scope", default=Frame(None, Fals
 class Observer(Protocol):
     """Is told of all narrow work, which then takes the general path."""
 
-    dtype: np.dtype[Any]  # what layers are to compute in, whatever their policies
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """What the layer that is being called is to compute in, whatever its policy."""
 
     def operation(self, operation: Any, run: Callable[[Any], Any]) -> Any:
         """Return ``run(operation)``, for an `Operation` on Arrays."""
 
     def rounded(
         self, wide: npt.NDArray[Any], narrow: npt.NDArray[Any], overflowed: bool, name: str
-    ) -> None: ...
-    def read(self, variable: Any) -> None: ...
-    def widened(self, dtype: np.dtype[Any]) -> None:
-        """Note that a wide dtype was asked for."""
+    ) -> None:
+        """Note that `wide` was rounded to `narrow`. An overflow is the observer's to report."""
+
+    def read(self, variable: Any, value: Any) -> None:
+        """Note that a read of `variable` found `value`, which is None if a part was read."""
 
     def within(self, layer: str | None) -> AbstractContextManager[None]:
         """Return a context for the call of a layer, or with None for a backward pass."""

@@ -1,126 +1,168 @@
 """`audit`."""
 
-import contextlib
-import inspect
+import math
+import numbers
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from autocast import _nest
-from autocast._audit import measures, randomness, reach
-from autocast._audit.findings import Key
-from autocast._audit.replacements import Replacements
+from autocast._audit import blame, outputs
+from autocast._audit.advice import Adviser
+from autocast._audit.findings import DIVISION, Advice, Entry, Key
+from autocast._audit.program import Program
 from autocast._audit.report import Report
 from autocast._audit.sites import Site, users_line
-from autocast._audit.watching import Reference, Watcher
-from autocast._context import OBSERVER, setting
-from autocast._numerics.dispatch.casting import cast
+from autocast._audit.watching import Observer, Watcher
+from autocast._context import OBSERVER
 from autocast._numerics.dispatch.operands import is_float, is_narrow
-from autocast._numerics.formats import FORMATS, NARROW, DType, as_float_dtype
-from autocast._variables.scope import enable_auto_cast_variables
-from autocast._variables.undoing import writes_undone
+from autocast._numerics.formats import NARROW, as_float_dtype, public_dtype
+
+_NOTHING_WIDE = (
+    "Nothing wide was compared: the run in float32 was narrow too. Audit the model on float32 "
+    "weights, such as as_variables(load(path, dtype='float32'))."
+)
+_PARTLY_NARROW = (
+    "The run in float32 had narrow values of its own, and the error leaves out their rounding."
+)
+_NOTHING_NARROW = "Nothing was narrow: wrap the weights with as_variables or wrap_weights."
+_NOTHING_RETURNED = "No error was measured, since the function returned no values."
+_UNSTEADY = (
+    "Two runs in float32 differ by {:.2g}, so the error need not come from rounding. Give the "
+    "function the same state and the same random draws on each call."
+)
 
 
-def _run(fn: Callable[..., Any], args: tuple[Any, ...], observer: Reference) -> list[list[Any]]:
-    """Return the floats of each part of the result. What the call changes is put back."""
-    casts_inputs = not hasattr(getattr(fn, "__self__", fn), "dtype_policy")  # a layer does its own
-
-    def argument(x: Any) -> Any:
-        if casts_inputs and is_float(x) and not isinstance(x, float):
-            return cast(x, observer.dtype)
-        return x.copy() if isinstance(x, np.ndarray) else x
-
-    with (
-        writes_undone(),
-        np.errstate(all="log", under="ignore", call=observer),
-        enable_auto_cast_variables(observer.dtype),
-        contextlib.ExitStack() as undo,
-    ):
-        with setting(OBSERVER, observer):
-            copies = _nest.substitute(argument, args)
-        places = reach.places_from(fn, copies, args)
-        undo.enter_context(randomness.draws_undone(place.value for place in places))
-        undo.callback((replacements := Replacements(places)).undo)
-        if isinstance(observer, Watcher):
-            observer.replacements = replacements
-            undo.callback(lambda: replacements.report(observer.ledger, _start_of(fn, observer)))
-        with setting(OBSERVER, observer):
-            result = fn(*copies)
-        if inspect.isgenerator(result) or inspect.iscoroutine(result):
-            result.close()
-            raise TypeError(f"{fn!r:.60} did not run: audit a function that does the work")
-        parts = result if isinstance(result, tuple) else [result]
-        if isinstance(observer, Watcher):
-            _check_result(fn, result, observer)
-        with np.errstate(all="ignore"):
-            return [measures.floats_in(part) for part in parts]
-
-
-def _start_of(fn: Any, observer: Reference) -> Site:
-    """Return the line for a finding that no operation can be blamed for."""
-    code = getattr(inspect.unwrap(fn), "__code__", None)
-    return Site(code.co_filename, code.co_firstlineno) if code else observer.site()
-
-
-def _check_result(fn: Any, result: Any, watcher: Watcher) -> None:
-    """Work can leave by a way that nothing sees, such as `np.asarray`. The result then shows it."""
-    wide = [x for x in _nest.leaves(result) if is_float(x) and not is_narrow(x)]
-    if wide and not watcher.has_widened:
-        site, detail = watcher.last_site, f"The result is {wide[0].dtype}"
-        if site is None:
-            site = _start_of(fn, watcher)
-            detail += (
-                ", and nothing was narrow: wrap the weights with as_variables or wrap_weights."
-            )
-        else:
-            detail += ": the work left on this line or after it, perhaps through np.asarray."
-        watcher.ledger.enter(Key("promotion", site, False), "result", wide[0].size, detail)
-
-
-def audit(fn: Callable[..., Any], *args: Any, dtype: Any = "float16") -> Report:
+def audit(
+    fn: Callable[..., Any], *args: Any, dtype: Any = "float16", tolerance: float = 0.1
+) -> Report:
     """Call ``fn(*args)`` in float32 and in `dtype`, and report where precision is lost.
 
-    `fn` is plain NumPy, a layer or model, or a function from `value_and_grad`. Each call runs in a
-    scope, which overrides layers' policies, and gets copies of the arrays in `args`, with their
-    floats cast. Variables, random state and `np.errstate` are left as they were, and a variable
-    that `fn` replaces is put back. If only the second call raises, its error has the findings so
-    far as a note.
+    If there is a loss, `fn` is called again, up to 18 times in all, to find the line to blame and
+    to try advice. After each call, variables, random state and `np.errstate` are as they were, and
+    a variable that `fn` has replaced is back in its place. Other side effects are repeated.
 
+    Parameters
+    ----------
+    fn
+        Plain NumPy, a layer or model, or a function from `value_and_grad`. Each call runs in a
+        scope, which overrides layers' policies.
+    *args
+        Its arguments. Each call gets copies of the arrays in them, with their floats cast.
+    dtype
+        The narrow dtype to try.
+    tolerance
+        If the relative error of the output, or of its worst row, is over this, there is a finding.
+
+    Raises
+    ------
+    Exception
+        Whatever `fn` raises. If it does so only in `dtype`, the error has the findings as a note.
+
+    Examples
+    --------
     >>> report = audit(lambda x: np.mean(x**2), np.full(4, 300.0))
     >>> report.findings[0].kind, report.findings[0].count, report.relative_error
     ('overflow', 4, inf)
     """
-    narrow: DType = as_float_dtype(dtype)
+    narrow = as_float_dtype(dtype)
     if narrow.type not in NARROW:
         raise ValueError(f"can only audit a narrow dtype, such as 'float16', got {narrow}")
     if not callable(fn):
         raise TypeError(f"expected a function to audit, got {fn!r:.60}: pass it uncalled")
+    if not isinstance(tolerance, numbers.Real):
+        raise TypeError(f"tolerance must be a number, such as 0.1, got {tolerance!r:.60}")
+    if not 0 <= (tolerance := float(tolerance)) < math.inf:
+        raise ValueError(f"tolerance must be finite and not negative, such as 0.1, got {tolerance}")
     if OBSERVER.get() is not None:
         raise RuntimeError("cannot audit inside an audit: call the function itself there")
-    caller = users_line() or Site("<unknown>", 0)
-    exact = _run(fn, args, reference := Reference(caller))
-    watcher = Watcher(caller, narrow, reference)
+
+    casts_inputs = not hasattr(getattr(fn, "__self__", fn), "dtype_policy")  # a layer does its own
+    program = Program(fn, args, users_line() or Site("<unknown>", 0), casts_inputs)
+    exact = program.run(reference := Observer(program.caller))
+    watcher = Watcher(reference, narrow)
     try:
-        found = _run(fn, args, watcher)
-    except Exception as error:
-        note = f"This did not happen in float32. {_report(watcher, None)}"
-        error.__notes__ = [*getattr(error, "__notes__", ()), note]
+        found = program.run(watcher)
+    except Exception as failure:
+        watcher.ledger.blame("overflow", "exp")
+        note = f"This did not happen in float32. {_report(watcher, outputs.Error(), tolerance)}"
+        failure.__notes__ = [*getattr(failure, "__notes__", ()), note]
         raise
-    with np.errstate(all="ignore"):
-        errors = [measures.distance(a, b) for a, b in zip(found, exact, strict=False) if a or b]
-    return _report(watcher, max(errors, default=None))
+    return _investigate(program, watcher, exact, outputs.error_between(found, exact), tolerance)
 
 
-def _report(watcher: Watcher, error: float | None) -> Report:
-    ledger = watcher.ledger
-    if error is None:  # nothing shows whether it was a sigmoid's
-        ledger.blame("overflow", "exp")
-    elif error > 16 * 2.0 ** -FORMATS[watcher.dtype.type].mantissa_bits:
-        ledger.blame("overflow")
-    if error == np.inf and not ledger.has_cause():
-        detail = "The result is not finite, or differs in form, and the cause was out of sight."
-        ledger.enter(Key("nan", watcher.last_site or watcher.site(), False), "result", 1, detail)
-    scale = ledger.helpful(watcher.loss_scale())
-    findings, variables = ledger.findings(watcher.dtype, scale), list(watcher.variables.values())
-    return Report(watcher.dtype, findings, variables, error, scale, watcher.histograms)
+def _investigate(
+    program: Program,
+    watcher: Watcher,
+    exact: outputs.Output,
+    error: outputs.Error,
+    tolerance: float,
+) -> Report:
+    """Make the further runs, if the first two call for any."""
+    ledger, notes, product = watcher.ledger, [], None
+    if error.whole is None:
+        notes.append(_NOTHING_RETURNED)
+        ledger.blame("overflow", "exp")  # No output shows whether it was a sigmoid's.
+    elif watcher.reference.has_seen_narrow or any(map(is_narrow, _nest.leaves(exact))):
+        has_inputs = any(is_float(x) and not is_narrow(x) for x in _nest.leaves(program.args))
+        is_compared = error.worst or has_inputs or watcher.variables
+        notes.append(_PARTLY_NARROW if is_compared else _NOTHING_WIDE)
+        error = error if is_compared else outputs.Error()
+    elif watcher.last_site is None and not error.worst:
+        notes.append(_NOTHING_NARROW)
+
+    if error.worst > tolerance and not _starts_with_overflow(watcher):
+        culprit = blame.find_culprit(program, watcher, exact, error.worst, tolerance)
+        if not (culprit.is_confirmed or ledger.losses()):
+            again = program.try_run(Observer(program.caller)) or []
+            if (drift := outputs.error_between(again, exact).worst) > tolerance:
+                entry = Entry("result", 1, _UNSTEADY.format(drift))
+                ledger.enter_first(Key("rounding", program.start, False), entry)
+                return _report(watcher, error, tolerance, notes)
+            if error.worst >= 1:  # Values may have left the range where it seemed harmless.
+                ledger.blame("overflow")
+        product = culprit.product
+        if _is_news(culprit, watcher):
+            ledger.enter_first(culprit.key, culprit.entry)
+            if culprit.calls:  # of the call that went worst, if the line has several callers
+                watcher.calls[culprit.key.site] = culprit.calls
+    if not ledger.losses():
+        return _report(watcher, error, tolerance, notes)
+    adviser = Adviser(program, watcher, exact, error.worst, tolerance)
+    advice = adviser.advise(product)
+    return _report(watcher, error, tolerance, notes, advice, adviser.loss_scale)
+
+
+def _starts_with_overflow(watcher: Watcher) -> bool:
+    """Return whether the first loss needs no explaining. NaN or a division by zero does."""
+    key, entry = next(iter(watcher.ledger.losses().items()), (None, None))
+    return bool(key and entry and key.kind == "overflow" and entry.detail != DIVISION)
+
+
+def _is_news(culprit: blame.Culprit, watcher: Watcher) -> bool:
+    """Return whether a culprit is more than the consequence of a loss that has been found."""
+    if not (losses := watcher.ledger.losses()):
+        return True
+    lost_range = {key.site for key in losses if key.kind == "underflow"}
+    return culprit.is_confirmed and culprit.key.site not in lost_range
+
+
+def _report(
+    watcher: Watcher,
+    error: outputs.Error,
+    tolerance: float,
+    notes: list[str] | None = None,
+    advice: dict[Key, Advice] | None = None,
+    loss_scale: float | None = None,
+) -> Report:
+    return Report(
+        dtype=public_dtype(watcher.scope_dtype),
+        findings=watcher.ledger.findings(advice or {}),
+        variables=list(watcher.variables.values()),
+        relative_error=error.whole,
+        loss_scale=loss_scale,
+        worst_row_error=error.row,
+        tolerance=tolerance,
+        wide_arrays=watcher.wide.largest_first(),
+        notes=notes or [],
+        _histograms=watcher.histograms,
+    )

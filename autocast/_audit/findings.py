@@ -3,21 +3,44 @@
 import collections
 import dataclasses
 import linecache
-import math
 import threading
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from autocast._audit.sites import Site
-from autocast._numerics.formats import FORMATS, DType
 
 DIVISION = "It divides by zero, or takes its logarithm."
+LOSSES = ("overflow", "underflow", "nan", "rounding")  # the kinds that make values wrong
 
 
 @dataclasses.dataclass(frozen=True)
 class Finding:
-    """One kind of loss on one line of the caller's code. `count` is of the values it befell."""
+    """One kind of loss on one line of the audited code. A `Report` has a list of them.
 
-    kind: str  # "overflow", "underflow", "nan", "master" or "promotion"
+    Attributes
+    ----------
+    kind
+        "overflow", "underflow", "nan", "rounding", "master" or "promotion".
+    operation
+        The name of what went wrong, such as "square" or "gradient of sum".
+    filename, lineno, source
+        The line, which is in the caller's code even if the work was done in a library.
+    count
+        How many values it befell. For plain arrays, it is how many operations.
+    advice
+        What happened, and then each change that was tried and found to help.
+    layer
+        The name of the innermost layer that was being called, or None.
+    backward
+        Whether it happened in the gradient of this line.
+    remaining_error
+        The output's error, or its worst row's if that is larger, once the first change in `advice`
+        is made. It is None if no change was found to help, or if there was no output to measure.
+    """
+
+    __module__ = "autocast"
+
+    kind: str
     operation: str
     filename: str
     lineno: int
@@ -25,7 +48,8 @@ class Finding:
     advice: str
     source: str
     layer: str | None
-    backward: bool  # whether it was in the gradient of this line
+    backward: bool
+    remaining_error: float | None = None
 
 
 class Key(NamedTuple):
@@ -34,12 +58,17 @@ class Key(NamedTuple):
     backward: bool
 
 
+class Advice(NamedTuple):
+    text: str
+    remaining_error: float | None = None
+
+
 @dataclasses.dataclass
-class _Entry:
+class Entry:
     operation: str
     count: int
     detail: str
-    is_harmless: bool
+    is_harmless: bool = False
 
 
 class Ledger:
@@ -50,7 +79,7 @@ class Ledger:
     """
 
     def __init__(self) -> None:
-        self._entries: dict[Key, _Entry] = {}
+        self._entries: dict[Key, Entry] = {}
         self._recent: collections.deque[Key] = collections.deque(maxlen=4)  # of the harmless
         self._lock = threading.Lock()
 
@@ -61,67 +90,39 @@ class Ledger:
             entry = self._entries.get(key)
             if entry is None or (entry.is_harmless and not harmless):
                 self._entries.pop(key, None)
-                self._entries[key] = _Entry(operation, count, detail, harmless)
+                self._entries[key] = Entry(operation, count, detail, harmless)
             elif entry.is_harmless == harmless:
                 entry.count += count
             if harmless and key not in self._recent:
                 self._recent.append(key)
 
-    def has_cause(self, kinds: tuple[str, ...] = ("overflow", "underflow", "nan")) -> bool:
-        return any(key.kind in kinds and not x.is_harmless for key, x in self._entries.items())
+    def enter_first(self, key: Key, entry: Entry) -> None:
+        """Enter what has turned out to be the first cause."""
+        self._entries = {key: entry} | self._entries
+
+    def losses(self, kinds: Iterable[str] = LOSSES) -> dict[Key, Entry]:
+        """Return the entries of these kinds that are to be reported, in the order they arose."""
+        entries = list(self._entries.items())  # A replica may be adding one.
+        return {key: x for key, x in entries if key.kind in kinds and not x.is_harmless}
 
     def blame(self, kind: str, operation: str | None = None) -> None:
         """Something has gone wrong. With no cause so far, suspect a recent harmless loss."""
         with self._lock:
             suspects = [self._entries[key] for key in self._recent if key.kind == kind]
             suspects = [entry for entry in suspects if operation in (None, entry.operation)]
-            if suspects and not self.has_cause(("overflow", kind)):
+            if suspects and not self.losses(("overflow", kind)):
                 entry = max(reversed(suspects), key=lambda entry: entry.count)
                 entry.is_harmless = False
                 entry.detail += " That is often harmless, but may be the cause here."
 
-    def helpful(self, loss_scale: float | None) -> float | None:
-        """Return a loss scale if it would mend the first finding in the backward pass."""
-        for key, entry in self._entries.items():
-            if loss_scale and key.backward and not entry.is_harmless:
-                wanted = "underflow" if loss_scale > 1 else "overflow" if loss_scale < 1 else None
-                return loss_scale if key.kind == wanted and entry.detail != DIVISION else None
-        return None
-
-    def findings(self, dtype: DType, loss_scale: float | None) -> list[Finding]:
-        reported = [pair for pair in self._entries.items() if not pair[1].is_harmless]
-        reported.sort(key=lambda pair: pair[0].kind == "promotion")  # which costs time, not digits
+    def findings(self, advice: Mapping[Key, Advice]) -> list[Finding]:
+        # A promotion costs time and not digits, so it comes last.
+        reported = self.losses() | self.losses(["master"]) | self.losses(["promotion"])
         found = []
-        for i, (key, entry) in enumerate(reported):
-            advice = f"{entry.detail} {_remedy(key, entry, dtype, loss_scale)}".strip()
-            if i and key.kind == "nan":
-                advice = f"Mend the findings above first: this may follow from them. {advice}"
-            filename, lineno, layer = key.site
+        for key, entry in reported.items():
+            (filename, lineno, layer), given = key.site, advice.get(key, Advice(""))
             source = linecache.getline(filename, lineno).strip()
-            place = filename, lineno, entry.count, advice, source, layer, key.backward
-            found.append(Finding(key.kind, entry.operation, *place))
+            text = f"{entry.detail} {given.text}".strip()
+            fields = filename, lineno, entry.count, text, source, layer, key.backward
+            found.append(Finding(key.kind, entry.operation, *fields, given.remaining_error))
         return found
-
-
-def _remedy(key: Key, entry: _Entry, dtype: DType, loss_scale: float | None) -> str:
-    if key.kind == "promotion":
-        return f"Keep the work in {dtype}, or widen it on purpose with full_precision."
-    if key.kind == "master":
-        return "Update the variable in place: write w -= step or w.assign_sub(step)."
-    if key.kind == "nan" or entry.detail == DIVISION:
-        return "Its operands went wrong earlier: keep the steps that lead here in full_precision."
-    other = ", or use bfloat16" if FORMATS[dtype.type].max < 1e38 else ""
-    if key.backward and loss_scale is not None:
-        factor = f"2**{round(math.log2(loss_scale))}"
-        return f"Use loss scaling (LossScaleOptimizer): multiply the loss by {factor}{other}."
-    if key.site.layer is not None:
-        return (
-            f"Give the layer dtype='float32' (which an audit overrides), or put the step in "
-            f"full_precision{other}."
-        )
-    if entry.operation == "cast":
-        return (
-            "The values themselves do not fit: rescale them, or leave them in float32 with "
-            f"full_precision(cast_back=False){other}."
-        )
-    return f"Keep this step in float32 with full_precision{other}."

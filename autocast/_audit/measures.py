@@ -1,20 +1,17 @@
 """What is measured of values: their magnitudes, and what a format would lose of them."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from autocast import _nest
-from autocast._numerics.dispatch.operands import is_float
 from autocast._numerics.dispatch.rounding import widen
-from autocast._numerics.dispatch.value import read
 from autocast._numerics.formats import FLOAT64, FORMATS, DType, NDArray
 from autocast._numerics.kernels.conversion import convert
-from autocast._variables.sparse import IndexedSlices
 
 EXPONENTS = range(-150, 151)  # of the binades that a histogram counts; its ends take what is beyond
 _SAMPLE = 1 << 13
+_LEAST_ROW = 0.1  # of the median row's norm
 
 
 def sample(array: NDArray) -> NDArray:
@@ -77,7 +74,44 @@ def distance(found: list[NDArray], exact: list[NDArray]) -> float:
     return error / size if size else math.inf if error else 0.0
 
 
-def floats_in(nest: Any) -> list[NDArray]:
-    """Return copies of the floats of a result, which a second run cannot change."""
-    leaves = map(read, _nest.leaves(nest))
-    return [np.array(x) for x in leaves if is_float(x) or isinstance(x, float | IndexedSlices)]
+def typical_size(values: NDArray) -> float:
+    """Return the root of the mean square of the finite values."""
+    return _norm(values[np.isfinite(values)]) / math.sqrt(values.size or 1)
+
+
+def _row_norms(rows: NDArray) -> NDArray:
+    squares = np.einsum("...i,...i->...", rows, rows)
+    if not 1e-20 < squares.max() < math.inf:  # float32's squares have left its range
+        rows = np.where(np.isfinite(rows), rows, 0).astype(FLOAT64)
+        squares = np.einsum("...i,...i->...", rows, rows)
+    return np.sqrt(squares, dtype=FLOAT64).ravel()  # type: ignore[no-any-return]
+
+
+def row_error(found: NDArray, exact: NDArray, least_size: float = 0.0) -> float:
+    """Return the largest relative error along the last axis. What is not finite is left out.
+
+    Any sound computation is far off, for its size, in a row that happens to be near zero. So a row
+    counts as no smaller than a share of the median row. The shorter the rows, the more often they
+    are small by chance, and the larger that share is. No value counts as below `least_size`.
+    """
+    if not exact.size:
+        return 0.0
+    found, exact = np.atleast_1d(found, exact)
+    misses, sizes, length = _row_norms(found - exact), _row_norms(exact), exact.shape[-1]
+    floor = least_size * math.sqrt(length)
+    if sizes.any():
+        usual = max(np.median(sizes[sizes > 0]), _LEAST_ROW**2 * sizes.mean())
+        floor = max(floor, usual * max(length**-0.5, _LEAST_ROW))
+    if not floor:
+        return math.inf if misses.any() else 0.0
+    return float(np.max(misses / np.maximum(sizes, floor)))
+
+
+def share_that_differs(found: NDArray, exact: NDArray) -> float:
+    """Compare integers, booleans or labels. What one vector has beyond the other's end differs."""
+    if found.shape != exact.shape and not found.ndim == exact.ndim == 1:
+        return 1.0
+    common, size = min(found.size, exact.size), max(found.size, exact.size)
+    a, b = found.ravel()[:common], exact.ravel()[:common]
+    same = int(np.count_nonzero((a == b) | ((a != a) & (b != b))))  # as NaT is not
+    return (size - same) / (size or 1)

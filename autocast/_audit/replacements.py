@@ -111,7 +111,10 @@ class Replacements:
         for key in sorted(found, key=lambda key: self._sites.get(key, fallback)[:2]):
             variable, array = found[key]
             name, site = variable.name, self._sites.get(key, fallback)
-            detail = f"A {array.dtype} array takes the place of {name!r}, whose master is lost."
+            detail = (
+                f"A {array.dtype} array takes the place of {name!r}, whose master is lost. "
+                "Update the variable in place: write w -= step or w.assign_sub(step)."
+            )
             ledger.enter(Key("master", site, False), f"update of {name!r}", array.size, detail)
 
     def undo(self) -> None:

@@ -12,42 +12,71 @@ from autocast import _arguments, _nest, _tables
 from autocast._audit.findings import Finding
 from autocast._audit.measures import EXPONENTS
 from autocast._audit.watching import VariableReport
-from autocast._numerics.formats import FORMATS, DType, NDArray
+from autocast._audit.wide import WideArray
+from autocast._numerics.formats import FORMATS, DType, NDArray, storage_of
 
-_SHOWN_VARIABLES = 5
+_SHOWN = 5  # variables, and wide arrays, in the text
+
+
+def _place(x: Finding | WideArray) -> str:
+    return "" if x.filename is None else f"{os.path.basename(x.filename)}:{x.lineno}"
+
+
+def _as_dict(x: VariableReport | WideArray) -> dict[str, Any]:
+    return dataclasses.asdict(x) | {"shape": list(x.shape)}
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class Report:
     """The result of `autocast.audit`.
 
+    It prints as a table, and a notebook shows it as HTML.
+
     Attributes
     ----------
+    dtype, tolerance
+        As they were given to `audit`.
     findings
-        The first cause first, each with `kind`, `operation`, `filename`, `lineno`, `count`,
-        `advice`, `source`, `layer` and `backward`.
+        A list of `Finding`, the first cause first.
+    relative_error
+        The norm of the output's error over that of float32's output; for integers, booleans and
+        labels, the share that differ. For a tuple, it is the largest of its items'. It is None if
+        nothing could be compared, and `notes` then says why.
+    worst_row_error
+        The largest relative error of a row of floats, along the last axis, or None if there is
+        none. A row near zero is measured against a share of the median row.
     variables
         Each weight that was read, with `name`, `shape`, `min`, `max` and `rounding_error`.
-    relative_error
-        Of the output against float32's, by their norms; None if it has no floats. For a tuple, the
-        largest of its items'.
+    wide_arrays
+        The arrays of 16,384 values or more that stayed in float32 or float64, the largest first,
+        with `name`, `shape`, `dtype`, `nbytes`, `filename` and `lineno`.
     loss_scale
-        What to multiply the loss by, if gradients underflowed or overflowed, and otherwise None.
+        What to multiply the loss by, if that was tried and helped, and otherwise None.
+    notes
+        Sentences on what the audit could not compare.
     """
+
+    __module__ = "autocast"
 
     dtype: DType
     findings: list[Finding]
     variables: list[VariableReport]
     relative_error: float | None
     loss_scale: float | None
+    worst_row_error: float | None
+    tolerance: float
+    wide_arrays: list[WideArray]
+    notes: list[str]
     _histograms: dict[str, NDArray]
 
     def _headline(self) -> str:
-        count = len(self.findings)
+        count, whole, row = len(self.findings), self.relative_error, self.worst_row_error
         text = f"Audit in {self.dtype}: {count or 'no'} finding{'s' * (count != 1)}."
-        if self.relative_error is None:
+        if whole is None:
             return text
-        return f"{text} The output's relative error is {self.relative_error:.2g}."
+        is_worse = row is not None and row > whole and f"{row:.2g}" != f"{whole:.2g}"
+        worst = f", and {row:.2g} in its worst row" if is_worse else ""
+        return f"{text} The output's relative error is {whole:.2g}{worst}."
 
     def _finding_rows(self) -> _tables.Table:
         return [("kind", "operation", "count", "where")] + [
@@ -55,7 +84,7 @@ class Report:
                 x.kind,
                 x.operation + (f" in layer {x.layer!r}" if x.layer else ""),
                 f"{x.count:,}",
-                f"{os.path.basename(x.filename)}:{x.lineno}",
+                _place(x),
             )
             for x in self.findings
         ]
@@ -67,46 +96,72 @@ class Report:
             for x in worst
         ]
 
+    def _wide_rows(self, count: int | None = None) -> _tables.Table:
+        return [("stayed wide", "shape", "dtype", "size", "where")] + [
+            (x.name, str(x.shape), x.dtype, f"{x.nbytes / 1e6:.3g} MB", _place(x))
+            for x in self.wide_arrays[:count]
+        ]
+
     def __repr__(self) -> str:
-        lines = [self._headline()]
+        lines = [self._headline(), *self.notes]
         header, *rows = _tables.as_lines(self._finding_rows())
         lines += ["", header] if rows else []
         for row, finding in zip(rows, self.findings, strict=True):
             notes = filter(None, (finding.source, finding.advice))
             lines += [row, *(f"    {_tables.printable(note)}" for note in notes)]
-        if self.variables:
-            lines += ["", *_tables.as_lines(self._variable_rows(_SHOWN_VARIABLES))]
-        if (more := len(self.variables) - _SHOWN_VARIABLES) > 0:
-            lines.append(f"and {more} more in .variables, with smaller errors")
+        for count, table, rest in [
+            (len(self.variables), self._variable_rows(_SHOWN), ".variables, with smaller errors"),
+            (len(self.wide_arrays), self._wide_rows(_SHOWN), ".wide_arrays"),
+        ]:
+            lines += ["", *_tables.as_lines(table)] if count else []
+            if count > _SHOWN:
+                lines.append(f"and {count - _SHOWN} more in {rest}")
         return "\n".join(lines)
 
     def _repr_html_(self) -> str:
         notes = [("code", "what to do"), *((x.source, x.advice) for x in self.findings)]
         rows = [row + note for row, note in zip(self._finding_rows(), notes, strict=True)]
-        variables = f"<summary>{len(self.variables)} variables</summary>"
-        findings = _tables.as_html(rows) if self.findings else ""
-        return (
-            f"<div><p>{html.escape(self._headline())}</p>{findings}"
-            f"<details>{variables}{_tables.as_html(self._variable_rows())}</details></div>"
-        )
+        parts = [f"<p>{html.escape(text)}</p>" for text in (self._headline(), *self.notes)]
+        parts += [_tables.as_html(rows)] if self.findings else []
+        for title, table in [
+            ("variables", self._variable_rows()),
+            ("arrays that stayed wide", self._wide_rows()),
+        ]:
+            if len(table) > 1:
+                summary = f"<summary>{title}: {len(table) - 1}</summary>"
+                parts.append(f"<details>{summary}{_tables.as_html(table)}</details>")
+        return f"<div>{''.join(parts)}</div>"
 
     def to_dict(self) -> dict[str, Any]:
         """Return the attributes as valid JSON, in which a number that is not finite is None."""
         fields = {
             "dtype": self.dtype.name,
             "findings": [*map(dataclasses.asdict, self.findings)],
-            "variables": [dataclasses.asdict(x) | {"shape": list(x.shape)} for x in self.variables],
+            "variables": [*map(_as_dict, self.variables)],
             "relative_error": self.relative_error,
             "loss_scale": self.loss_scale,
+            "worst_row_error": self.worst_row_error,
+            "tolerance": self.tolerance,
+            "wide_arrays": [*map(_as_dict, self.wide_arrays)],
+            "notes": self.notes,
         }
         return _nest.map_leaves(  # type: ignore[no-any-return]
             lambda x: None if isinstance(x, float) and not math.isfinite(x) else x, fields
         )
 
+    def _caption(self) -> str:
+        """Return the headline for a picture. It has none of the user's text, which could be TeX."""
+        lines = [self._headline(), *(note.partition(":")[0] for note in self.notes)]
+        if self.findings and (remaining := self.findings[0].remaining_error) is not None:
+            lines.append(f"With the first advice, the error is {remaining:.2g}.")
+        if size := sum(x.nbytes for x in self.wide_arrays):
+            lines.append(f"Not shown: {size / 1e6:.3g} MB of arrays that stayed wide.")
+        return "\n".join(lines)
+
     def plot(self) -> Any:
         """Return a matplotlib figure of magnitudes before rounding, and the format's range."""
         pyplot = _arguments.optional_module("matplotlib.pyplot", "matplotlib", "plot")
-        format = FORMATS[self.dtype.type]
+        format = FORMATS[storage_of(self.dtype).type]
         shown: dict[str, Any] = {k: x for k, x in self._histograms.items() if x.any()} or {
             "nothing was rounded": None
         }
@@ -130,7 +185,7 @@ class Report:
             len(shown),
             sharex=True,
             squeeze=False,
-            figsize=(8, 1 + 1.7 * len(shown)),
+            figsize=(8, 1.5 + 1.7 * len(shown)),
             layout="constrained",
         )
         for plot, (kind, counts) in zip(axes[:, 0], shown.items(), strict=True):
@@ -144,5 +199,6 @@ class Report:
                 plot.stairs(counts, edges, fill=True, color="#2f5d8a", baseline=0.5)
             plot.set(xscale="log", yscale="log", xlim=limits[::4], ylabel=kind, ylim=(0.5, None))
         axes[-1, 0].set_xlabel(f"magnitude before rounding to {self.dtype}")
+        figure.suptitle(self._caption(), fontsize="medium")
         figure.supylabel("number of values", fontsize="medium")
         return figure

@@ -1,4 +1,4 @@
-"""The observers of an audit's two runs."""
+"""The observers of the run in float32, and of the runs in a narrow dtype."""
 
 import contextlib
 import dataclasses
@@ -6,6 +6,7 @@ import math
 import re
 import threading
 from collections.abc import Callable, Iterator
+from types import CodeType
 from typing import Any
 
 import numpy as np
@@ -14,20 +15,26 @@ from autocast import _nest
 from autocast._audit import measures
 from autocast._audit.findings import DIVISION, Key, Ledger
 from autocast._audit.replacements import Replacements
-from autocast._audit.sites import Site, users_line
+from autocast._audit.sites import Site, users_calls, users_line
+from autocast._audit.wide import WideArrays
 from autocast._context import SCOPE
-from autocast._numerics.dispatch.operands import is_float, is_narrow
-from autocast._numerics.dispatch.rounding import widen
-from autocast._numerics.formats import FLOAT32, FORMATS, DType, NDArray
+from autocast._numerics.dispatch.array import wrap
+from autocast._numerics.dispatch.operands import as_plain, dtype_of, is_float, is_narrow
+from autocast._numerics.dispatch.operation import Operation
+from autocast._numerics.dispatch.rounding import round_to, widen
+from autocast._numerics.formats import FLOAT32, FORMATS, NARROW, DType, NDArray
 from autocast._numerics.kernels.conversion import convert
+from autocast._objects import Place
 from autocast._variables.wrapper import AutoCastVariable, unwrap
+
+Run = Callable[[Operation], Any]
+Step = tuple[Site, str]  # the line and the name of an operation whose gradient is taken
 
 _HARMFUL_ERROR = 0.03  # of an array's norm, lost below the normal range
 _HARMFUL_SHARE = 0.5  # of a product's values, turned to zero
 _PRODUCTS = ("multiply", "square", "power")
 _MASK_CONSTANT = -0.99e5  # and below
 _OPERATORS = {"mul": "multiply", "pow": "power", "sub": "subtract", "truediv": "divide"}
-_EXEMPT_FROM_PROMOTION = ("astype", "float_power", "histogram")  # which exist to give wide results
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,66 +48,96 @@ class VariableReport:
     rounding_error: float
 
 
-@dataclasses.dataclass
-class _Operation:
-    name: str
-    operands: Any
+@dataclasses.dataclass(slots=True)
+class _Underway:
+    """The operation that the user called. It may be done as several others."""
+
+    operation: Operation
+    site: Site
     was_rounded: bool = False
     errors: list[str] = dataclasses.field(default_factory=list)
 
     def values(self) -> list[NDArray]:
-        floats = (x for x in _nest.leaves(self.operands) if is_float(x) or isinstance(x, float))
-        return [widen(np.asarray(x)) for x in floats]
+        floats = (x for x in self.operation.leaves() if is_float(x) or isinstance(x, float))
+        return [widen(as_plain(x)) for x in floats]
 
 
-class _Place(threading.local):
-    operation: _Operation | None = None
+def _overflowing(wide: NDArray, dtype: DType) -> NDArray:
+    """Return the finite values that `dtype` cannot hold."""
+    return np.extract(np.isfinite(wide) & ~np.isfinite(widen(convert(wide, dtype)[0])), wide)
+
+
+class _Thread(threading.local):
+    underway: _Underway | None = None
     layer: str | None = None
-    backward: tuple[Site, str] | None = None  # the forward step whose gradient is being taken
+    backward: Step | None = None
+    seed: Any = None  # the first gradient of the backward pass
 
 
-class Reference:
-    """Watches the run in float32, for gradients' sizes and for errors that it has too."""
+class Observer:
+    """Knows where a run is: on which line, in which layer, and in the gradient of what."""
 
-    def __init__(self, caller: Site, dtype: DType = FLOAT32) -> None:
-        self.dtype, self._caller, self._place = dtype, caller, _Place()
-        self.errors: set[tuple[str, Site]] = set()
-        self.largest_gradients: dict[tuple[Site, str] | None, float] = {}  # None: any narrow one
-        self.has_widened = False
+    def __init__(self, caller: Site, dtype: DType = FLOAT32, loss_scale: float = 1) -> None:
+        self.scope_dtype, self.caller, self._thread = dtype, caller, _Thread()
+        self._loss_scale = loss_scale
+        self.errors: set[tuple[str, Site]] = set()  # those that NumPy has flagged
+        self.has_seen_narrow = False
+        self.largest_gradients: dict[Step | None, float] = {}  # under None, of any narrow one
+
+    @property
+    def dtype(self) -> DType:
+        return self.scope_dtype
 
     def site(self) -> Site:
-        if self._place.backward:
-            return self._place.backward[0]
-        return (users_line() or self._caller)._replace(layer=self._place.layer)
+        thread = self._thread
+        if thread.backward:
+            return thread.backward[0]
+        if thread.underway:
+            return thread.underway.site
+        return users_line(thread.layer) or self.caller._replace(layer=thread.layer)
+
+    def begin(self, places: list[Place], replacements: Replacements, arguments: Any) -> None:
+        """Note what the function can reach, just before it is called."""
+
+    def end(self, result: Any, start: Site) -> None:
+        """Note the result, or None after an error. `start` is the function's first line."""
 
     def write(self, message: str) -> None:
         """Take what `np.errstate` logs, such as "Warning: overflow encountered in exp"."""
         self.errors.add((message.split()[1], self.site()))
 
-    def operation(self, name: str, operands: Any, options: Any, run: Callable[[], Any]) -> Any:
-        return run()
+    def operation(self, operation: Operation, run: Run) -> Any:
+        self.has_seen_narrow = True
+        return run(operation)
 
-    def rounded(self, wide: NDArray, narrow: NDArray, overflowed: bool, name: str) -> None: ...
-    def read(self, variable: Any) -> None: ...
-    def widened(self, dtype: DType) -> None: ...
+    def rounded(self, wide: NDArray, narrow: NDArray, overflowed: bool, name: str) -> None:
+        self.has_seen_narrow = True
+
+    def read(self, variable: Any, value: Any) -> None: ...
 
     @contextlib.contextmanager
     def within(self, layer: str | None) -> Iterator[None]:
-        place, self.has_widened = self._place, True
-        before = place.layer, place.backward
-        place.layer = layer or place.layer
+        thread = self._thread
+        before = thread.layer, thread.backward, thread.seed
+        thread.layer = layer or thread.layer
         try:
             yield
         finally:
-            place.layer, place.backward = before
+            thread.layer, thread.backward, thread.seed = before
 
     def pullback(
         self, pullback: Callable[[Any], Any], name: str, size: int
     ) -> Callable[[Any], Any]:
-        step = self._place.backward or (self.site(), _OPERATORS.get(name, name))
+        step = self._thread.backward or (self.site(), _OPERATORS.get(name, name))
 
         def watched(gradient: Any) -> Any:
-            self._place.backward = step  # and stays, while the result is rounded
+            thread = self._thread
+            if thread.backward is None:
+                thread.seed = gradient
+            thread.backward = step  # and stays, while the result is rounded
+            if gradient is thread.seed and self._loss_scale != 1:
+                scaled = widen(as_plain(gradient)) * self._loss_scale
+                gradient = wrap(round_to(scaled, dtype_of(gradient)))
             part = pullback(gradient)
             self._note_gradient(step, getattr(part, "values", part), size)
             if is_narrow(gradient):
@@ -109,48 +146,62 @@ class Reference:
 
         return watched
 
-    def _note_gradient(self, step: tuple[Site, str] | None, values: Any, size: int) -> None:
+    def _note_gradient(self, step: Step | None, values: Any, size: int) -> None:
         """Keep a bound on a step's gradients, once they are summed to `size` values."""
         if is_float(values) and values.size:
-            largest = float(np.max(np.abs(widen(np.asarray(values)))))
+            largest = float(np.max(np.abs(widen(as_plain(values)))))
             largest *= max(values.size / max(size, 1), 1)
-            if self.largest_gradients.get(step, 0) < largest < math.inf:
+            if self.largest_gradients.get(step, -1) < largest < math.inf:
                 self.largest_gradients[step] = largest
 
 
-class Watcher(Reference):
-    """Watches the run in the narrow dtype."""
+class Watcher(Observer):
+    """Watches a run in a narrow dtype, and keeps a ledger of what goes wrong in it."""
 
-    def __init__(self, caller: Site, dtype: DType, reference: Reference) -> None:
-        super().__init__(caller, dtype)
-        self._reference, self.ledger = reference, Ledger()
+    def __init__(self, reference: Observer, dtype: DType, loss_scale: float = 1) -> None:
+        super().__init__(reference.caller, dtype, loss_scale)
+        self.reference, self.ledger, self.wide = reference, Ledger(), WideArrays()
         self.variables: dict[Any, VariableReport] = {}
-        self._reads: set[tuple[Any, bool]] = set()
         kinds = ("variables", "activations", "gradients")
         self.histograms = {kind: np.zeros(len(measures.EXPONENTS)) for kind in kinds}
+        self.calls: dict[Site, tuple[CodeType, ...]] = {}  # the functions around each line
+        self.products: dict[Site, None] = {}  # the lines that have one
         self.last_site: Site | None = None  # of narrow work
-        self.replacements = Replacements([])
-        self._narrow_gradients: set[tuple[Site, str]] = set()
+        self._reads: set[tuple[Any, bool]] = set()
+        self._replacements = Replacements([])
+        self._narrow_gradients: set[Step] = set()
+
+    def site(self) -> Site:
+        if (site := super().site()) not in self.calls:
+            self.calls[site] = users_calls()
+        return site
+
+    def begin(self, places: list[Place], replacements: Replacements, arguments: Any) -> None:
+        self._replacements = replacements
+        self.wide.note_held(places, arguments)
+
+    def end(self, result: Any, start: Site) -> None:
+        self._replacements.report(self.ledger, start)
+        self.wide.note_used(_nest.leaves(result), "the result", start)
 
     def enter(
         self, kind: str, name: str, count: Any, detail: str = "", harmless: bool = False
     ) -> None:
-        backward = self._place.backward
+        backward = self._thread.backward
         name = f"gradient of {backward[1]}" if backward else name
-        self.ledger.enter(
-            Key(kind, self.site(), bool(backward)), name, int(count), detail, harmless
-        )
+        key = Key(kind, self.site(), bool(backward))
+        self.ledger.enter(key, name, int(count), detail, harmless)
 
     # Errors of arithmetic, on any arrays
 
     def write(self, message: str) -> None:
-        if self._place.operation is not None:
-            self._place.operation.errors.append(message)
+        if self._thread.underway is not None:
+            self._thread.underway.errors.append(message)
         elif match := re.search(r"(\w+)[a-z ]* encountered in (.*)", message):
             self._error(match[1], match[2].strip(), 1)
 
     def _error(self, error: str, name: str, count: Any) -> None:
-        is_in_both = (error, self.site()) in self._reference.errors
+        is_in_both = (error, self.site()) in self.reference.errors
         if error == "divide" and (is_in_both or np.geterr()["divide"] == "ignore"):
             return  # the logarithm of a mask, or the like
         if error != "overflow" and not is_in_both:
@@ -163,44 +214,41 @@ class Watcher(Reference):
 
     # Operations on narrow values
 
-    def operation(self, name: str, operands: Any, options: Any, run: Callable[[], Any]) -> Any:
-        if self._place.operation is not None:
-            return run()
-        operation = self._place.operation = _Operation(name, operands)
+    def operation(self, operation: Operation, run: Run) -> Any:
+        thread = self._thread
+        if thread.underway is not None:
+            return run(operation)
+        underway = thread.underway = _Underway(operation, self.site())
         try:
-            results = run()
+            results = run(operation)
         finally:
-            self._place.operation = None
-        for message in () if operation.was_rounded else operation.errors:
+            thread.underway = None
+        for message in () if underway.was_rounded else underway.errors:
             self.write(message)
-        if options.get("dtype") is not None or options.get("out") is not None:
-            self.has_widened = True
-        elif not self._place.backward and not name.startswith(_EXEMPT_FROM_PROMOTION):
-            # np.random converts an Array to float64, and goes on with that.
-            for result in _nest.leaves(results) * any(map(is_narrow, _nest.leaves(operands))):
-                self._check_promotion(name, result)
+        if not thread.backward and SCOPE.get().narrow:
+            self._check_width(operation, results, underway.site)
         return results
 
-    def _check_promotion(self, name: str, result: Any) -> None:
-        if not isinstance(result, np.ndarray | np.generic) or is_narrow(result):
-            return
-        is_wide = is_float(result) or result.dtype.kind == "c"
-        if is_wide and (SCOPE.get().narrow or result.itemsize > 4):
-            self.enter("promotion", name, result.size, f"The result is {result.dtype}.")
-
-    def widened(self, dtype: DType) -> None:
-        self.has_widened = True
-        if dtype.itemsize > 4 and SCOPE.get().narrow and self._place.layer is None:
-            self.enter("promotion", "astype", 1, f"The result is {dtype}.")
+    def _check_width(self, operation: Operation, results: Any, site: Site) -> None:
+        is_asked = operation.kwargs.get("dtype") is not None or "out" in operation.kwargs
+        if is_product := operation.is_product():
+            self.products[site] = None
+        if is_product and not is_asked and hasattr(results, "dtype") and not is_narrow(results):
+            detail = f"The product runs in {results.dtype}, which its operands promote to."
+            self.enter("promotion", operation.name, results.size, detail)
+        if site.layer is None:  # A layer is wide only where it means to be.
+            self.wide.note_used(operation.leaves(), f"an operand of {operation.name}", site)
+            if not is_asked and operation.name != "astype":
+                self.wide.note_used([results], f"the result of {operation.name}", site)
 
     def rounded(self, wide: NDArray, narrow: NDArray, overflowed: bool, name: str) -> None:
-        operation, backward = self._place.operation, self._place.backward
-        if operation is not None:
-            name, operation.was_rounded = operation.name, True
+        underway, backward = self._thread.underway, self._thread.backward
+        if underway is not None:
+            name, underway.was_rounded = underway.operation.name, True
         if backward:
             self._narrow_gradients.add(backward)
-        self.last_site, wide = self.site(), widen(np.asarray(wide))
-        self.replacements.note_work(self.last_site)
+        self.last_site, wide = self.site(), widen(as_plain(wide))
+        self._replacements.note_work(self.last_site)
         if not np.isfinite(wide).all():
             self._check_not_finite(wide, narrow.dtype, name)
         with np.errstate(all="ignore"):
@@ -209,12 +257,12 @@ class Watcher(Reference):
             )
 
     def _check_not_finite(self, wide: NDArray, dtype: DType, name: str) -> None:
-        operands = self._place.operation.values() if self._place.operation else [wide]
+        operands = self._thread.underway.values() if self._thread.underway else [wide]
         nans, infinities = np.isnan(wide).sum(), np.isinf(wide).sum()
         if nans and not any(np.isnan(x).any() for x in operands):
             self._error("invalid", name, nans)
         if infinities and all(np.isfinite(x).all() for x in operands):
-            divides = any("divide" in x.split()[:2] for x in self._place.operation.errors)  # type: ignore[union-attr]
+            divides = any("divide" in x.split()[:2] for x in self._thread.underway.errors)  # type: ignore[union-attr]
             is_quiet = np.geterr()["divide"] == "ignore" and any((x == 0).any() for x in operands)
             self._error("divide" if divides or is_quiet else "overflow", name, infinities)
         elif infinities and not FORMATS[dtype.type].has_infinity:
@@ -226,9 +274,8 @@ class Watcher(Reference):
         values, format = measures.sample(wide), FORMATS[dtype.type]
         counts = measures.binades(values[abs(values) <= format.max] if overflowed else values)
         self.histograms[kind] += counts * (wide.size / max(values.size, 1))
-        if overflowed:
-            rounded = widen(convert(wide, dtype)[0])
-            lost = wide[np.isfinite(wide) & ~np.isfinite(rounded)]
+        # The flag is also set by an infinity that becomes NaN, which has been entered as such.
+        if overflowed and (lost := _overflowing(wide, dtype)).size:
             self.histograms[kind] += measures.binades(lost)  # all, however few
             low, high = float(lost.min()), float(lost.max())
             is_constant = high >= low >= 1.01 * high and (lost.size < wide.size or not wide.ndim)
@@ -254,38 +301,39 @@ class Watcher(Reference):
     def _is_harmful(self, loss: measures.Underflow, name: str) -> bool:
         if name == "mean":  # which is tiny only if its values cancel, or were tiny before
             return False
-        is_product = name in _PRODUCTS and not self._place.backward
+        is_product = name in _PRODUCTS and not self._thread.backward
         return loss.error > _HARMFUL_ERROR or (is_product and loss.share >= _HARMFUL_SHARE)
 
-    def read(self, variable: Any) -> None:
-        self.replacements.note_work(self.site(), variable)
-        key, is_cast = unwrap(variable).ref(), variable.cast_dtype == self.dtype
+    def read(self, variable: Any, value: Any) -> None:
+        self._replacements.note_work(site := self.site(), variable)
+        dtype, read_as = self.scope_dtype, variable._reads_as if value is None else dtype_of(value)
+        key, is_cast = unwrap(variable).ref(), read_as == dtype
         is_weight = variable.trainable or isinstance(variable, AutoCastVariable)
-        if (key, is_cast) in self._reads or not is_weight or variable.dtype.type not in FORMATS:
+        if (key, is_cast) in self._reads or not is_weight or dtype_of(variable).type not in FORMATS:
             return
         self._reads.add((key, is_cast))
-        master = widen(np.asarray(variable._master().read(None)))
+        master = widen(as_plain(variable._master().read(None)))
+        is_plain = variable._reads_as.type not in NARROW and SCOPE.get().narrow
+        if is_plain and site.layer is None:
+            self.wide.note_used([master], variable.name, site)
         with np.errstate(all="ignore"):
             ends = np.array([master.min(), master.max()] if master.size else [0.0, 0.0])
-            overflows = convert(ends if np.isfinite(ends).all() else master, self.dtype)[1]
-            error = measures.rounding_error(measures.sample(master), self.dtype)
-            self.variables[key] = VariableReport(
-                variable.name,
-                variable.shape,
-                float(ends[0]),
-                float(ends[1]),
-                math.inf if overflows else error,
+            overflows = convert(ends if np.isfinite(ends).all() else master, dtype)[1]
+            error = (
+                math.inf if overflows else measures.rounding_error(measures.sample(master), dtype)
             )
+            low, high = map(float, ends)
+            self.variables[key] = VariableReport(variable.name, variable.shape, low, high, error)
             if is_cast:
-                self.last_site = self.site()
-                self._check_range(
-                    master, self.dtype, overflows, f"read of {variable.name!r}", "variables"
-                )
+                self.last_site = site
+                name = f"read of {variable.name!r}"
+                self._check_range(master, dtype, overflows, name, "variables")
 
     def loss_scale(self) -> float | None:
         """Return the power of two that takes the largest narrow gradient near the format's top."""
-        steps, runs = (None, *self._narrow_gradients), (self, self._reference)
+        steps, runs = (None, *self._narrow_gradients), (self, self.reference)
         largest = max(run.largest_gradients.get(step, 0) for run in runs for step in steps)
         if not largest:
             return None
-        return 2.0 ** min(math.floor(math.log2(FORMATS[self.dtype.type].max / largest)) - 2, 100)
+        room = FORMATS[self.scope_dtype.type].max / largest
+        return 2.0 ** min(math.floor(math.log2(room)) - 2, 100)
