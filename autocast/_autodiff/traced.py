@@ -235,8 +235,9 @@ class Traced(Tracked):
             return convert(x)
 
         result = _traced_call("cast", cast, (self, limit), {})
-        if type(result) is Traced and origin_in(result) and not is_narrow(self._value):
-            result._retrace = _unrounded_later(self)  # The origin is what was cast.
+        if is_live(result) and not is_narrow(self._value) and (origin := origin_in(result)):
+            # The origin is a copy of what was cast.
+            result._retrace = functools.partial(Traced, origin.values(), self._tape, self._node)
         return result
 
     def __reduce_ex__(self, protocol: Any) -> Any:

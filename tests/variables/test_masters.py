@@ -6,7 +6,7 @@ import operator
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from support import (
     BF16,
@@ -280,6 +280,7 @@ def test_an_assignment_is_refused_or_exact(kind, dtype, program, ends_wide, writ
 
 @MANY
 @given(kinds, st.none() | dtypes, any_programs, arrays, arrays)
+@example("transposed", E4M3, ["reverse"], draw(2), draw(0))
 def test_tracing_changes_no_value(kind, dtype, program, master, g):
     def function():
         h = run(program, w, g)
