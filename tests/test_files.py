@@ -391,16 +391,18 @@ def test_tied_variables_need_equal_arrays(path):
 
 def test_numpy_does_not_save_a_rounded_master(tmp_path):
     v, path = wrapper([1.001]), tmp_path / "v.npz"
-    with scope(F16), pytest.raises(TypeError, match="rounded cast"):
-        np.savez(path, v=v.T)
-    for write in (v.tofile, v.dump):
-        with scope(F16), pytest.raises(TypeError, match="rounded cast"):
-            write(path)
-    assert not path.exists()
-    with scope(F64):
-        np.savez(path, out=v, n=Variable(1))
-    with np.load(path) as saved:
-        assert saved["out"] == np.float32(1.001)
+    master = np.array([1.001], F32)
+    with scope(F16):
+        v.tofile(path)
+        assert_same(np.fromfile(path, F32), master)
+        v.dump(path)
+        assert_same(pickle.loads(path.read_bytes()), master)
+    for dtype in (F16, F64):
+        with scope(dtype):
+            np.savez(path, out=v, view=v.T, n=Variable(1))
+        with np.load(path) as saved:
+            assert_same(saved["out"], master)
+            assert_same(saved["view"], master)
 
 
 def test_an_npz_file_is_a_nest(path, tmp_path):

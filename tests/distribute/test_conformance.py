@@ -20,9 +20,11 @@ from support import (
     F32,
     F64,
     FLOATS,
+    adopt,
     assert_same,
     astype,
     peak_bytes,
+    plain,
     plain_arrays,
     quiet,
     scope,
@@ -51,7 +53,7 @@ def me():
 
 def own_values(strategy, function):
     """Return what `function` gives on each replica, those of other ranks too, stacked."""
-    return strategy.gather(strategy.run(lambda: np.array(function())[None]), 0)
+    return strategy.gather(strategy.run(lambda: plain(function()).copy()[None]), 0)
 
 
 def copies(strategy, variable):
@@ -202,7 +204,7 @@ def test_all_reduce_adds_wide_and_gives_everyone_the_same_bits(strategy, layouts
         expected.append(astype(total / count if mean else total, dtype))
 
     def step():
-        own = [x.view(autocast.Array) if x.itemsize < 4 else x for x in nests[me()]]
+        own = [adopt(x) if x.itemsize < 4 else x for x in nests[me()]]
         totals = get_replica_context().all_reduce("mean" if mean else "sum", own)
         for total, wanted in zip(totals, expected, strict=True):
             assert_same(total, wanted)
@@ -567,7 +569,7 @@ def test_any_updates_leave_the_copies_identical_and_like_one_variable(strategy, 
             for own, at in zip(values[: heard * (name == "scatter")], rows, strict=False):
                 np.add.at(model, at, own[: len(at)] / divisor)
             assert_same(
-                own_values(strategy, v.read_value).view(autocast.Array),
+                own_values(strategy, v.read_value),
                 np.stack([astype(model, BF16)] * count),
             )
         assert own_values(strategy, v.numpy).tobytes() == model.tobytes() * count

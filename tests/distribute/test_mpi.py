@@ -6,12 +6,15 @@ import pytest
 from support import mpiexec
 
 PRELUDE = """
-import os, signal, sys, time
+import atexit, os, signal, sys, time
 import numpy as np
 from mpi4py import MPI
 import autocast
 from autocast.distribute import MPIStrategy, get_replica_context
+from tests import own_conversions
 
+own_conversions.watch()
+atexit.register(lambda: own_conversions.found and say(f"converted: {own_conversions.found}"))
 signal.signal(signal.SIGINT, signal.default_int_handler)
 rank = MPI.COMM_WORLD.rank
 
@@ -24,7 +27,10 @@ def say(text):
 
 
 def run(code, ranks=2):
-    return mpiexec(ranks, "-W", "error", "-c", PRELUDE + textwrap.dedent(code), timeout=60)
+    program = PRELUDE + textwrap.dedent(code)
+    status, output = mpiexec(ranks, "-W", "error", "-c", program, timeout=60)
+    assert "converted: " not in output, output
+    return status, output
 
 
 def passes(code, ranks=2):

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from catalogue import BASIC, VARIED, built, weights_like
 from finite_differences import assert_slopes, dense
-from support import BF16, F32, assert_same, astype
+from support import BF16, F32, assert_same, astype, real
 
 import autocast
 from autocast import AutoCastVariable, Policy, layers, train
@@ -68,10 +68,31 @@ def test_mixed_policies_follow_float32(case, training):
             }
             assert case in VARIED or outputs[0].shape == (len(inputs[0]), *case.output[1:])
             expected = expected or outputs
-            unit = float(ml_dtypes.finfo(dtype).eps) / 2 * (1 + (training and bool(noise(case))))
+            unit = (
+                float(ml_dtypes.finfo(real(dtype)).eps) / 2 * (1 + (training and bool(noise(case))))
+            )
             for y, exact in zip(outputs, expected, strict=True):
                 bound = case.roundings * unit * np.max(abs(exact), initial=1)
                 np.testing.assert_allclose(y.astype(F32), exact, rtol=0, atol=bound)
+
+
+@on_all
+@pytest.mark.parametrize("policy", ["mixed_float16", "bfloat16"])
+def test_outputs_have_the_compute_dtype_with_no_help(case, policy, monkeypatch):
+    """No built-in layer makes a float32 output for `Layer` to round, eagerly or traced."""
+    monkeypatch.setattr(layers.Layer, "_rounds_outputs", False)
+    layer = built(case, policy, **noise(case))
+    traced = [autocast.Variable(x, dtype=F32) for x in case.inputs()]
+    beside_integers = [x.astype(int) if i else x for i, x in enumerate(case.inputs())]
+
+    def check(inputs):
+        outputs = case.call(layer, inputs, training=True)
+        assert case.name == "InputLayer" or all(y.dtype is layer.compute_dtype for y in outputs)
+        return catalogue.projection(outputs)
+
+    check(case.inputs())
+    check(beside_integers)
+    autocast.value_and_grad(check, traced + layer.trainable_weights)(traced)
 
 
 # Renormalisation's correction depends on the batch, but by definition passes no gradient.
@@ -117,7 +138,7 @@ def test_narrow_gradients_are_float32_and_near(case, policy):
         )()
         assert all(g is None or g.dtype == F32 for g in gradients)
         found.append(np.concatenate([*map(np.ravel, map(dense, gradients, variables))]))
-    unit = float(ml_dtypes.finfo(layer.compute_dtype).eps) / 2
+    unit = float(ml_dtypes.finfo(real(layer.compute_dtype)).eps) / 2
     bound = (
         (2 * case.roundings + 1) * unit * np.linalg.norm(found[0])
     )  # forward, back, and the seed
@@ -147,7 +168,7 @@ def test_two_replicas(case, policy):
         assert model.optimizer.iterations == 2
         found.append([y, *model.get_weights()])
     same = 1 if noise(case) or case.name == "BatchNormalization" else None  # masks and statistics
-    step = float(ml_dtypes.finfo(model.layer.compute_dtype).eps)
+    step = float(ml_dtypes.finfo(real(model.layer.compute_dtype)).eps)
     for one, two in zip(found[0][:same], found[1][:same], strict=True):
         np.testing.assert_allclose(two, one, rtol=0, atol=4 * step * max(1, abs(one).max()))
 

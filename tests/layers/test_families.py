@@ -161,6 +161,54 @@ def test_padding_changes_nothing_whatever_it_holds():
     np.testing.assert_allclose(layers.GlobalAveragePooling1D()(y), layer(x).mean(1), atol=1e-7)
 
 
+@pytest.mark.parametrize(
+    "name",
+    """Dense PReLU BatchNormalization LayerNormalization Conv2D Conv2DTranspose MaxPool2D
+    AveragePooling2D UpSampling2D Multiply Concatenate Dot Dropout GaussianNoise GRU ConvLSTM2D
+    Attention AdditiveAttention""".split(),
+)
+def test_training_holds_half_of_float32s_activations(name):
+    """Each layer is followed by a square, whose gradient needs the layer's output.
+
+    A dropout mask, and the statistics of these short rows, take the same room in any policy.
+    """
+    case = next(x for x in catalogue.BASIC if x.name == name)
+    rows = 2**17 // np.prod(case.shapes[0][1:])
+
+    def held(policy):
+        layer, found = catalogue.built(case, policy), []
+        inputs = [autocast.Variable(x, dtype=F32) for x in case.inputs(rows)]
+
+        def forward():
+            made = [np.positive(autocast.cast(x, layer.compute_dtype)) for x in inputs]
+            loss = np.square(case.call(layer, made, training=True)[0]).mean()
+            del made
+            traces = tracemalloc.take_snapshot().traces
+            found.append(sum(x.size for x in traces if x.domain == np.lib.tracemalloc_domain))
+            return loss
+
+        peak_bytes(value_and_grad(forward, inputs + layer.trainable_weights))
+        return found[0]
+
+    assert (
+        0
+        < held("mixed_bfloat16")
+        < (0.62 if name in ("Dropout", "LayerNormalization") else 0.55) * held("float32")
+    )
+
+
+def test_noise_is_added_with_no_float32_sum():
+    layer, x = layers.GaussianNoise(1.0, dtype="mixed_bfloat16"), as_array(np.ones(2**18), BF16)
+    assert peak_bytes(lambda: layer(x, training=True)) < 4.5 * x.nbytes
+
+
+def test_a_convolution_is_a_product():
+    """So it narrows an input that was not cast, as `Dense` does."""
+    for cls in (layers.Conv1D, layers.Conv1DTranspose):
+        layer = cls(2, 2, dtype="mixed_float16", autocast=False)
+        assert layer(np.ones((1, 3, 2), F32)).dtype == F16
+
+
 def test_sequences_save_only_narrow_values():
     def held(policy, name):
         case = next(x for x in catalogue.BASIC if x.name == name)

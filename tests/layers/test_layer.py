@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import BF16, COPIERS, F16, F32, F64, assert_same, in_threads
+from support import BF16, COPIERS, F16, F32, F64, assert_same, in_threads, plain
 
 import autocast
 from autocast import AutoCastVariable, Variable, layers, train
@@ -40,7 +40,7 @@ def test_the_policy_is_fixed_when_the_layer_is_made():
 
 def test_only_the_floats_of_the_first_argument_are_cast():
     def dtypes(self, x, other, **_):
-        return [np.asarray(leaf).dtype for leaf in (*x["floats"], *x["others"], other)]
+        return [plain(leaf).dtype for leaf in (*x["floats"], *x["others"], other)]
 
     inputs = {
         "floats": (np.ones(1), 1.5, Variable(1.0), np.float32(1)),
@@ -53,6 +53,76 @@ def test_only_the_floats_of_the_first_argument_are_cast():
         F16,
     )
     assert type(seen(lambda s, x, **_: x, np.ones(1, F16))) is autocast.Array
+
+
+class Positions(Layer):
+    """Mixes in a plain float32 array, which makes the sum float32."""
+
+    supports_masking = True
+
+    def call(self, inputs):
+        return {"sum": inputs + np.full(inputs.shape, 2**-11 + 2**-20, F32), "ids": np.arange(2)}
+
+
+def test_a_float32_output_is_rounded_to_the_compute_dtype():
+    layer, x = Positions(dtype="mixed_float16"), Variable(np.ones((1, 2), F32))
+    outputs = layer(x)
+    assert_same(outputs["sum"], np.full((1, 2), 1 + 2**-10, F16))  # rounded once
+    assert_same(outputs["ids"], np.arange(2))
+
+    def loss():
+        y = layer(x)["sum"]
+        assert y.dtype == F16
+        return y.sum()
+
+    assert_same(autocast.value_and_grad(loss, x)()[1], np.ones((1, 2), F32))
+    masked = layer(layers.Masking(dtype="mixed_float16")(np.array([[[1.0], [0]]])))["sum"]
+    assert seen(lambda s, x, mask, **_: mask.tolist(), masked) == [[True, False]]
+
+
+def test_which_outputs_stay_float32():
+    class Scaled(train.Model):
+        def call(self, inputs):
+            return inputs * np.ones(2, F32)
+
+    def around(function, **options):
+        return layers.Lambda(function, dtype="mixed_float16", **options)
+
+    x, head = np.ones((1, 2), F16), Dense(2, dtype="float32")
+    assert around(lambda x: x.astype(F32))(x).dtype == F16
+    assert around(lambda x: x.astype(F32), autocast=False)(x).dtype == F32
+    assert around(lambda x: x.sum(dtype=F32))(x).dtype == F32
+    assert around(around(lambda x: 2 * head(x)))(x).dtype == F32
+    assert Scaled(dtype="mixed_float16")(x).dtype == F32
+
+
+@pytest.mark.parametrize("policy", ["mixed_bfloat16", "bfloat16"])
+def test_narrow_dtypes_are_handed_out_as_formats(policy):
+    given = []
+
+    def initializer(shape, dtype):
+        given.append(dtype)
+        return initializers.Ones()(shape, dtype)
+
+    layer = Spy(lambda self, x, **_: given.append(self.compute_dtype), dtype=policy)
+    given += [layer.compute_dtype, layer.add_weight("v", (2,), BF16, initializer).dtype]
+    given += [train.metrics.Mean().add_weight("v", (2,), initializer, BF16).dtype]
+    given += [layer.dtype, layer.variable_dtype] * (policy == "bfloat16")
+    given += [initializer((2,), layer.compute_dtype).dtype]
+    autocast.audit(layer, np.ones(2), dtype=BF16)
+    assert {type(x) for x in given if x != F32} == {autocast.Format}
+    assert sum(x == F32 for x in given) == 1  # in the audit's float32 run
+
+
+def test_a_layer_takes_narrow_masks_and_lists():
+    x, mask = np.ones((1, 2, 2)), autocast.cast(np.array([[1.0, 0]]), BF16)
+    assert_same(layers.Softmax()(x[0], mask=mask), np.array([[1, 0]] * 2, F32))
+    attention = layers.MultiHeadAttention(1, 2)
+    assert_same(attention(x, x, attention_mask=mask), attention(x, x, attention_mask=mask != 0))
+    bins = layers.Discretization(num_bins=2)
+    bins.adapt([[*mask[0]], [*mask[0]]])
+    assert bins.bin_boundaries == [0] and bins(mask).tolist() == [[1, 1]]
+    assert train.losses.mean_squared_error([1, 1], [*mask[0]]) == 0.5
 
 
 def test_which_weights_are_wrapped():

@@ -19,7 +19,7 @@ MODULES = ["autocast"] + [
     x.name for x in pkgutil.walk_packages(autocast.__path__, "autocast.") if "._" not in x.name
 ]
 RETURNED = [Finding, Reference, Report, VariableReport, VariableView]  # but not made by users
-NOT_CALLED = {"Array", "ReplicaContext", "Strategy"}  # public for their members alone
+NOT_CALLED = {"Array", "Format", "ReplicaContext", "Strategy"}  # public for their members alone
 PROTOCOLS = {"__call__", "__enter__", "__getitem__", "__setitem__", "__len__", "__iter__"}
 
 

@@ -12,7 +12,7 @@ import safetensors
 import test_promises
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import BF16, as_array, quiet
+from support import BF16, as_array, plain, quiet
 
 import autocast
 
@@ -119,7 +119,9 @@ def test_tensor_files(folder, data):
         assert arrays.keys() == expected.keys()
         for name, array in arrays.items():
             assert list(array.shape) == expected[name]["shape"]
-            assert expected[name]["dtype"] == "F4" or array.tobytes() == expected[name]["data"]
+            assert (
+                expected[name]["dtype"] == "F4" or plain(array).tobytes() == expected[name]["data"]
+            )
     nest = {name: autocast.Variable(np.zeros_like(array)) for name, array in TENSORS.items()}
     if not result_of(autocast.restore, path, nest):
         assert not any(variable.any() for variable in nest.values())
@@ -148,7 +150,9 @@ def model():
 
 def state_of(model, path):
     model.save_weights(path, include_optimizer=True)
-    return autocast.load_metadata(path), {k: x.tobytes() for k, x in autocast.load(path).items()}
+    return autocast.load_metadata(path), {
+        k: plain(x).tobytes() for k, x in autocast.load(path).items()
+    }
 
 
 @st.composite

@@ -5,7 +5,7 @@ import re
 
 import numpy as np
 import pytest
-from support import BF16, F16, F32, assert_same, run_python
+from support import BF16, F16, F32, ROOT, assert_same, run_python
 
 import autocast
 from autocast import layers, train
@@ -280,6 +280,14 @@ def test_a_file_that_does_not_fit_changes_nothing(tmp_path):
     assert_same(model.get_weights()[0], saved.get_weights()[0])
 
 
+WATCHED = """
+import sys
+sys.path.append({tests!r})
+import own_conversions
+own_conversions.watch()
+{code}
+assert not own_conversions.found, own_conversions.found
+"""
 RUN = """
 import numpy as np
 import autocast
@@ -312,7 +320,11 @@ for i, strategy in enumerate([distribute.get_strategy(), distribute.MirroredStra
 
 def test_a_run_resumed_in_a_new_process_matches_an_unbroken_one(tmp_path):
     for runs in ([(0, 0, 6, "", "whole"), (0, 0, 3, "", "half")], [(1, 3, 6, "half", "resumed")]):
-        run_python(RUN.format(runs=runs, folder=str(tmp_path)))
+        run_python(
+            WATCHED.format(
+                code=RUN.format(runs=runs, folder=str(tmp_path)), tests=str(ROOT / "tests")
+            )
+        )
     for i in "01":
         whole, resumed = (autocast.load(tmp_path / (name + i)) for name in ("whole", "resumed"))
         assert whole.keys() == resumed.keys()

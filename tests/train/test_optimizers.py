@@ -303,11 +303,11 @@ def test_bad_arguments():
 
 
 def fitted(w, optimizer, dtype, size):
-    """Return `w` after 200 steps on ``size * (w - 2)**2``."""
+    """Return `w` after 200 steps on ``size * (w - 2)**2``. A product makes an activation of `w`."""
     loss = autocast.full_precision(lambda y: size * (y - 2) ** 2, cast_back=False)
     with scope(dtype):
         for _ in range(200):
-            optimizer.minimize(lambda: loss(w * 1), w)
+            optimizer.minimize(lambda: loss(w[None] @ np.ones(1)), w)
     return float(w.numpy())
 
 

@@ -8,7 +8,7 @@ import os
 import numpy as np
 import pytest
 from finite_differences import assert_slopes
-from support import F16, assert_same, scope, wrapper
+from support import BF16, F16, as_array, assert_same, scope, wrapper
 
 import autocast
 from autocast import distribute, layers, train, value_and_grad
@@ -460,3 +460,36 @@ def test_each_replica_has_its_own_dropout_masks(strategy):
 
     assert_same(found := masks(), masks())
     assert (found[0] != found[1]).any()
+
+
+@on_all
+@pytest.mark.parametrize("optimizer", [SGD, train.AdamW])
+def test_narrow_masters_targets_and_weights_stay_narrow(strategy, optimizer, path):
+    with strategy.scope():
+        stack = [layers.Embedding(4, 2, dtype=BF16), layers.Flatten(dtype=BF16)]
+        model = Sequential([InputLayer((3,)), *stack, Dense(1, "sigmoid", dtype=BF16)])
+        model.compile(optimizer(0.1, rounding="stochastic"), "bce", weighted_metrics=["auc"])
+    x, y = np.arange(24).reshape(8, 3) % 4, as_array(np.arange(8) % 2, BF16)
+    before = model.get_weights()
+    model.fit(x, y, 4, verbose=0, sample_weight=y + 1)
+    model.save_weights(path, include_optimizer=True)
+    trained, saved = model.get_weights(), autocast.load(path)
+    assert all((a != b).any() for a, b in zip(before, trained, strict=True))
+    assert all(v.dtype == BF16 for name, v in saved.items() if name.startswith("weights."))
+    model.set_weights(before)
+    model.load_weights(path)
+    for variable, weight in zip(model.weights, trained, strict=True):
+        assert_same(copies(strategy, variable)[-1], weight)
+
+
+@on_real
+@pytest.mark.parametrize("synchronization", ["on_read", "on_write"])
+def test_a_narrow_variable_is_aggregated_in_its_own_dtype(strategy, synchronization):
+    with strategy.scope():
+        v = autocast.Variable(
+            [0, 0], dtype=BF16, synchronization=synchronization, aggregation="sum"
+        )
+    strategy.run(lambda: v.assign_add(as_array([1, 2], BF16)))
+    expected = as_array(np.array([1, 2]) * strategy.num_replicas_in_sync, BF16)
+    assert_same(v.numpy(), expected)
+    assert_same(v[1], expected[1])
