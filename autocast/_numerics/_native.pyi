@@ -22,6 +22,7 @@ def register_rules(
     scope: ContextVar[Any],
     observer: ContextVar[Any],
     promote_types: Callable[..., Any],
+    callers: tuple[dict[str, bool], Callable[[], bool]],
     ufuncs: list[tuple[np.ufunc, str, float | None, bool]],
     /,
 ) -> None:

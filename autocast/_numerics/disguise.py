@@ -23,15 +23,39 @@ Widen = Callable[[NDArray[Any]], NDArray[Any]]
 _FLOAT32 = np.dtype(np.float32)
 
 
+def _module_of(frame: FrameType | None) -> str:
+    return str(frame and frame.f_globals.get("__name__"))
+
+
+# The caller
+
+# These libraries often compute on what they are given without converting it, in many steps and
+# with tolerances from its dtype. So in their code, an Array acts as its float32 copy.
+_LIBRARIES = ("numpy.", "scipy.", "sklearn.", "skimage.", "pandas.", "xarray.", "matplotlib.")
+# These of our modules act for whoever called them.
+_GO_BETWEENS = (
+    __name__,
+    *(f"{__package__}.dispatch.{x}" for x in ("array", "dispatcher", "value")),
+)
+
+# Whether each module is in one of the libraries. The C extension looks here first.
+IS_LIBRARY: dict[str, bool] = {}
+
+
+def is_called_by_library() -> bool:
+    caller = sys._getframe().f_back
+    while (module := _module_of(caller)) in _GO_BETWEENS:
+        caller = caller and caller.f_back
+    if module not in IS_LIBRARY:
+        IS_LIBRARY[module] = f"{module}.".startswith(_LIBRARIES)
+    return IS_LIBRARY[module]
+
+
 # The dtype
 
 
 def _of_float32(name: str) -> Any:
     return property(lambda self: getattr(_FLOAT32, name), doc=f"As float32's `{name}`.")
-
-
-def _module_of(frame: FrameType | None) -> str:
-    return str(frame and frame.f_globals.get("__name__"))
 
 
 def converted(format: Any, caller: FrameType | None) -> Any:
@@ -84,20 +108,29 @@ def teach_finfo(format: PosesAsFloat32, storage: np.dtype[Any]) -> None:
 # These would keep an ndarray as their storage, and then need its buffer.
 _TOLD_THE_TRUTH = ("pandas.", "numpy.ma.", "jax.")
 
-# The class that each module has been told. The C extension looks here first.
-CLAIMED_CLASSES: dict[str, type] = {}
+# Whether each module is told that an Array is an ndarray, and that a variable is. The C extension
+# looks here first.
+ARRAY_POSES: dict[str, bool] = {}
+VARIABLE_POSES: dict[str, bool] = {}
 
 
-def claimed_class(array: object) -> type:
+def class_of_array(array: object) -> type:
     """Return the ``__class__`` of an Array, on which `isinstance` falls back."""
     caller = sys._getframe().f_back
-    module = _module_of(caller)
-    if caller and module == "abc":
-        if caller.f_locals.get("cls") is Sequence:
-            _shuffle.call, _shuffle.has_swapped = _call_on(array, caller.f_back), False
-        return np.ndarray
-    claimed = type(array) if f"{module}.".startswith(_TOLD_THE_TRUTH) else np.ndarray
-    return CLAIMED_CLASSES.setdefault(module, claimed)
+    if caller and (module := _module_of(caller)) != "abc":
+        poses = ARRAY_POSES[module] = not f"{module}.".startswith(_TOLD_THE_TRUTH)
+        return np.ndarray if poses else type(array)
+    if caller and caller.f_locals.get("cls") is Sequence:
+        _shuffle.call, _shuffle.has_swapped = _call_on(array, caller.f_back), False
+    return np.ndarray
+
+
+def class_of_variable(variable: object) -> type:
+    """Return the ``__class__`` of a variable, which passes for an ndarray in the libraries alone."""
+    module = _module_of(sys._getframe().f_back)
+    name = f"{module}."
+    VARIABLE_POSES[module] = name.startswith(_LIBRARIES) and not name.startswith(_TOLD_THE_TRUTH)
+    return np.ndarray if VARIABLE_POSES[module] else type(variable)
 
 
 def is_taken_for_a_view(value: object) -> bool:
@@ -155,8 +188,8 @@ def _for_as_strided(narrow: NDArray[Any], widen: Widen, asked: dict[str, Any]) -
     strides = own if asked["strides"] is None else [*map(int, asked["strides"])]
     if len(strides) != len(shape) or any(stride % _FLOAT32.itemsize for stride in strides):
         raise ValueError(
-            f"cannot make a view of shape {shape} with strides {tuple(strides)}: an Array's strides "
-            "count 4 bytes a value, so build them from its strides or its itemsize"
+            f"cannot make a view of shape {shape} with strides {tuple(strides)}: an Array's "
+            "strides count 4 bytes a value, so build them from its strides or its itemsize"
         )
     if 0 in shape:
         return widen(narrow)

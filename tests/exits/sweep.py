@@ -45,7 +45,7 @@ Outcome = collections.namedtuple("Outcome", "verdict arguments side detail")
 
 def leaves(x, depth=4):
     """Yield the numbers in a result, as pairs of a wide array and whether it was an Array."""
-    if isinstance(x, autocast.Array | autocast.Variable | autocast.AutoCastVariable):
+    if isinstance(x, autocast.Array) or hasattr(type(x), "read_value"):  # a variable, or a view
         yield np.array(x, np.float64), isinstance(x, autocast.Array)
     elif sparse.issparse(x):
         yield from leaves(x.toarray(), depth)

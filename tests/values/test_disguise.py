@@ -14,6 +14,8 @@ import pytest
 import scipy.fft
 import scipy.linalg
 import scipy.sparse
+import scipy.sparse.linalg
+import sklearn.metrics
 import sklearn.preprocessing
 import xarray as xr
 from hypothesis import given
@@ -117,6 +119,41 @@ def test_other_libraries_arrays_get_float32_operands():
     assert_same(np.concatenate([h, pd.Series([0.1], dtype=F32)]), np.float32([1, 257, 0.1]))
     h += pd.Series([1.0, 1.0])
     assert_same(h, astype([2, 258], F16))
+
+
+# Libraries' own code
+
+
+@pytest.mark.parametrize("make", [lambda x: cast(x, BF16), wrapper], ids=["Array", "variable"])
+def test_numpys_polynomials_take_many_steps_on_what_they_are_given(make):
+    x, coefficients = np.float32([[0.5, 0.875], [3, 7]]), np.float32(np.arange(40).reshape(20, 2))
+    with scope(BF16):
+        found = np.polynomial.laguerre.lagval(make(x), coefficients)
+    assert_same(found, np.polynomial.laguerre.lagval(x, coefficients))
+
+
+def test_scipy_compares_a_dtype_with_those_that_it_supports():
+    assert scipy.sparse.lil_array(as_array(np.eye(2), BF16)).dtype == F32
+
+
+def test_scikit_learn_converts_by_dlpack():
+    x = as_array([[0], [1], [300], [302]], F16)
+    score = sklearn.metrics.calinski_harabasz_score
+    assert score(x, [0, 0, 1, 1]) == pytest.approx(score(wide(x), [0, 0, 1, 1]))
+
+
+def test_a_library_writes_to_an_array_or_raises():
+    h, namespace = as_array([1, 2], BF16), {"__name__": "scipy.made_up"}
+    exec("def f(x): x += 1; x[0] = 5; return x[1], x.copy(), x[:1]", namespace)
+    single, copied, view = namespace["f"](h)
+    assert h.tolist() == [5, 3] and type(single) is np.float32
+    assert (copied.dtype, copied.flags.writeable, view.flags.writeable) == (F32, True, False)
+
+
+def test_a_variable_is_an_ndarray_to_libraries_alone():
+    w = wrapper(np.eye(2))
+    assert not isinstance(w, np.ndarray)
+    assert scipy.sparse.linalg.aslinearoperator(w.T).shape == (2, 2)
 
 
 # The dtype

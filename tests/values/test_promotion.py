@@ -146,7 +146,7 @@ def holds_integers(format, dtype):
     dtype = np.dtype(dtype)
     if dtype.itemsize > 2:
         return False
-    values = np.array([0, 1]) if dtype == bool else np.arange(256**dtype.itemsize).astype(dtype)
+    values = np.array([0, 1]) if dtype.kind == "b" else np.arange(256**dtype.itemsize).astype(dtype)
     return np.array_equal(astype(astype(values, format), F64), values)
 
 

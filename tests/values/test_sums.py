@@ -1,4 +1,4 @@
-"""The error of a sum does not grow with its length, and its squares do not leave float32's range."""
+"""A sum's error does not grow with its length, and its squares do not leave float32's range."""
 
 import numpy as np
 import pytest

@@ -12,13 +12,8 @@ import numpy as np
 
 from autocast._numerics import disguise
 from autocast._numerics.dispatch.origins import Origin, note_write
-from autocast._numerics.dispatch.value import Value
-from autocast._numerics.formats import FORMATS, NARROW, NDArray, as_numpy_dtype
-from autocast._numerics.kernels.backend import NATIVE, native
-
-_claimed_class: Any = disguise.claimed_class
-if NATIVE:  # every isinstance that fails comes here
-    _claimed_class = native.FastPath("claim", disguise.CLAIMED_CLASSES, _claimed_class)
+from autocast._numerics.dispatch.value import Value, posing_class
+from autocast._numerics.formats import FLOAT32, FORMATS, NARROW, NDArray, as_numpy_dtype
 
 
 def _of_narrow(name: str) -> Any:
@@ -49,7 +44,7 @@ class Array(Value):
     def __new__(cls, *args: Any, **kwargs: Any) -> "Array":
         raise TypeError("Array cannot be called: use autocast.cast(np.asarray(values), dtype)")
 
-    __class__ = property(_claimed_class)
+    __class__ = posing_class(disguise.class_of_array, disguise.ARRAY_POSES)
     ndim, size, nbytes, flags = map(_of_narrow, ("ndim", "size", "nbytes", "flags"))
 
     def _reshape_in_place(self, shape: Any) -> None:
@@ -64,7 +59,7 @@ class Array(Value):
     @property
     def dtype(self) -> Any:
         """The `Format`."""
-        return FORMATS[self._narrow.dtype.type]
+        return FLOAT32 if disguise.is_called_by_library() else FORMATS[self._narrow.dtype.type]
 
     @property
     def base(self) -> Any:
@@ -103,7 +98,9 @@ class Array(Value):
             return np.asarray(self if dtype is None else self.view(dtype)).view(type=type)
         if dtype is None:
             return self[...]
-        if (dtype := as_numpy_dtype(dtype)).itemsize >= self.itemsize:
+        if (
+            dtype := as_numpy_dtype(dtype)
+        ).itemsize >= self.itemsize or disguise.is_called_by_library():
             return np.asarray(self).view(dtype)
         self._before_export()
         return wrap(unwrap(self).view(dtype))

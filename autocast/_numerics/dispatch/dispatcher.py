@@ -12,6 +12,7 @@ import numpy as np
 
 from autocast import _nest
 from autocast._context import OBSERVER, SCOPE
+from autocast._numerics import disguise
 from autocast._numerics.dispatch import fast_paths, functions, origins, rewrites, ufuncs
 from autocast._numerics.dispatch.array import Array, new_array, unwrap, wrap
 from autocast._numerics.dispatch.function_table import Kind, respell, takes_like
@@ -42,6 +43,8 @@ def dispatch(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     if any(is_foreign(type(x)) for x in leaves) and (result := _with_foreign(operation)):
         return result[0]
     values = [x for x in leaves if issubclass(type(x), Value)]
+    if disguise.is_called_by_library() and not any(isinstance(x, Tracked) for x in values):
+        return _for_library(operation)
     if others := [x for x in values if type(x) is not Array]:
         if not all(isinstance(x, Tracked) for x in others):
             return _read(operation)
@@ -60,7 +63,31 @@ def _with_foreign(operation: Operation) -> list[Any]:
         return []
     if any(isinstance(target, Value) for target in targets):  # which a copy cannot stand for
         return [operation.replaced(lambda x: np.asarray(x) if is_foreign(type(x)) else x).call()]
-    return [operation.replaced(lambda x: np.asarray(x) if isinstance(x, Value) else x).call()]
+    return [operation.replaced(_converted).call()]
+
+
+def _for_library(operation: Operation) -> Any:
+    """Give a library's own code what float32 copies would give it. Its writes still land."""
+    if any(isinstance(target, Value) for target in operation.targets()):
+        return operation.call()
+    if operation.kind not in (Kind.MOVE, Kind.SHAPE):
+        return operation.replaced(_converted).call()
+    arrays = [x._narrow for x in operation.leaves() if type(x) is Array]
+
+    def converted(x: Any) -> Any:
+        """A view stands for one that writes through, so it is read-only."""
+        is_view = type(x) is Array and any(np.may_share_memory(x._narrow, a) for a in arrays)
+        return _converted(x, copy=None if is_view else True)
+
+    # Only what is moved is converted, since a library may index an Array many times.
+    moved = operation.replaced(lambda x: x if type(x) is Array else _converted(x)).call()
+    return _nest.substitute(converted, moved)
+
+
+def _converted(x: Any, copy: bool | None = None) -> Any:
+    if not isinstance(x, Value):
+        return x
+    return np.asarray(x, copy=copy)[()] if x._is_scalar else np.asarray(x, copy=copy)
 
 
 # Variables
@@ -94,7 +121,7 @@ def _is_widened(operation: Operation) -> bool:
 
 
 def _stores_or_compares(operation: Operation) -> bool:
-    """Return whether variables go to a file or a plain array, or are compared with such an array."""
+    """Return whether variables go to a file or a plain array, or are compared with one."""
     if not SCOPE.get().narrow:
         return operation.kind is Kind.SAVE
     if operation.kind in (Kind.COMPARE, Kind.INSPECT):

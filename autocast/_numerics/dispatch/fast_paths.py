@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from autocast._context import OBSERVER, SCOPE, Frame
+from autocast._numerics import disguise
 from autocast._numerics.dispatch import ufunc_table
 from autocast._numerics.dispatch.array import Array
 from autocast._numerics.dispatch.function_table import KINDS, Kind, implementation_of, takes_like
@@ -99,6 +100,7 @@ def install() -> None:
         SCOPE,
         OBSERVER,
         promote_types,
+        (disguise.IS_LIBRARY, disguise.is_called_by_library),
         ufunc_table.rows_for_c(),
     )
     put_in_front(Value, _OPERATORS | _METHODS | {"__array_function__": ("function", _functions())})

@@ -1,8 +1,8 @@
 """Runs a formula of ufuncs in one pass over memory, on all threads.
 
 The formula is called once on symbols, and the C extension runs NumPy's own float32 loops on one
-block after another. So its reference is the formula itself, called on float32 arrays. Only autocast's
-own formulas come here, and each is tested against its reference.
+block after another. So its reference is the formula itself, called on float32 arrays. Only
+autocast's own formulas come here, and each is tested against its reference.
 """
 
 from collections.abc import Callable, Sequence

@@ -15,7 +15,8 @@ from typing import Any
 import numpy as np
 
 # An origin holds its operands' origins, and through them masters that may have been replaced. To
-# bound that, it is computed at once if its chain is this long, or it holds this many times its size.
+# bound that, it is computed at once if its chain is this long, or if it holds this many times
+# its own size.
 _MOST_STEPS = 32
 _MOST_HELD = 8
 

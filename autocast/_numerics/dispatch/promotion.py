@@ -89,8 +89,13 @@ def _is_single(operand: Any) -> bool:
 def promotion_of(operation: Operation) -> Promotion:
     promotion = promote(operation.operands(), operation.is_product())
     is_arithmetic = operation.ufunc is operation.function and operation.kind is Kind.COMPUTE
-    if is_arithmetic and promotion.dtype is not None and promotion.dtype.type in NARROW:
-        # A running total must not stall. A bound only selects, and must guard in the format.
-        if all(map(_is_single, operation.args)) and operation.name not in BOUNDS:
-            return Promotion(FLOAT32, is_widened=True)
+    is_narrow = promotion.dtype is not None and promotion.dtype.type in NARROW
+    # A running total must not stall. A bound only selects, and must guard in the format.
+    if (
+        is_arithmetic
+        and is_narrow
+        and operation.name not in BOUNDS
+        and all(map(_is_single, operation.args))
+    ):
+        return Promotion(FLOAT32, is_widened=True)
     return promotion

@@ -12,6 +12,7 @@ import numpy as np
 
 from autocast._numerics import disguise, dlpack
 from autocast._numerics.formats import FLOAT32, FORMATS, NARROW, DType, NDArray, storage_of
+from autocast._numerics.kernels.backend import NATIVE, native
 from autocast._numerics.kernels.conversion import to_float32, to_integers
 
 Function = Callable[..., Any]
@@ -80,6 +81,11 @@ def _of_bytes(name: str) -> Any:
         return getattr(np.asarray(self), name)
 
     return property(get, doc=f"`ndarray.{name}` of ``np.asarray(self)``, unless that is narrow.")
+
+
+def posing_class(class_of: Callable[[Any], type], poses: dict[str, bool]) -> Any:
+    """Return a ``__class__`` of disguise.py's. It is fast, since every failing isinstance asks."""
+    return property(native.FastPath("class", poses, class_of) if NATIVE else class_of)
 
 
 def astype(x: Any, dtype: Any, **options: Any) -> Any:
@@ -213,6 +219,8 @@ class Value:
 
     def __dlpack__(self, **options: Any) -> Any:
         """Export the values in their real dtype, as for ``torch.from_dlpack``."""
+        if disguise.is_called_by_library():
+            return dlpack.export(np.asarray(self), **options)
         self._before_export()
         return dlpack.export(np.asarray(self._plain("DLPack")), **options)
 
@@ -394,7 +402,7 @@ class Value:
 
     def put(self, indices: Any, values: Any, mode: Any = "raise") -> None:
         """As `ndarray.put`."""
-        np.put(self, indices, values, mode)
+        np.put(self, indices, values, mode)  # type: ignore[arg-type]
 
     def sort(self, axis: int = -1, *args: Any, **kwargs: Any) -> None:
         """As `ndarray.sort`."""
@@ -430,6 +438,8 @@ class Readable(Value):
     """A variable, or a view of one: its values are read anew for each use."""
 
     __slots__ = ()
+
+    __class__ = posing_class(disguise.class_of_variable, disguise.VARIABLE_POSES)
 
     def read_value(self) -> NDArray:
         raise NotImplementedError

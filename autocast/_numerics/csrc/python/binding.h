@@ -97,6 +97,7 @@ extern struct Known {
     Py_ssize_t latest, settled;          /* the slots of a Storage */
     PyObject *scope, *observer, *tracer; /* context variables */
     PyObject *promote_types;             /* of promotion.py */
+    PyObject *is_library, *is_called_by_library; /* of disguise.py */
     PyObject *rules;                     /* maps a ufunc to the bytes of its Rule */
     PyArray_Descr *float32, *boolean;
 } known;

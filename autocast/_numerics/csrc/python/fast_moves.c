@@ -148,13 +148,3 @@ PyObject *fast_setitem(PyObject *Py_UNUSED(detail), Call call)
         return NULL;
     Py_RETURN_NONE;
 }
-
-/* An Array's __class__, if disguise.py has already told the calling module one. */
-PyObject *fast_claim(PyObject *claimed, Call Py_UNUSED(call))
-{
-    PyObject *globals = PyEval_GetGlobals();
-    PyObject *module = globals ? PyDict_GetItemWithError(globals, names.__name__) : NULL;
-    const bool is_named = module && PyUnicode_CheckExact(module) && PyDict_CheckExact(claimed);
-    PyObject *found = is_named ? PyDict_GetItemWithError(claimed, module) : NULL;
-    return found ? Py_NewRef(found) : decline();
-}

@@ -61,15 +61,43 @@ bool read_options(Call call, int allowed, Options *options)
     return true;
 }
 
+/* What a table of disguise.py's has for the module of the calling code, or NULL. Borrowed. */
+static PyObject *for_caller(PyObject *table)
+{
+    PyObject *globals = PyEval_GetGlobals();
+    PyObject *module = globals ? PyDict_GetItem(globals, names.__name__) : NULL;
+    return module && PyDict_CheckExact(table) ? PyDict_GetItem(table, module) : NULL;
+}
+
+/* The __class__ of an Array or a variable, if disguise.py has told the calling module before. */
+PyObject *fast_class(PyObject *poses, Call call)
+{
+    PyObject *found = call.count == 1 ? for_caller(poses) : NULL;
+    if (!found)
+        Py_RETURN_NOTIMPLEMENTED;
+    return Py_NewRef(found == Py_True ? &PyArray_Type : Py_TYPE(call.args[0]));
+}
+
+/* An audit has to see each operation, and a library's own code gets float32. */
+static bool needs_dispatcher(void)
+{
+    if (!known.observer || is_set(known.observer))
+        return true;
+    PyObject *is_library = for_caller(known.is_library);
+    if (is_library)
+        return is_library == Py_True;
+    is_library = PyObject_CallNoArgs(known.is_called_by_library);
+    Py_XDECREF(is_library); /* a bool, or NULL */
+    return is_library != Py_False;
+}
+
 static PyObject *fast_path_call(PyObject *object, PyObject *const *args, size_t count,
                                PyObject *keywords)
 {
     const FastPath *self = (FastPath *)object;
     const Call call = {args, PyVectorcall_NARGS(count), keywords};
-    /* An audit has to see each operation, and so needs the general path. */
-    const bool may_try =
-        self->handler == fast_claim || (known.observer && !is_set(known.observer));
-    PyObject *result = may_try ? self->handler(self->detail, call) : Py_NewRef(Py_NotImplemented);
+    const bool may_try = self->handler == fast_class || !needs_dispatcher();
+    PyObject *result = may_try ? self->handler(self->detail, call) : decline();
     if (result != Py_NotImplemented || self->general == Py_None)
         return result;
     Py_DECREF(result);

@@ -20,7 +20,7 @@ typedef PyObject *Handler(PyObject *detail, Call call);
 #define FOR_EACH_HANDLER(X)                                                                   \
     X(ufunc) X(operator) X(reflected) X(square) X(dot) X(where)        /* fast_ufuncs.c */     \
     X(total) X(mean) X(var) X(std)                                     /* fast_reductions.c */ \
-    X(function) X(move) X(like) X(join) X(getitem) X(setitem) X(claim) /* fast_moves.c */      \
+    X(function) X(move) X(like) X(join) X(getitem) X(setitem) X(class) /* fast_moves.c */      \
     X(astype) X(cast)                                                  /* fast_casts.c */      \
     X(select)                                                          /* fast_variables.c */
 #define DECLARE_HANDLER(name) Handler fast_##name;

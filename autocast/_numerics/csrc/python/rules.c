@@ -128,16 +128,19 @@ static int kept_type(PyObject *object, void *type)
 
 PyObject *register_rules(PyObject *Py_UNUSED(module), PyObject *args)
 {
-    PyObject *scope, *observer, *promote_types, *rows;
-    if (!PyArg_ParseTuple(args, "(O&O&O&O&O&)(O&O&)(O&O&O&)O!O!OO!", kept_type, &known.array, slot,
-                          &known.narrow, slot, &known.origin, slot, &known.is_scalar, slot,
+    PyObject *scope, *observer, *promote_types, *is_library, *is_called_by_library, *rows;
+    if (!PyArg_ParseTuple(args, "(O&O&O&O&O&)(O&O&)(O&O&O&)O!O!O(OO)O!", kept_type, &known.array,
+                          slot, &known.narrow, slot, &known.origin, slot, &known.is_scalar, slot,
                           &known.rebinds, kept_type, &known.format, slot, &known.format_storage,
                           kept_type, &known.frame, slot, &known.frame_dtype, slot,
                           &known.frame_narrow, &PyContextVar_Type, &scope, &PyContextVar_Type,
-                          &observer, &promote_types, &PyList_Type, &rows))
+                          &observer, &promote_types, &is_library, &is_called_by_library,
+                          &PyList_Type, &rows))
         return NULL;
     known.scope = Py_NewRef(scope);
     known.observer = Py_NewRef(observer);
+    known.is_library = Py_NewRef(is_library);
+    known.is_called_by_library = Py_NewRef(is_called_by_library);
     known.promote_types = Py_NewRef(promote_types);
     for (Py_ssize_t i = 0; i < PyList_GET_SIZE(rows); i++)
         if (add_rule(PyList_GET_ITEM(rows, i)) < 0)
