@@ -41,8 +41,18 @@ def small_row(dtype, size):
     return row(recurrence, (normal(size // 8, size),), dtype)
 
 
+def finding_row(dtype):
+    """An audit that has a line to blame and advice to try, and so makes further runs."""
+
+    def variances(x):
+        return np.mean(x * x, axis=1) - np.mean(x, axis=1) ** 2
+
+    return row(variances, (100 + normal(1024, 1024),), dtype)
+
+
 ROWS = {
     "audit of GPT-2": gpt2_row,
     "audit of MLP gradients": gradients_row,
+    "audit of a cancellation": finding_row,
     **{f"audit of an RNN of {n}": functools.partial(small_row, size=n) for n in (256, 16)},
 }

@@ -27,6 +27,8 @@ class GPT2(gpt2.GPT2):
 
 
 class MendedGPT2(GPT2):
+    """The model as it is once the first audit's advice has been followed."""
+
     layer_norm = staticmethod(autocast.full_precision(layer_norm))
 
 

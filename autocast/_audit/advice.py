@@ -11,14 +11,16 @@ import numpy as np
 from autocast import _nest
 from autocast._audit import decorating, outputs, reach
 from autocast._audit.findings import DIVISION, Advice, Key
+from autocast._audit.observing import Observer, Run
 from autocast._audit.program import Program
 from autocast._audit.sites import Site, is_users
-from autocast._audit.watching import Observer, Run, Watcher
+from autocast._audit.watching import Watcher
 from autocast._numerics.dispatch.operands import is_float, is_narrow
 from autocast._numerics.dispatch.operation import Operation
 from autocast._numerics.formats import FLOAT32, DType, as_float_dtype
 
 _MOST_TRIALS = 7  # besides that of the other dtype
+_USELESS = 0.75  # An error this large is no help, however much larger it was before.
 
 
 class Change(NamedTuple):
@@ -60,6 +62,10 @@ class _Trial(Watcher):
 def _listed(names: Collection[str]) -> str:
     *others, last = names
     return f"{', '.join(others)} and {last}" if others else last
+
+
+def _lowered(words: str) -> str:
+    return words[0].lower() + words[1:]
 
 
 def _name_of(code: CodeType) -> str:
@@ -116,7 +122,8 @@ class Adviser:
         yield from self._scaling()
         if layers := dict.fromkeys(key.site.layer for key in self._losses if key.site.layer):
             words = f"Give dtype='float32' to the layer{'s' * (len(layers) > 1)}"
-            yield Change(f"{words} {_listed([*map(repr, layers)])}", program, layers=layers)
+            widest = Change(f"{words} {_listed([*map(repr, layers)])}", program, layers=layers)
+            yield widest
         product = site if site in self._watcher.products else product
         if product is not None and product.layer is None and not self._first.backward:
             words = f"Write the product at {product} with dtype=np.float32, as np.matmul takes it"
@@ -137,10 +144,12 @@ class Adviser:
         if program.casts_inputs and not all(map(is_narrow, floats)):
             words = "Pass the inputs as they are, with no cast"
             yield Change(words, dataclasses.replace(program, casts_inputs=False))
-            if around:
-                change = self._full_precision(around[-1:], cast_back=False)
-                uncast = dataclasses.replace(change.program, casts_inputs=False)
-                yield Change(f"{words}, and p{change.words[1:]}", uncast)
+            if around and not layers:
+                widest = self._full_precision(around[-1:], cast_back=False)
+            if around or layers:
+                uncast = dataclasses.replace(widest.program, casts_inputs=False)
+                words = f"{words}, and {_lowered(widest.words)}"
+                yield widest._replace(words=words, program=uncast)
 
     def _other_dtype(self) -> Change:
         dtype = self._watcher.scope_dtype
@@ -161,7 +170,7 @@ class Adviser:
             return None
         error, losses = outputs.error_between(found, exact), trial.ledger.losses()
         if self._error > self._tolerance:
-            helps = error.worst <= self._tolerance or error.worst < min(self._error, 1.5) / 2
+            helps = error.worst <= self._tolerance or error.worst < min(self._error / 2, _USELESS)
         else:  # The output does not show the loss, so the finding itself has to go.
             helps = error.worst <= self._tolerance and len(losses) < len(self._losses)
             helps = helps and self._first not in losses
@@ -205,7 +214,7 @@ class Adviser:
 def _in_words(outcomes: list[Outcome]) -> str:
     sentences: list[str] = []
     for change, error, _ in outcomes:
-        words = f"Or {change.words[0].lower()}{change.words[1:]}" if sentences else change.words
+        words = f"Or {_lowered(change.words)}" if sentences else change.words
         effect = "this finding then goes" if error is None else f"the error is then {error:.2g}"
         sentences.append(f"{words}: {effect}.")
     return " ".join(sentences)

@@ -9,10 +9,11 @@ from autocast import _nest
 from autocast._audit import blame, outputs
 from autocast._audit.advice import Adviser
 from autocast._audit.findings import DIVISION, Advice, Entry, Key
+from autocast._audit.observing import Observer
 from autocast._audit.program import Program
 from autocast._audit.report import Report
 from autocast._audit.sites import Site, users_line
-from autocast._audit.watching import Observer, Watcher
+from autocast._audit.watching import Watcher
 from autocast._context import OBSERVER
 from autocast._numerics.dispatch.operands import is_float, is_narrow
 from autocast._numerics.formats import NARROW, as_float_dtype, public_dtype
@@ -118,7 +119,8 @@ def _investigate(
                 entry = Entry("result", 1, _UNSTEADY.format(drift))
                 ledger.enter_first(Key("rounding", program.start, False), entry)
                 return _report(watcher, error, tolerance, notes)
-            if error.worst >= 1:  # Values may have left the range where it seemed harmless.
+            # Values may have left the range where that seemed harmless.
+            if error.worst == math.inf or not culprit.has_evidence:
                 ledger.blame("overflow")
         product = culprit.product
         if _is_news(culprit, watcher):
@@ -164,5 +166,5 @@ def _report(
         tolerance=tolerance,
         wide_arrays=watcher.wide.largest_first(),
         notes=notes or [],
-        _histograms=watcher.histograms,
+        _histograms=watcher.histograms.totals(),
     )

@@ -19,7 +19,8 @@ _LEAST_GROWTH = 0.1  # of a suspect's error, as a share of the tolerance
 class Culprit(NamedTuple):
     key: Key
     entry: Entry
-    is_confirmed: bool = False
+    has_evidence: bool = True  # as against being the last line that was seen
+    is_confirmed: bool = False  # whether healing it mends the output
     product: Site | None = None  # the latest that the line's values come from
     calls: tuple[CodeType, ...] = ()
 
@@ -39,7 +40,7 @@ def _accuse(suspect: Suspect, detail: str, is_confirmed: bool = False) -> Culpri
         Key("rounding", suspect.site, False),
         Entry(suspect.operation, suspect.count, detail),
     )
-    return Culprit(key, entry, is_confirmed, suspect.product, suspect.calls)
+    return Culprit(key, entry, True, is_confirmed, suspect.product, suspect.calls)
 
 
 def _in_backward_pass(watcher: Watcher, tolerance: float) -> Culprit | None:
@@ -60,7 +61,7 @@ def _out_of_sight(program: Program, watcher: Watcher, shadower: Shadower) -> Cul
         site = watcher.last_site or program.start
         site = program.start if site == program.caller else site
         detail = "No line that the audit can see accounts for the error. This is the last it saw."
-        return Culprit(Key("rounding", site, False), Entry("result", 1, detail))
+        return Culprit(Key("rounding", site, False), Entry("result", 1, detail), False)
     origin, suspect = max(shadower.departures.items(), key=lambda pair: pair[1].error_after)
     suspect.site = origin or program.start
     detail = (

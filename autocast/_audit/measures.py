@@ -9,27 +9,31 @@ from autocast._numerics.dispatch.rounding import widen
 from autocast._numerics.formats import FLOAT64, FORMATS, DType, NDArray
 from autocast._numerics.kernels.conversion import convert
 
-EXPONENTS = range(-150, 151)  # of the binades that a histogram counts; its ends take what is beyond
 _SAMPLE = 1 << 13
+_LEAST_SQUARE = 1e-20  # Below this, a sum of squares in float32 may have lost some of them.
 _LEAST_ROW = 0.1  # of the median row's norm
 
 
-def sample(array: NDArray) -> NDArray:
+def sample(array: NDArray, count: int = _SAMPLE) -> NDArray:
     """Return all values of a small array, and evenly spaced ones of a large one, as wide floats."""
     array = np.asarray(array)
     flat = array.ravel("K") if array.flags.forc else array.flat
-    return widen(flat[:: array.size // _SAMPLE | 1])  # type: ignore[no-any-return]
+    return widen(flat[:: array.size // count | 1])  # type: ignore[no-any-return]
 
 
-def binades(values: NDArray) -> NDArray:
-    """Count the finite values other than zero by the exponent of their power of two."""
-    exponents = np.frexp(values[np.isfinite(values) & (values != 0)])[1] - (1 + EXPONENTS.start)
-    return np.bincount(
-        np.minimum(np.maximum(exponents, 0), len(EXPONENTS) - 1), None, len(EXPONENTS)
-    )
+def is_in_range(rounded: NDArray, dtype: DType, may_be_small: bool) -> bool:
+    """Return whether rounded values are all finite, and show that no underflow matters."""
+    format, magnitudes = FORMATS[dtype.type], np.abs(rounded)
+    if not (largest := magnitudes.max(initial=0)) <= format.max:
+        return False
+    # Beside a norm this large, what the subnormal values have lost is nothing.
+    is_large = largest > 8 * 2.0**format.min_exponent * math.sqrt(rounded.size)
+    return may_be_small or bool(is_large and magnitudes.min() > 0)
 
 
 def _norm(values: NDArray) -> float:
+    if _LEAST_SQUARE < (square := float(np.vdot(values, values))) < math.inf:
+        return math.sqrt(square)
     scale = float(np.max(np.abs(values), initial=0))
     return scale * float(np.linalg.norm(values / scale)) if 0 < scale < math.inf else scale
 
@@ -76,12 +80,15 @@ def distance(found: list[NDArray], exact: list[NDArray]) -> float:
 
 def typical_size(values: NDArray) -> float:
     """Return the root of the mean square of the finite values."""
-    return _norm(values[np.isfinite(values)]) / math.sqrt(values.size or 1)
+    norm = _norm(values)
+    return (norm if norm < math.inf else _norm(values[np.isfinite(values)])) / math.sqrt(
+        values.size or 1
+    )
 
 
 def _row_norms(rows: NDArray) -> NDArray:
     squares = np.einsum("...i,...i->...", rows, rows)
-    if not 1e-20 < squares.max() < math.inf:  # float32's squares have left its range
+    if not _LEAST_SQUARE < squares.max() < math.inf:  # float32's squares have left its range
         rows = np.where(np.isfinite(rows), rows, 0).astype(FLOAT64)
         squares = np.einsum("...i,...i->...", rows, rows)
     return np.sqrt(squares, dtype=FLOAT64).ravel()  # type: ignore[no-any-return]

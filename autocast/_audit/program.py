@@ -11,9 +11,9 @@ import numpy as np
 
 from autocast import _nest
 from autocast._audit import decorating, outputs, randomness, reach
+from autocast._audit.observing import Observer
 from autocast._audit.replacements import Replacements
 from autocast._audit.sites import Site, is_users
-from autocast._audit.watching import Observer
 from autocast._context import OBSERVER, setting
 from autocast._numerics.dispatch.casting import cast
 from autocast._numerics.dispatch.operands import is_float

@@ -69,7 +69,10 @@ class Replacements:
 
     def _is_ousted(self, key: Reference) -> bool:
         """Return whether something else is in a place of a variable. `pop` alone puts nothing."""
-        return any((x := at.get()) is not at.value and x is not None for at in self._holding[key])
+        for place in self._holding[key]:  # This runs for each operation, and `any` is slower.
+            if (x := place.get()) is not place.value and x is not None:
+                return True
+        return False
 
     def note_work(self, site: Site, read: Variable | None = None) -> None:
         """Note that a value is being rounded on the line `site`, or a variable is `read` there.

@@ -10,7 +10,7 @@ import numpy as np
 
 from autocast import _arguments, _nest, _tables
 from autocast._audit.findings import Finding
-from autocast._audit.measures import EXPONENTS
+from autocast._audit.histograms import EXPONENTS
 from autocast._audit.watching import VariableReport
 from autocast._audit.wide import WideArray
 from autocast._numerics.formats import FORMATS, DType, NDArray, storage_of

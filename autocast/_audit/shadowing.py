@@ -10,9 +10,9 @@ import numpy as np
 
 from autocast import _nest
 from autocast._audit import measures, outputs
+from autocast._audit.observing import Observer, Run
 from autocast._audit.shadows import Shadow, Shadows, owner_of
 from autocast._audit.sites import Site, users_calls
-from autocast._audit.watching import Observer, Run
 from autocast._context import OBSERVER, setting
 from autocast._numerics.dispatch.array import Array
 from autocast._numerics.dispatch.function_table import Kind
@@ -92,12 +92,13 @@ class Shadower(Observer):
 
     def _note_release(self, shadow: Shadow) -> None:
         known = self.departures.get(shadow.site)
-        if not shadow.is_used and shadow.error > (known.error_after if known else 0):
+        # An infinite error is an overflow, which is the ledger's to judge.
+        if not shadow.is_used and (known.error_after if known else 0) < shadow.error < math.inf:
             self.departures[shadow.site] = Suspect(
                 shadow.site or self.caller,
                 operation=shadow.operation,
                 count=shadow.values.size,
-                error_after=min(shadow.error, 1.0),
+                error_after=shadow.error,
                 product=shadow.product,
             )
 
@@ -147,7 +148,7 @@ class Shadower(Observer):
         results = operation.replaced(
             lambda x: stand_ins[id(x)] if id(x) in stand_ins else self._shadow_of(x)
         ).call()
-        return [stand_ins[id(x)] for x in targets] or _nest.leaves(results)
+        return [stand_ins[id(x)] for x in targets] or [*map(widen, _nest.leaves(results))]
 
     def operation(self, operation: Operation, run: Run) -> Any:
         leaves = operation.leaves()

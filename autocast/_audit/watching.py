@@ -1,11 +1,8 @@
-"""The observers of the run in float32, and of the runs in a narrow dtype."""
+"""Watches a narrow run for values that leave the range, and for what stays wide."""
 
-import contextlib
 import dataclasses
 import math
 import re
-import threading
-from collections.abc import Callable, Iterator
 from types import CodeType
 from typing import Any
 
@@ -14,27 +11,27 @@ import numpy as np
 from autocast import _nest
 from autocast._audit import measures
 from autocast._audit.findings import DIVISION, Key, Ledger
+from autocast._audit.histograms import Histograms
+from autocast._audit.observing import Observer, Run, Step, Underway
 from autocast._audit.replacements import Replacements
-from autocast._audit.sites import Site, users_calls, users_line
+from autocast._audit.sites import Site, users_calls
 from autocast._audit.wide import WideArrays
-from autocast._context import SCOPE
-from autocast._numerics.dispatch.array import wrap
-from autocast._numerics.dispatch.operands import as_plain, dtype_of, is_float, is_narrow
+from autocast._context import OBSERVER, SCOPE
+from autocast._numerics.dispatch.array import Array
+from autocast._numerics.dispatch.operands import as_plain, dtype_of, is_narrow
 from autocast._numerics.dispatch.operation import Operation
-from autocast._numerics.dispatch.rounding import round_to, widen
-from autocast._numerics.formats import FLOAT32, FORMATS, NARROW, DType, NDArray
+from autocast._numerics.dispatch.rounding import widen
+from autocast._numerics.formats import FORMATS, NARROW, DType, NDArray
 from autocast._numerics.kernels.conversion import convert
 from autocast._objects import Place
 from autocast._variables.wrapper import AutoCastVariable, unwrap
 
-Run = Callable[[Operation], Any]
-Step = tuple[Site, str]  # the line and the name of an operation whose gradient is taken
-
 _HARMFUL_ERROR = 0.03  # of an array's norm, lost below the normal range
 _HARMFUL_SHARE = 0.5  # of a product's values, turned to zero
 _PRODUCTS = ("multiply", "square", "power")
+_EXACT_NEAR_ZERO = ("add", "subtract", "maximum", "minimum")
+_COUNTED = 1 << 11  # values of a result that is in range, for the plot
 _MASK_CONSTANT = -0.99e5  # and below
-_OPERATORS = {"mul": "multiply", "pow": "power", "sub": "subtract", "truediv": "divide"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,111 +45,23 @@ class VariableReport:
     rounding_error: float
 
 
-@dataclasses.dataclass(slots=True)
-class _Underway:
-    """The operation that the user called. It may be done as several others."""
-
-    operation: Operation
-    site: Site
-    was_rounded: bool = False
-    errors: list[str] = dataclasses.field(default_factory=list)
-
-    def values(self) -> list[NDArray]:
-        floats = (x for x in self.operation.leaves() if is_float(x) or isinstance(x, float))
-        return [widen(as_plain(x)) for x in floats]
-
-
 def _overflowing(wide: NDArray, dtype: DType) -> NDArray:
     """Return the finite values that `dtype` cannot hold."""
     return np.extract(np.isfinite(wide) & ~np.isfinite(widen(convert(wide, dtype)[0])), wide)
 
 
-class _Thread(threading.local):
-    underway: _Underway | None = None
-    layer: str | None = None
-    backward: Step | None = None
-    seed: Any = None  # the first gradient of the backward pass
+@np.errstate(all="ignore")
+def _unobserved(operation: Operation) -> Any:
+    token = OBSERVER.set(None)  # `setting` would cost as much as a small operation does.
+    try:
+        return operation.call()
+    finally:
+        OBSERVER.reset(token)
 
 
-class Observer:
-    """Knows where a run is: on which line, in which layer, and in the gradient of what."""
-
-    def __init__(self, caller: Site, dtype: DType = FLOAT32, loss_scale: float = 1) -> None:
-        self.scope_dtype, self.caller, self._thread = dtype, caller, _Thread()
-        self._loss_scale = loss_scale
-        self.errors: set[tuple[str, Site]] = set()  # those that NumPy has flagged
-        self.has_seen_narrow = False
-        self.largest_gradients: dict[Step | None, float] = {}  # under None, of any narrow one
-
-    @property
-    def dtype(self) -> DType:
-        return self.scope_dtype
-
-    def site(self) -> Site:
-        thread = self._thread
-        if thread.backward:
-            return thread.backward[0]
-        if thread.underway:
-            return thread.underway.site
-        return users_line(thread.layer) or self.caller._replace(layer=thread.layer)
-
-    def begin(self, places: list[Place], replacements: Replacements, arguments: Any) -> None:
-        """Note what the function can reach, just before it is called."""
-
-    def end(self, result: Any, start: Site) -> None:
-        """Note the result, or None after an error. `start` is the function's first line."""
-
-    def write(self, message: str) -> None:
-        """Take what `np.errstate` logs, such as "Warning: overflow encountered in exp"."""
-        self.errors.add((message.split()[1], self.site()))
-
-    def operation(self, operation: Operation, run: Run) -> Any:
-        self.has_seen_narrow = True
-        return run(operation)
-
-    def rounded(self, wide: NDArray, narrow: NDArray, overflowed: bool, name: str) -> None:
-        self.has_seen_narrow = True
-
-    def read(self, variable: Any, value: Any) -> None: ...
-
-    @contextlib.contextmanager
-    def within(self, layer: str | None) -> Iterator[None]:
-        thread = self._thread
-        before = thread.layer, thread.backward, thread.seed
-        thread.layer = layer or thread.layer
-        try:
-            yield
-        finally:
-            thread.layer, thread.backward, thread.seed = before
-
-    def pullback(
-        self, pullback: Callable[[Any], Any], name: str, size: int
-    ) -> Callable[[Any], Any]:
-        step = self._thread.backward or (self.site(), _OPERATORS.get(name, name))
-
-        def watched(gradient: Any) -> Any:
-            thread = self._thread
-            if thread.backward is None:
-                thread.seed = gradient
-            thread.backward = step  # and stays, while the result is rounded
-            if gradient is thread.seed and self._loss_scale != 1:
-                scaled = widen(as_plain(gradient)) * self._loss_scale
-                gradient = wrap(round_to(scaled, dtype_of(gradient)))
-            part = pullback(gradient)
-            self._note_gradient(step, getattr(part, "values", part), size)
-            if is_narrow(gradient):
-                self._note_gradient(None, gradient, gradient.size)
-            return part
-
-        return watched
-
-    def _note_gradient(self, step: Step | None, values: Any, size: int) -> None:
-        """Keep a bound on a step's gradients, once they are summed to `size` values."""
-        if is_float(values) and values.size:
-            largest = float(np.max(np.abs(widen(as_plain(values)))))
-            largest *= max(values.size / max(size, 1), 1)
-            if self.largest_gradients.get(step, -1) < largest < math.inf:
-                self.largest_gradients[step] = largest
+def _is_weight(variable: Any) -> bool:
+    is_learned = variable.trainable or isinstance(variable, AutoCastVariable)
+    return is_learned and dtype_of(variable).type in FORMATS
 
 
 class Watcher(Observer):
@@ -162,11 +71,11 @@ class Watcher(Observer):
         super().__init__(reference.caller, dtype, loss_scale)
         self.reference, self.ledger, self.wide = reference, Ledger(), WideArrays()
         self.variables: dict[Any, VariableReport] = {}
-        kinds = ("variables", "activations", "gradients")
-        self.histograms = {kind: np.zeros(len(measures.EXPONENTS)) for kind in kinds}
+        self.histograms = Histograms()
         self.calls: dict[Site, tuple[CodeType, ...]] = {}  # the functions around each line
-        self.products: dict[Site, None] = {}  # the lines that have one
+        self.products: set[Site] = set()  # the lines that have one
         self.last_site: Site | None = None  # of narrow work
+        self._eventful: set[Step] = set()
         self._reads: set[tuple[Any, bool]] = set()
         self._replacements = Replacements([])
         self._narrow_gradients: set[Step] = set()
@@ -218,9 +127,10 @@ class Watcher(Observer):
         thread = self._thread
         if thread.underway is not None:
             return run(operation)
-        underway = thread.underway = _Underway(operation, self.site())
+        underway = thread.underway = Underway(operation, self.site())
         try:
-            results = run(operation)
+            if (results := self._if_in_range(operation)) is None:
+                results = run(operation)
         finally:
             thread.underway = None
         for message in () if underway.was_rounded else underway.errors:
@@ -229,16 +139,43 @@ class Watcher(Observer):
             self._check_width(operation, results, underway.site)
         return results
 
+    def _if_in_range(self, operation: Operation) -> Any:
+        """Return a ufunc's result from the fast path, if it shows that nothing left the range.
+
+        Most do. Any other is computed again on the general path, where it is seen before rounding.
+        """
+        is_plain_call = operation.function is operation.ufunc and not operation.kwargs
+        step = (site := self.site()), operation.name
+        if not is_plain_call or self._thread.backward or step in self._eventful:
+            return None
+        result = _unobserved(operation)
+        # Near zero, a sum of narrow values is exact, and so is a choice among them.
+        is_exact = operation.name in _EXACT_NEAR_ZERO and all(
+            type(x) is Array or (type(x) in (int, float) and x == 0) for x in operation.args
+        )
+        values = widen(as_plain(result)) if type(result) is Array else None
+        if values is None or not measures.is_in_range(values, dtype_of(result), is_exact):
+            self._eventful.add(step)  # so that it is not computed twice each time
+            return None
+        self._note_work(site)
+        self.histograms.add("activations", measures.sample(values, _COUNTED), values.size)
+        return result
+
+    def _note_work(self, site: Site) -> None:
+        self.last_site = site
+        self._replacements.note_work(site)
+
     def _check_width(self, operation: Operation, results: Any, site: Site) -> None:
         is_asked = operation.kwargs.get("dtype") is not None or "out" in operation.kwargs
         if is_product := operation.is_product():
-            self.products[site] = None
+            self.products.add(site)
         if is_product and not is_asked and hasattr(results, "dtype") and not is_narrow(results):
             detail = f"The product runs in {results.dtype}, which its operands promote to."
             self.enter("promotion", operation.name, results.size, detail)
         if site.layer is None:  # A layer is wide only where it means to be.
-            self.wide.note_used(operation.leaves(), f"an operand of {operation.name}", site)
-            if not is_asked and operation.name != "astype":
+            if plain := [x for x in operation.args if type(x) is not Array]:
+                self.wide.note_used(_nest.leaves(plain), f"an operand of {operation.name}", site)
+            if not (is_asked or type(results) is Array or operation.name == "astype"):
                 self.wide.note_used([results], f"the result of {operation.name}", site)
 
     def rounded(self, wide: NDArray, narrow: NDArray, overflowed: bool, name: str) -> None:
@@ -247,8 +184,8 @@ class Watcher(Observer):
             name, underway.was_rounded = underway.operation.name, True
         if backward:
             self._narrow_gradients.add(backward)
-        self.last_site, wide = self.site(), widen(as_plain(wide))
-        self._replacements.note_work(self.last_site)
+        self._note_work(self.site())
+        wide = widen(as_plain(wide))
         if not np.isfinite(wide).all():
             self._check_not_finite(wide, narrow.dtype, name)
         with np.errstate(all="ignore"):
@@ -272,11 +209,12 @@ class Watcher(Observer):
         self, wide: NDArray, dtype: DType, overflowed: bool, name: str, kind: str
     ) -> None:
         values, format = measures.sample(wide), FORMATS[dtype.type]
-        counts = measures.binades(values[abs(values) <= format.max] if overflowed else values)
-        self.histograms[kind] += counts * (wide.size / max(values.size, 1))
+        magnitudes = np.abs(values)
+        held = np.where(magnitudes <= format.max, values, 0) if overflowed else values
+        self.histograms.add(kind, held, wide.size)
         # The flag is also set by an infinity that becomes NaN, which has been entered as such.
         if overflowed and (lost := _overflowing(wide, dtype)).size:
-            self.histograms[kind] += measures.binades(lost)  # all, however few
+            self.histograms.add(kind, lost, lost.size)  # all, however few
             low, high = float(lost.min()), float(lost.max())
             is_constant = high >= low >= 1.01 * high and (lost.size < wide.size or not wide.ndim)
             is_mask = is_constant and (
@@ -288,7 +226,7 @@ class Watcher(Observer):
                 f"{format.max:g}."
             )
             self.enter("overflow", name, lost.size, detail, is_usual and kind == "activations")
-        if not counts[: format.min_exponent - measures.EXPONENTS.start].any():
+        if not ((magnitudes < 2.0**format.min_exponent) & (magnitudes > 0)).any():
             return
         loss = measures.Underflow.of(values, convert(values, dtype)[0])
         if self._is_harmful(loss, name) and values.size < wide.size:
@@ -308,8 +246,7 @@ class Watcher(Observer):
         self._replacements.note_work(site := self.site(), variable)
         dtype, read_as = self.scope_dtype, variable._reads_as if value is None else dtype_of(value)
         key, is_cast = unwrap(variable).ref(), read_as == dtype
-        is_weight = variable.trainable or isinstance(variable, AutoCastVariable)
-        if (key, is_cast) in self._reads or not is_weight or dtype_of(variable).type not in FORMATS:
+        if (key, is_cast) in self._reads or not _is_weight(variable):
             return
         self._reads.add((key, is_cast))
         master = widen(as_plain(variable._master().read(None)))

@@ -10,18 +10,14 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from marking import found, marks
 from support import F16, seeds, wrapper
-from test_audit import marks
 
 import autocast
 from autocast import audit
 
 X = np.ones(2)
 GLOBAL = wrapper([1.0, 2.0], name="w")
-
-
-def found(report):
-    return [(x.kind, x.lineno) for x in report.findings]
 
 
 def step(p, x):
@@ -102,7 +98,7 @@ def test_self_a_closure_and_a_global():
     flat, nested = Model(w), Model(params := {"w": w})
     for function in (by_closure, by_global, flat.update, nested.rebuild):
         assert found(audit(function, X)) == marks(function)
-        assert found(audit(functools.partial(function, X))) == marks(function)
+        assert found(audit(functools.partial(function, autocast.cast(X, F16)))) == marks(function)
     assert w is GLOBAL is flat.w is params["w"] is original and nested.w is params
 
 
