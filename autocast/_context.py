@@ -19,12 +19,13 @@ T = TypeVar("T")
 
 @dataclasses.dataclass(slots=True, eq=False)
 class Frame:
-    """One open scope. A frame is never changed, so contexts that are copied can share it."""
+    """One open scope. Its place in the stack never changes, so copied contexts can share it."""
 
     dtype: np.dtype[Any] | None
     narrow: bool
     owner: object
     outer: "Frame | None"
+    was_widened: bool = False  # whether a plain array has made a result float32, which layers ask
 
 
 SCOPE: ContextVar[Frame] = ContextVar("autocast_scope", default=Frame(None, False, None, None))  # noqa: B039

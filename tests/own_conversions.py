@@ -27,7 +27,7 @@ def _note(what, frame):
 def _watched_copy(to_float32):
     def watched(narrow):
         frame = sys._getframe(1)
-        while frame.f_globals["__name__"] in (value.__name__, disguise.__name__):
+        while frame.f_globals.get("__name__") in (value.__name__, disguise.__name__):
             frame = frame.f_back
         _note("a float32 copy of an Array", frame)
         return to_float32(narrow)

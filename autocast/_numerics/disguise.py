@@ -126,7 +126,7 @@ def class_of_array(array: object) -> type:
 
 
 def class_of_variable(variable: object) -> type:
-    """Return the ``__class__`` of a variable, which passes for an ndarray in the libraries alone."""
+    """Return the ``__class__`` of a variable, which is an ndarray to the libraries alone."""
     module = _module_of(sys._getframe().f_back)
     name = f"{module}."
     VARIABLE_POSES[module] = name.startswith(_LIBRARIES) and not name.startswith(_TOLD_THE_TRUTH)

@@ -7,9 +7,10 @@ from typing import Any, NoReturn
 import numpy as np
 
 from autocast import _nest
+from autocast._numerics.dispatch.operands import dtype_of
 from autocast._numerics.dispatch.operation import Operation
 from autocast._numerics.dispatch.value import Readable, read
-from autocast._numerics.formats import DType, NDArray, public_dtype
+from autocast._numerics.formats import NARROW, DType, NDArray, public_dtype
 
 _ANSWERED = (np.take, np.transpose, np.matrix_transpose, np.reshape)
 
@@ -41,6 +42,13 @@ class Viewable(Readable):
     def __getitem__(self, key: Any) -> Any:
         key = read_key(key)
         return self._select(lambda array: array[key], key)
+
+    @property
+    def __array_struct__(self) -> Any:
+        """NumPy tries this before `__array__`, from which ``plain.dot(v)`` would ask a copy."""
+        if dtype_of(self).type in NARROW:
+            raise AttributeError("__array_struct__")
+        return np.asarray(self.__array__()).__array_struct__
 
     def __index__(self) -> int:
         return operator.index(self._plain())

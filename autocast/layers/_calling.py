@@ -91,7 +91,7 @@ def complete(
     return chosen["training"], chosen["mask"]
 
 
-def is_float32(output: Any) -> bool:
+def _is_float32(output: Any) -> bool:
     """Return whether an output is a float32 array with axes. A single value costs nothing wide."""
     value = value_of(output)
     return type(value) is np.ndarray and value.dtype == FLOAT32 and value.ndim > 0
@@ -101,7 +101,7 @@ def rounded(outputs: Any, dtype: DType) -> Any:
     """Return `outputs` with each float32 array in `dtype`, and with its mask."""
 
     def own(output: Any) -> Any:
-        if not is_float32(output):
+        if not _is_float32(output):
             return output
         note(narrow := cast(output, dtype), **notes_of(output))
         return narrow

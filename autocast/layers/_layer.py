@@ -3,15 +3,14 @@
 import contextlib
 import functools
 from collections.abc import Callable, Sequence
-from contextvars import ContextVar
 from typing import Any
 
 from autocast import _arguments, _nest
 from autocast._autodiff.traced import Traced
-from autocast._context import BEFORE_WRITE, OBSERVER, STRATEGY, TRACER, setting
+from autocast._context import BEFORE_WRITE, OBSERVER, SCOPE, STRATEGY, TRACER, setting
 from autocast._numerics.dispatch.operands import dtype_of, is_float
 from autocast._numerics.dispatch.value import read
-from autocast._numerics.formats import FORMATS, NARROW, storage_of
+from autocast._numerics.formats import FORMATS, storage_of
 from autocast._variables.scope import enable_auto_cast_variables
 from autocast.distribute._replica import REPLICA
 from autocast.layers import _calling, _shapes, regularizers
@@ -21,9 +20,6 @@ from autocast.layers._precision import in_dtype
 from autocast.layers._random import salted
 from autocast.layers._tokens import as_numbers
 from autocast.layers._weights import BUILDING, IN_CALL, BaseLayer, penalty
-
-# The layers that the innermost call has called, and that gave it a float32 output.
-_GAVE_FLOAT32: ContextVar["list[Layer] | None"] = ContextVar("autocast_gave_float32", default=None)
 
 
 def _built_once(build: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]:
@@ -49,8 +45,7 @@ class Layer(BaseLayer, InputChecks):
     dtype
         A `Policy`, its name, or a dtype; by default the global policy. It is not inherited.
     autocast
-        Whether the floats in the first argument are cast to the compute dtype, and float32 outputs
-        are rounded to it if it is narrow.
+        Whether the floats in the first argument are cast to the compute dtype.
     activity_regularizer
         A function of the output, which is divided by the batch size and added to `losses`.
     weights
@@ -166,7 +161,6 @@ class Layer(BaseLayer, InputChecks):
             salted(OBSERVER.get() is not None),
             setting(OBSERVER, None),
             setting(IN_CALL, False),
-            setting(_GAVE_FLOAT32, None),
         ):
             if self.built:
                 return
@@ -207,19 +201,15 @@ class Layer(BaseLayer, InputChecks):
         return _nest.map_leaves(convert, inputs)
 
     def _call_in_scope(self, inputs: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        """Run `call`, and round the outputs that are float32 because it mixed in a plain array.
+        """Run `call`, and round its float32 outputs if it has mixed in a plain array.
 
-        If a layer within gave float32, that was asked for, and so the outputs stay as they are.
+        If it has not, float32 was asked for, and stays.
         """
-        dtype = storage_of(self.compute_dtype)
-        wide_within: list[Layer] = []
-        with enable_auto_cast_variables(dtype), setting(_GAVE_FLOAT32, wide_within):
+        with enable_auto_cast_variables(self.compute_dtype):
+            scope = SCOPE.get()
             outputs = _nest.substitute(read, self.call(inputs, *args, **kwargs))
-        if dtype.type in NARROW and self._autocast and self._rounds_outputs and not wide_within:
-            return _calling.rounded(outputs, dtype)
-        around = _GAVE_FLOAT32.get()
-        if around is not None and any(map(_calling.is_float32, _nest.leaves(outputs))):
-            around.append(self)
+        if scope.was_widened and self._rounds_outputs:
+            return _calling.rounded(outputs, storage_of(self.compute_dtype))
         return outputs
 
     def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:

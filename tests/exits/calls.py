@@ -24,10 +24,47 @@ VARIABLES = {"v": _rng.uniform(0.5, 1.5, (6000, 4))}
 PLAIN = {"plain": _rng.uniform(0.5, 1.5, 3000).astype(np.float32), "y": np.arange(6000) % 2}
 
 # The calls that cannot be made right, by name, with what each raises instead. All others are right.
-MUST_RAISE = {}
+MUST_RAISE = {
+    "np.asarray(Image.fromarray(img))": AttributeError,
+    'safetensors.numpy.load(safetensors.numpy.save({"a": X}))["a"]': AttributeError,
+    "np.frombuffer(h.tobytes(), h.dtype)": AttributeError,
+    "np.frombuffer(h, h.dtype)": TypeError,
+    "np.frombuffer(h.tobytes(), np.float32)": AttributeError,
+    "np.frombuffer(h.tobytes(), h.dtype.name)": AttributeError,
+    "np.asarray(memoryview(h)).cumsum()": TypeError,
+    "as_strided(img, (12,), (sum(img.strides),))[...] = 9; img": ValueError,
+    "np.ndarray((10, 14, 3, 3), img.dtype, img, 0, img.strides * 2)": TypeError,
+    "np.asarray(h)[:5] = 9; h": ValueError,
+    "a = np.asarray(h); a *= 2; h": ValueError,
+    "a = np.asarray(h); a -= 1; a": ValueError,
+    "np.asarray(h, copy=False)[0] = 9; h": ValueError,
+    "np.ascontiguousarray(h)[0] = 9; h": ValueError,
+    "plain.cumsum(out=h); h": TypeError,
+    "plain.take(y[:3000], out=h); h": TypeError,
+    'ndimage.gaussian_filter(img.astype("f4"), 1, output=img); img': ValueError,
+    'np.random.default_rng(0).random(dtype="f4", out=h); h': ValueError,
+    (
+        'with np.nditer(img, op_flags=["readwrite"]) as it:; for x in it: x[...] = 2 * x; img'
+    ): ValueError,
+    (
+        'it = np.nditer(img, flags=["multi_index"], op_flags=["readwrite"]); '
+        "img[it.multi_index] = 9; img"
+    ): ValueError,
+    'safetensors.torch.load(safetensors.numpy.save({"a": X}))["a"].float().numpy()': AttributeError,
+    "torch.from_numpy(X).float().numpy()": TypeError,
+}
+# bfloat16's probabilities do not sum to one as closely as NumPy demands.
+MUST_RAISE_IN_BFLOAT16 = dict.fromkeys(
+    (f"np.random.{x}(0).choice(3000, 500, p=p).mean()" for x in ("default_rng", "RandomState")),
+    ValueError,
+)
 
-# The warnings that a call gives in float32 too. Any other fails its test.
+# The warnings that a call may give. Any other fails its test.
 WARNINGS = {
+    "np.random.default_rng(0).shuffle(X); X": "you are shuffling",
+    "np.random.RandomState(0).shuffle(X); X": "you are shuffling",
+    "np.random.RandomState(0).shuffle(h); h": "you are shuffling",
+    "torch.from_numpy(np.asarray(X)).sum(0).float().numpy()": ".*is not writable",
     "np.matrix(X).sum(0)": "the matrix subclass:PendingDeprecationWarning",
 }
 

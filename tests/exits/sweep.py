@@ -89,6 +89,7 @@ def difference(got, expected, dtype):
         same = (x == wanted) | np.isnan(x) & np.isnan(wanted)
         if narrow:  # one rounding may overflow or underflow
             same |= x == wanted.real.astype(dtype).astype(np.float64)
+        same |= x == wanted.real.astype(np.float32)  # as where integers meet an Array
         if not same.all():
             largest = np.abs(wanted[np.isfinite(wanted)]).max(initial=1e-300)
             error = np.abs(x[~same] - wanted[~same]).max() / largest

@@ -19,7 +19,7 @@ import pytest
 import safetensors.numpy
 import sklearn  # which, like SciPy, imports its submodules on first use
 import xarray as xr
-from calls import CALLS, MUST_RAISE, NARROW, PLAIN, VARIABLES, WARNINGS
+from calls import CALLS, MUST_RAISE, MUST_RAISE_IN_BFLOAT16, NARROW, PLAIN, VARIABLES, WARNINGS
 from matplotlib.figure import Figure
 from numpy.lib.stride_tricks import as_strided, sliding_window_view
 from PIL import Image
@@ -101,8 +101,9 @@ def test_a_call_is_right_or_raises(name, source, dtype):
     inputs = {key: autocast.cast(rounded[key], dtype) for key in NARROW}
     inputs |= autocast.as_variables({key: rounded[key].copy() for key in VARIABLES})
     scope = autocast.enable_auto_cast_variables(dtype)
-    if name in MUST_RAISE:
-        with scope, pytest.raises(MUST_RAISE[name]):
+    must_raise = MUST_RAISE | (MUST_RAISE_IN_BFLOAT16 if dtype == "bfloat16" else {})
+    if name in must_raise:
+        with scope, pytest.raises(must_raise[name]):
             evaluate(source, inputs)
         for key, x in inputs.items():
             np.testing.assert_array_equal(as_numbers(x), rounded[key], f"{key} was changed")
@@ -115,4 +116,4 @@ def test_a_call_is_right_or_raises(name, source, dtype):
 
 def test_the_lists_name_calls_that_exist():
     names = {name for table in CALLS.values() for name, _ in parse(table)}
-    assert MUST_RAISE.keys() | WARNINGS.keys() <= names
+    assert MUST_RAISE.keys() | MUST_RAISE_IN_BFLOAT16.keys() | WARNINGS.keys() <= names

@@ -85,12 +85,13 @@ def test_which_outputs_stay_float32():
         def call(self, inputs):
             return inputs * np.ones(2, F32)
 
-    def around(function, **options):
-        return layers.Lambda(function, dtype="mixed_float16", **options)
+    def around(function):
+        return layers.Lambda(function, dtype="mixed_float16")
 
     x, head = np.ones((1, 2), F16), Dense(2, dtype="float32")
-    assert around(lambda x: x.astype(F32))(x).dtype == F16
-    assert around(lambda x: x.astype(F32), autocast=False)(x).dtype == F32
+    assert around(lambda x: x.astype(F32) * x)(x).dtype == F16
+    assert around(lambda x: x.astype(F32) / 3)(x).dtype == F32
+    assert around(lambda x: np.matmul(x, x.T, dtype=F32))(x).dtype == F32
     assert around(lambda x: x.sum(dtype=F32))(x).dtype == F32
     assert around(around(lambda x: 2 * head(x)))(x).dtype == F32
     assert Scaled(dtype="mixed_float16")(x).dtype == F32

@@ -17,6 +17,7 @@ from support import (
     as_array,
     assert_same,
     astype,
+    peak_bytes,
     plain,
     scope,
     seeds,
@@ -476,3 +477,10 @@ def test_a_slice_can_be_updated_in_place(dtype, master, g, traced):
     expected[1:3] += g[0]
     expected[0, 0] *= 2
     assert_same(w.numpy(), expected)
+
+
+def test_a_plain_arrays_dot_method_copies_no_master():
+    w, x = wrapper(np.ones((512, 512), F32)), np.ones(512, F32)
+    with scope(BF16):
+        assert peak_bytes(lambda: (x.dot(w), x.dot(w.T))) < w.nbytes / 10
+        assert np.array(w).flags.writeable and not np.asarray(w).flags.writeable

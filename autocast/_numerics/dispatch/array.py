@@ -168,7 +168,9 @@ class _Flat:
         return np.array(self.base.ravel(), dtype, copy=copy)
 
 
-def new_array(narrow: NDArray, is_scalar: bool = False, origin: NDArray | None = None) -> Array:
+def new_array(
+    narrow: NDArray, is_scalar: bool = False, origin: Origin | NDArray | None = None
+) -> Array:
     array = object.__new__(Array)
     array._narrow, array._origin = narrow, origin
     array._is_scalar = array._rebinds = is_scalar

@@ -15,7 +15,7 @@ from autocast._context import OBSERVER, SCOPE
 from autocast._numerics import disguise
 from autocast._numerics.dispatch import fast_paths, functions, origins, rewrites, ufuncs
 from autocast._numerics.dispatch.array import Array, new_array, unwrap, wrap
-from autocast._numerics.dispatch.function_table import Kind, respell, takes_like
+from autocast._numerics.dispatch.function_table import COMPUTING, Kind, respell, takes_like
 from autocast._numerics.dispatch.operands import dtype_of, is_float, is_narrow, plain
 from autocast._numerics.dispatch.operation import Operation
 from autocast._numerics.dispatch.promotion import is_plain_array, promotion_of
@@ -29,8 +29,6 @@ from autocast._numerics.formats import (
     as_numpy_dtype,
     public_dtype,
 )
-
-_COMPUTING = (Kind.COMPUTE, Kind.PRODUCT, Kind.THROUGH, Kind.JOIN)
 
 
 def dispatch(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -112,7 +110,7 @@ def _read(operation: Operation) -> Any:
 
 def _is_widened(operation: Operation) -> bool:
     """Return whether, in a narrow scope, a result is wide because of a plain array."""
-    if operation.kind not in _COMPUTING or not SCOPE.get().narrow:
+    if operation.kind not in COMPUTING or not SCOPE.get().narrow:
         return False
     asked = [dtype_of(x) for x in operation.targets() if hasattr(x, "dtype")]
     if operation.kwargs.get("dtype") is not None:
@@ -188,7 +186,7 @@ def _with_origins(operation: Operation, arrays: list[Any]) -> Any:
 def _repetition(operation: Operation, known: list[tuple[Any, origins.Origin]]) -> Operation | None:
     """Return the operation with origins in place of Arrays, if its result is to have an origin."""
     function, is_setitem = operation.function, operation.function is operator.setitem
-    if not (operation.kind in (Kind.MOVE, *_COMPUTING) or is_setitem) or operation.is_product():
+    if not (operation.kind in (Kind.MOVE, *COMPUTING) or is_setitem) or operation.is_product():
         return None
     if any(map(callable, leaves := operation.leaves())) or "dtype" in operation.kwargs:
         return None

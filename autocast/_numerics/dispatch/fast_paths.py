@@ -96,7 +96,7 @@ def install() -> None:
     native.register_rules(
         with_slots(Array, "_narrow", "_origin", "_is_scalar", "_rebinds"),
         with_slots(Format, "storage"),
-        with_slots(Frame, "dtype", "narrow"),
+        with_slots(Frame, "dtype", "narrow", "was_widened"),
         SCOPE,
         OBSERVER,
         promote_types,

@@ -29,6 +29,8 @@ class Kind(enum.Enum):
     FORMAT = enum.auto()  # answers for the format itself
 
 
+COMPUTING = (Kind.COMPUTE, Kind.PRODUCT, Kind.THROUGH, Kind.JOIN)  # these promote their operands
+
 _TABLE = {
     Kind.COMPUTE: {
         "numpy": """

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from autocast._context import SCOPE
-from autocast._numerics.dispatch.function_table import Kind
+from autocast._numerics.dispatch.function_table import COMPUTING, Kind
 from autocast._numerics.dispatch.operation import Operation
 from autocast._numerics.dispatch.ufunc_table import BOUNDS
 from autocast._numerics.dispatch.value import Value
@@ -88,6 +88,8 @@ def _is_single(operand: Any) -> bool:
 
 def promotion_of(operation: Operation) -> Promotion:
     promotion = promote(operation.operands(), operation.is_product())
+    if promotion.is_widened and operation.kind in COMPUTING and (scope := SCOPE.get()).narrow:
+        scope.was_widened = True
     is_arithmetic = operation.ufunc is operation.function and operation.kind is Kind.COMPUTE
     is_narrow = promotion.dtype is not None and promotion.dtype.type in NARROW
     # A running total must not stall. A bound only selects, and must guard in the format.

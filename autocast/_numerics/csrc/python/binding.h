@@ -91,7 +91,7 @@ extern struct Names {
 extern struct Known {
     PyTypeObject *array, *frame, *format;
     Py_ssize_t narrow, origin, is_scalar, rebinds; /* the slots of an Array */
-    Py_ssize_t frame_dtype, frame_narrow, format_storage;
+    Py_ssize_t frame_dtype, frame_narrow, frame_widened, format_storage;
     PyTypeObject *wrapper, *variable, *view, *storage; /* these are NULL at first */
     Py_ssize_t view_source, view_method, view_arguments;
     Py_ssize_t latest, settled;          /* the slots of a Storage */
@@ -109,6 +109,7 @@ bool find_rule(PyObject *ufunc, Rule *rule);
 bool is_name(PyObject *object, PyObject *name);
 bool is_set(PyObject *context_variable); /* to anything but None */
 PyArray_Descr *narrow_scope(void);       /* borrowed, or NULL outside a narrow scope */
+void note_widening(void);                /* in the frame of a narrow scope */
 PyArray_Descr *narrow_format(PyObject *object); /* borrowed, or NULL if it is no narrow Format */
 
 #endif

@@ -80,6 +80,8 @@ static bool promote(Operands *operands, Role role, const View *views)
     Py_XDECREF(args[2]);
     Py_XDECREF(args[3]);
     operands->is_widened = is_widened;
+    if (is_widened && role == ARITHMETIC)
+        note_widening();
     return is_known && operands->dtype->type_num != NPY_DOUBLE;
 }
 

@@ -41,6 +41,12 @@ PyArray_Descr *narrow_scope(void)
     return narrow ? (PyArray_Descr *)SLOT(frame, known.frame_dtype) : NULL;
 }
 
+void note_widening(void)
+{
+    if (narrow_scope())
+        Py_XSETREF(SLOT(value_of(known.scope), known.frame_widened), Py_NewRef(Py_True));
+}
+
 PyArray_Descr *narrow_format(PyObject *object)
 {
     PyObject *dtype = Py_IS_TYPE(object, known.format) ? SLOT(object, known.format_storage) : NULL;
@@ -129,13 +135,14 @@ static int kept_type(PyObject *object, void *type)
 PyObject *register_rules(PyObject *Py_UNUSED(module), PyObject *args)
 {
     PyObject *scope, *observer, *promote_types, *is_library, *is_called_by_library, *rows;
-    if (!PyArg_ParseTuple(args, "(O&O&O&O&O&)(O&O&)(O&O&O&)O!O!O(OO)O!", kept_type, &known.array,
-                          slot, &known.narrow, slot, &known.origin, slot, &known.is_scalar, slot,
-                          &known.rebinds, kept_type, &known.format, slot, &known.format_storage,
-                          kept_type, &known.frame, slot, &known.frame_dtype, slot,
-                          &known.frame_narrow, &PyContextVar_Type, &scope, &PyContextVar_Type,
-                          &observer, &promote_types, &is_library, &is_called_by_library,
-                          &PyList_Type, &rows))
+    if (!PyArg_ParseTuple(args, "(O&O&O&O&O&)(O&O&)(O&O&O&O&)O!O!O(OO)O!",
+                          kept_type, &known.array, slot, &known.narrow, slot, &known.origin,
+                          slot, &known.is_scalar, slot, &known.rebinds,
+                          kept_type, &known.format, slot, &known.format_storage,
+                          kept_type, &known.frame, slot, &known.frame_dtype,
+                          slot, &known.frame_narrow, slot, &known.frame_widened,
+                          &PyContextVar_Type, &scope, &PyContextVar_Type, &observer,
+                          &promote_types, &is_library, &is_called_by_library, &PyList_Type, &rows))
         return NULL;
     known.scope = Py_NewRef(scope);
     known.observer = Py_NewRef(observer);
