@@ -19,7 +19,7 @@ setup(
             # which products are fused with a sum.
             extra_compile_args=["-std=gnu11", "-O3", "-ffp-contract=off", "-fvisibility=hidden"],
             extra_link_args=["-pthread"],
-            optional=True,  # without a compiler, the NumPy twins serve
+            optional=True,  # without a compiler, the reference implementations serve
         )
     ]
 )

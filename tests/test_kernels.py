@@ -1,4 +1,4 @@
-"""Which kernels run, on how many threads, and that they agree with their twins."""
+"""Which kernels run, on how many threads, and that they agree with their references."""
 
 import itertools
 import os

@@ -1,5 +1,5 @@
 /* Stochastic rounding. A value's draw is a hash of the key and its position, so the bits do not
-   depend on who does the work. stochastic.py is the twin. */
+   depend on who does the work. stochastic.py is the reference. */
 #include "core/isa.h"
 #include "kernels/kernels.h"
 #include "core/pool.h"
