@@ -1,4 +1,7 @@
-"""Nests: dicts, lists and tuples in any arrangement. Everything else is a leaf."""
+"""Nests: dicts, lists and tuples in any arrangement. Everything else is a leaf.
+
+Types are tested with `issubclass`, since a failing `isinstance` goes on to ask for ``__class__``.
+"""
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
@@ -25,6 +28,8 @@ def rebuild(container: Any, children: list[Any]) -> Any:
     """Return a container like this one with `children`, a list that it may keep."""
     if type(container) is list:
         return children
+    if type(container) is tuple:
+        return tuple(children)
     if isinstance(container, dict):
         rebuilt = copy.copy(container)  # keeps a subclass's state, such as a default factory
         for key, child in zip(container, children, strict=True):
@@ -34,7 +39,7 @@ def rebuild(container: Any, children: list[Any]) -> Any:
         listed = copy.copy(container)
         listed[:] = children
         return listed
-    if type(container) is not tuple and hasattr(container, "_fields"):
+    if hasattr(container, "_fields"):
         return container._make(children)
     return type(container)(children)
 
@@ -48,11 +53,11 @@ def children_of(container: Any) -> Any:
 
 
 def leaves(nest: Any) -> list[Any]:
-    if not isinstance(nest, CONTAINERS):
+    if not issubclass(type(nest), CONTAINERS):
         return [nest]
     found: list[Any] = []
     for child in children_of(nest):
-        if isinstance(child, CONTAINERS):
+        if issubclass(type(child), CONTAINERS):
             found += leaves(child)
         else:
             found.append(child)
@@ -61,10 +66,10 @@ def leaves(nest: Any) -> list[Any]:
 
 def map_leaves(function: Callable[[Any], Any], nest: Any) -> Any:
     """Return a nest of the same shape and types, with `function` applied to each leaf."""
-    if not isinstance(nest, CONTAINERS):
+    if not issubclass(type(nest), CONTAINERS):
         return function(nest)
     children = [
-        map_leaves(function, child) if isinstance(child, CONTAINERS) else function(child)
+        map_leaves(function, child) if issubclass(type(child), CONTAINERS) else function(child)
         for child in children_of(nest)
     ]
     return rebuild(nest, children)
@@ -72,11 +77,13 @@ def map_leaves(function: Callable[[Any], Any], nest: Any) -> Any:
 
 def substitute(function: Callable[[Any], Any], nest: Any) -> Any:
     """Like `map_leaves`, but a container in which nothing changes is kept, not copied."""
-    if not isinstance(nest, CONTAINERS):
+    if not issubclass(type(nest), CONTAINERS):
         return function(nest)
     children, same = [], True
     for child in children_of(nest):
-        new = substitute(function, child) if isinstance(child, CONTAINERS) else function(child)
+        new = (
+            substitute(function, child) if issubclass(type(child), CONTAINERS) else function(child)
+        )
         children.append(new)
         same = same and new is child
     return nest if same else rebuild(nest, children)
@@ -99,7 +106,7 @@ def leaves_with_paths(nest: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[s
             f"got a nest more than {MAX_DEPTH} deep, at {'.'.join(path[:6])}...: flatten it, and "
             "see that no container holds itself"
         )
-    if isinstance(nest, CONTAINERS):
+    if issubclass(type(nest), CONTAINERS):
         for key, child in _items(nest):
             yield from leaves_with_paths(child, (*path, str(key)))
     else:

@@ -39,7 +39,7 @@ class Array(Value):
     __slots__ = ("__weakref__", "_is_scalar", "_narrow", "_origin", "_rebinds")
 
     _narrow: NDArray  # plain, and in native byte order
-    _origin: Origin | NDArray | None  # see origins.py
+    _origin: Any  # see origins.py
 
     def __new__(cls, *args: Any, **kwargs: Any) -> "Array":
         raise TypeError("Array cannot be called: use autocast.cast(np.asarray(values), dtype)")

@@ -16,10 +16,10 @@ from autocast._numerics import disguise
 from autocast._numerics.dispatch import fast_paths, functions, origins, rewrites, ufuncs
 from autocast._numerics.dispatch.array import Array, new_array, unwrap, wrap
 from autocast._numerics.dispatch.function_table import COMPUTING, Kind, respell, takes_like
-from autocast._numerics.dispatch.operands import dtype_of, is_float, is_narrow, plain
+from autocast._numerics.dispatch.operands import dtype_of, is_narrow, plain
 from autocast._numerics.dispatch.operation import Operation
 from autocast._numerics.dispatch.promotion import is_plain_array, promotion_of
-from autocast._numerics.dispatch.value import Function, Tracked, Value, is_foreign, read
+from autocast._numerics.dispatch.value import Function, Readable, Tracked, Value, is_foreign, read
 from autocast._numerics.formats import (
     FLOAT32,
     FLOAT64,
@@ -30,6 +30,8 @@ from autocast._numerics.formats import (
     public_dtype,
 )
 
+_ORDINARY = frozenset((np.ndarray, int, float, bool, str, slice, type(None)))
+
 
 def dispatch(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Do an operation that has a `Value` among its arguments."""
@@ -37,31 +39,44 @@ def dispatch(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     for target in operation.targets():
         if isinstance(target, Value):
             target._before_write("out=" if "out" in kwargs else operation.name)
-    leaves = operation.leaves()
-    if any(is_foreign(type(x)) for x in leaves) and (result := _with_foreign(operation)):
-        return result[0]
-    values = [x for x in leaves if issubclass(type(x), Value)]
-    if disguise.is_called_by_library() and not any(isinstance(x, Tracked) for x in values):
+    arrays, traced, has_foreign, needs_reading = [], [], False, False
+    for x in operation.leaves():
+        if (cls := type(x)) is Array:
+            arrays.append(x)
+        elif issubclass(cls, Tracked):
+            traced.append(x)
+        elif issubclass(cls, Value):
+            needs_reading = True
+        elif cls not in _ORDINARY:
+            has_foreign = has_foreign or is_foreign(cls)
+
+    if has_foreign and any(
+        is_foreign(type(x)) for x in (*operation.operands(), *operation.targets())
+    ):
+        return _with_foreign(operation)
+    if not traced and disguise.is_called_by_library():
         return _for_library(operation)
-    if others := [x for x in values if type(x) is not Array]:
-        if not all(isinstance(x, Tracked) for x in others):
-            return _read(operation)
-        if any(_has_origin(x._concrete()) for x in values) and _is_widened(operation):
+    if needs_reading:
+        return _read(operation)
+    if traced:
+        has_origin = any(_has_origin(x._concrete()) for x in (*traced, *arrays))
+        if has_origin and _is_widened(operation):
             return _unrounded(operation)
-        return others[0]._trace(operation)
-    if any(x._origin is not None for x in values):
-        return _with_origins(operation, values)
+        return traced[0]._trace(operation)
+    for x in arrays:
+        if x._origin is not None:
+            return _with_origins(operation, arrays)
     return _compute(operation)
 
 
-def _with_foreign(operation: Operation) -> list[Any]:
-    """Leave the call to another library's array, if one is an operand. It gets float32."""
-    targets = operation.targets()
-    if not any(is_foreign(type(x)) for x in (*operation.operands(), *targets)):
-        return []
-    if any(isinstance(target, Value) for target in targets):  # which a copy cannot stand for
-        return [operation.replaced(lambda x: np.asarray(x) if is_foreign(type(x)) else x).call()]
-    return [operation.replaced(_converted).call()]
+# Other libraries
+
+
+def _with_foreign(operation: Operation) -> Any:
+    """Leave the call to another library's array, which gets float32."""
+    if any(isinstance(x, Value) for x in operation.targets()):  # which a copy cannot stand for
+        return operation.replaced(lambda x: np.asarray(x) if is_foreign(type(x)) else x).call()
+    return operation.replaced(_converted).call()
 
 
 def _for_library(operation: Operation) -> Any:
@@ -93,7 +108,11 @@ def _converted(x: Any, copy: bool | None = None) -> Any:
 
 def _read(operation: Operation) -> Any:
     first = operation.first
-    if isinstance(first, Value) and not isinstance(first, Array | Tracked):
+    if (
+        operation.ufunc is None
+        and isinstance(first, Value)
+        and not isinstance(first, Array | Tracked)
+    ):
         if operation.kind in (Kind.LIKE, Kind.SHAPE):
             blank = wrap(np.broadcast_to(np.zeros((), dtype_of(first)), first.shape))
             operation = operation.replaced(lambda x: blank if x is first else x)
@@ -112,10 +131,12 @@ def _is_widened(operation: Operation) -> bool:
     """Return whether, in a narrow scope, a result is wide because of a plain array."""
     if operation.kind not in COMPUTING or not SCOPE.get().narrow:
         return False
+    if operation.is_product() or not promotion_of(operation).is_widened:
+        return False
     asked = [dtype_of(x) for x in operation.targets() if hasattr(x, "dtype")]
     if operation.kwargs.get("dtype") is not None:
         asked.append(as_numpy_dtype(operation.kwargs["dtype"]))
-    return promotion_of(operation).is_widened and not any(x.type in NARROW for x in asked)
+    return not any(x.type in NARROW for x in asked)
 
 
 def _stores_or_compares(operation: Operation) -> bool:
@@ -169,6 +190,8 @@ def _with_origins(operation: Operation, arrays: list[Any]) -> Any:
         return _unrounded(operation)
     targets = operation.targets()
     repeat = _repetition(operation, known) if len(known) == len(arrays) else None
+    if repeat is None and not targets and operation.kind is not Kind.MOVE:
+        return _compute(operation)
     for target in targets:
         if type(target) is Array:
             origins.note_write(target)
@@ -230,49 +253,51 @@ def _widen_and_round(operation: Operation) -> Any:
     """The general path, which is also the reference implementation of the fast paths."""
     if (result := rewrites.rewritten(operation)) is not NotImplemented:
         return result
-    given: dict[int, Any] = {}  # an argument that NumPy returns is returned as it was given
-
-    def enter(x: Any) -> Any:
-        entered = x.storage if type(x) is Format else plain(x)
-        if entered is not x or is_float(x):
-            given[id(entered)] = x, entered
-        return entered
-
-    promoted = promotion_of(operation).dtype
-    entered = operation.replaced(enter)
-    kwargs = dict(entered.kwargs)
+    entered = operation.replaced(_entered)
+    function, args, kwargs = operation.function, entered.args, dict(entered.kwargs)
     if kwargs.get("dtype") is not None and operation.kind is not Kind.SAVE:
         kwargs["dtype"] = as_numpy_dtype(kwargs["dtype"])
+    promoted = promotion_of(operation).dtype
     if operation.ufunc is None:
-        result = functions.apply(operation.function, entered.args, kwargs, promoted)
+        result = functions.apply(function, args, kwargs, promoted)
     else:
-        result = ufuncs.apply(operation.ufunc, operation.method, entered.args, kwargs, promoted)
-    targets = operation.targets()
+        result = ufuncs.apply(operation.ufunc, operation.method, args, kwargs, promoted)
+    given = {id(x._narrow): x for x in operation.leaves() if type(x) is Array}
 
     def leave(x: Any) -> Any:
-        if isinstance(x, np.dtype):
-            return public_dtype(x)
-        argument = given.get(id(x), (None,))[0]
-        return (
-            argument if type(argument) is Array or any(argument is t for t in targets) else wrap(x)
-        )
+        """An Array or an ``out`` that NumPy returns is returned as it was given."""
+        if id(x) in given:
+            return given[id(x)]
+        for target, stand_in in zip(operation.targets(), entered.targets(), strict=True):
+            if stand_in is x:
+                return target
+        return public_dtype(x) if isinstance(x, np.dtype) else wrap(x)
 
     return _nest.substitute(leave, result)
+
+
+def _entered(x: Any) -> Any:
+    return x.storage if type(x) is Format else plain(x)
 
 
 # NumPy's protocols
 
 
 def _array_ufunc(self: Value, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
-    for name in ("array", "indices"):  # NumPy passes these twice if they were given by name
-        kwargs.pop(name, None)
+    if kwargs:  # NumPy passes these twice if they were given by name
+        kwargs = {name: x for name, x in kwargs.items() if name not in ("array", "indices")}
+    elif method == "__call__" and issubclass(type(self), Readable) and not SCOPE.get().narrow:
+        return ufunc(*map(read, inputs))  # which is all that `dispatch` would do
     return dispatch(ufunc if method == "__call__" else getattr(ufunc, method), inputs, kwargs)
 
 
 def _array_function(self: Value, function: Function, types: Any, args: Any, kwargs: Any) -> Any:
-    if takes_like(function):  # a second call would not come back here
+    args, kwargs = respell(function, args, kwargs)
+    if takes_like(function) and not any(isinstance(x, Tracked) for x in _nest.leaves(args)):
+        # A second call would not come back here, and the first may come from NumPy's own code.
         args, kwargs = _nest.substitute(lambda x: _without_origin(read(x)), (args, kwargs))
-    return dispatch(function, *respell(function, args, kwargs))
+        return _compute(Operation(function, args, kwargs))
+    return dispatch(function, args, kwargs)
 
 
 def _without_origin(x: Any) -> Any:

@@ -15,7 +15,7 @@ from autocast._numerics.dispatch.array import Array
 from autocast._numerics.dispatch.function_table import KINDS, Kind, implementation_of, takes_like
 from autocast._numerics.dispatch.promotion import promote_types
 from autocast._numerics.dispatch.value import Value
-from autocast._numerics.formats import Format, as_float_dtype
+from autocast._numerics.formats import FORMATS, Format, as_float_dtype
 from autocast._numerics.kernels.backend import NATIVE, native
 
 Route = tuple[str, Any]  # a handler of fast_path.h, and its detail
@@ -27,11 +27,20 @@ _ARITHMETIC = {
     "truediv": np.divide,
     "matmul": np.matmul,
 }
-_COMPARISONS = {"lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal}
+_COMPARISONS = {
+    "eq": np.equal,
+    "ne": np.not_equal,
+    "lt": np.less,
+    "le": np.less_equal,
+    "gt": np.greater,
+    "ge": np.greater_equal,
+}
 _OPERATORS: dict[str, Route] = {
     **{f"__{name}__": ("operator", x) for name, x in (_ARITHMETIC | _COMPARISONS).items()},
     **{f"__r{name}__": ("reflected", ufunc) for name, ufunc in _ARITHMETIC.items()},
     "__pow__": ("square", np.square),
+    **{f"__i{name}__": ("in_place", x) for name, x in _ARITHMETIC.items() if name != "matmul"},
+    "__abs__": ("operator", np.absolute),
     "__neg__": ("operator", np.negative),
     "__array_ufunc__": ("ufunc", None),
 }
@@ -50,6 +59,7 @@ _OF_ARRAYS: dict[str, Route] = {
     "__getitem__": ("getitem", None),
     "__setitem__": ("setitem", None),
     "astype": ("astype", None),
+    "dtype": ("dtype", FORMATS),
 }
 
 

@@ -14,6 +14,8 @@ from typing import Any
 
 
 class Kind(enum.Enum):
+    __hash__ = object.__hash__  # Enum's own is written in Python
+
     COMPUTE = enum.auto()  # widen, compute, round once
     PRODUCT = enum.auto()  # the same, and it may sum products over an axis
     THROUGH = enum.auto()  # is a call of a ufunc or a method, which has the rules
@@ -162,10 +164,14 @@ def parameters_of(function: Callable[..., Any]) -> tuple[str, ...]:
     return tuple(p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD)
 
 
-def is_setting(function: Callable[..., Any], parameter: str) -> bool:
-    return parameter in _SETTINGS or _OWN_SETTINGS.get(function.__name__) == parameter
+@functools.cache
+def settings_of(function: Callable[..., Any]) -> frozenset[str | int]:
+    """Return the names and the positions of the parameters that take no part in promotion."""
+    names = _SETTINGS | {_OWN_SETTINGS.get(function.__name__, "out")}
+    return names | {i for i, name in enumerate(parameters_of(function)) if name in names}
 
 
+@functools.cache
 def takes_like(function: Callable[..., Any]) -> bool:
     """Return whether `function` makes an array, and dispatches on ``like=`` alone."""
     return key_of(function)[0].startswith("numpy") and not hasattr(function, "_implementation")

@@ -11,26 +11,28 @@ import numpy as np
 from autocast import _nest
 from autocast._numerics.dispatch.array import Array, unwrap
 from autocast._numerics.dispatch.value import Value, is_foreign
-from autocast._numerics.formats import FORMATS, NARROW, DType, NDArray, storage_of
+from autocast._numerics.formats import FORMATS, NARROW, DType, Format, NDArray
 from autocast._numerics.kernels.conversion import to_float32
 
+_PLAIN = (np.ndarray, np.generic)
 ARRAYS = (Array, np.ndarray)
-NUMPY_VALUES = (*ARRAYS, np.generic)
+NUMPY_VALUES = (Array, *_PLAIN)
 
 
 def dtype_of(value: Any) -> DType:
     """Return the real dtype of anything that has a `dtype`."""
-    return value._narrow.dtype if type(value) is Array else storage_of(value.dtype)
+    dtype = value._narrow.dtype if type(value) is Array else value.dtype
+    return dtype.storage if type(dtype) is Format else dtype  # type: ignore[no-any-return]
 
 
 def is_float(value: Any) -> bool:
     """Return whether `value` is an Array, or a NumPy array or scalar of floats."""
-    return isinstance(value, NUMPY_VALUES) and dtype_of(value).type in FORMATS
+    return type(value) is Array or (isinstance(value, _PLAIN) and value.dtype.type in FORMATS)
 
 
 def is_narrow(value: Any) -> bool:
     """Return whether `value` is an Array, or a NumPy array or scalar of a narrow dtype."""
-    return isinstance(value, NUMPY_VALUES) and dtype_of(value).type in NARROW
+    return type(value) is Array or (isinstance(value, _PLAIN) and value.dtype.type in NARROW)
 
 
 def is_scalar(value: Any) -> bool:
@@ -47,7 +49,8 @@ def plain(value: Any) -> Any:
     """Return an Array, or an ordinary subclass of ndarray, as NumPy's own type."""
     if type(value) is Array:
         return unwrap(value)
-    return np.asarray(value) if isinstance(value, np.ndarray) and not is_special(value) else value
+    is_subclass = type(value) is not np.ndarray and issubclass(type(value), np.ndarray)
+    return np.asarray(value) if is_subclass and not is_foreign(type(value)) else value
 
 
 def _plain_values(leaf: Any) -> Any:
@@ -60,9 +63,11 @@ def _widened(leaf: Any) -> Any:
 
 def as_plain(value: Any) -> NDArray:
     """As `np.asarray`, but narrow values stay narrow, and a variable gives what it reads as."""
+    if type(value) is np.ndarray:
+        return value
     if type(value) is Array:
         return value._narrow
-    if not isinstance(value, list | tuple):
+    if not isinstance(value, (list, tuple)):
         return np.asarray(_plain_values(value))
     value = _nest.map_leaves(_plain_values, value)
     if len({getattr(leaf, "dtype", None) for leaf in _nest.leaves(value)}) > 1:

@@ -1,7 +1,8 @@
 """`Operation`: one call of a ufunc, of a ufunc's method or of an array function."""
 
+import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,8 @@ from autocast import _nest
 from autocast._numerics.dispatch.function_table import (
     Kind,
     arguments_of,
-    is_setting,
     kind_of,
-    parameters_of,
+    settings_of,
 )
 from autocast._numerics.dispatch.labels import sums_over_an_axis
 from autocast._numerics.dispatch.ufunc_table import Role, role_of
@@ -28,26 +28,29 @@ _KINDS_OF_ROLES = {
 }
 
 
-class Operation:
-    """``function(*args, **kwargs)``, in which ``dtype`` and ``out`` are keywords."""
+@functools.lru_cache(1024)
+def _describe(function: Function) -> tuple[str, Kind, np.ufunc | None, str]:
+    owner = getattr(function, "__self__", function)
+    if type(owner) is not np.ufunc:
+        return function.__name__, _OWN_KINDS.get(function) or kind_of(function), None, "__call__"
+    kind = _KINDS_OF_ROLES.get(role_of(owner), Kind.COMPUTE)
+    if owner is function:
+        return owner.__name__, kind, owner, "__call__"
+    return f"{owner.__name__}.{function.__name__}", kind, owner, function.__name__
 
-    __slots__ = ("args", "function", "kind", "kwargs", "method", "ufunc")
+
+class Operation:
+    """``function(*args, **kwargs)``, in which ``dtype`` and ``out`` are keywords.
+
+    Its `name` is such as "matmul", "add.reduce" or "concatenate". `method` is that of the `ufunc`.
+    """
+
+    __slots__ = ("_leaves", "args", "function", "kind", "kwargs", "method", "name", "ufunc")
 
     def __init__(self, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.function, self.args, self.kwargs = function, args, kwargs
-        owner = getattr(function, "__self__", function)
-        self.ufunc = owner if type(owner) is np.ufunc else None
-        self.method = "__call__" if self.ufunc in (None, function) else function.__name__
-        if self.ufunc is None:
-            self.kind = _OWN_KINDS.get(function) or kind_of(function)
-        else:
-            self.kind = _KINDS_OF_ROLES.get(role_of(self.ufunc), Kind.COMPUTE)
-
-    @property
-    def name(self) -> str:
-        """Such as "matmul", "add.reduce" or "concatenate"."""
-        name = self.function.__name__
-        return name if self.ufunc in (None, self.function) else f"{self.ufunc.__name__}.{name}"
+        self.name, self.kind, self.ufunc, self.method = _describe(function)
+        self._leaves: list[Any] | None = None
 
     @property
     def arguments(self) -> dict[str, Any]:
@@ -59,27 +62,28 @@ class Operation:
         return self.args[0] if self.args else next(iter(self.arguments.values()), None)
 
     def leaves(self) -> list[Any]:
-        return _nest.leaves([self.args, self.kwargs] if self.kwargs else self.args)
+        if self._leaves is None:
+            self._leaves = _nest.leaves((*self.args, *self.kwargs.values()))
+        return self._leaves
 
     def operands(self) -> list[Any]:
         """Return the leaves that take part in promotion, which no index, axis or mask does."""
         if self.ufunc is not None:
-            has_indices = self.method in ("at", "reduceat")
-            return _nest.leaves([self.args[0], *self.args[2:]] if has_indices else self.args)
+            if self.method in ("at", "reduceat"):
+                return _nest.leaves([self.args[0], *self.args[2:]])
+            return _nest.leaves(self.args) if self.kwargs else self.leaves()
         if self.kind in _WITHOUT_OPERANDS:
             return []
-        names = parameters_of(self.function)
-        named = (*zip(names, self.args, strict=False), *self.kwargs.items())
-        chosen = [value for name, value in named if not is_setting(self.function, name)]
-        return _nest.leaves([chosen, self.args[len(names) :]])
+        settings = settings_of(self.function)
+        given = (*enumerate(self.args), *self.kwargs.items())
+        return _nest.leaves([value for key, value in given if key not in settings])
 
-    def targets(self) -> list[Any]:
+    def targets(self) -> Sequence[Any]:
         """Return what the operation writes to."""
-        in_place = self.function is np.nan_to_num and not self.arguments.get("copy", True)
-        if self.kind is Kind.WRITE or self.method == "at" or in_place:
-            return [self.first]
-        out = None if self.kind is Kind.SAVE else self.kwargs.get("out")
-        return [] if out is None else [x for x in _nest.leaves(out) if x is not None]
+        if "out" in self.kwargs and self.kind is not Kind.SAVE:
+            return [x for x in _nest.leaves(self.kwargs["out"]) if x is not None]
+        in_place = self.name == "nan_to_num" and not self.arguments.get("copy", True)
+        return [self.first] if in_place or self.method == "at" or self.kind is Kind.WRITE else ()
 
     def is_product(self) -> bool:
         """Return whether it multiplies its operands and sums over an axis."""
@@ -89,16 +93,8 @@ class Operation:
 
     def replaced(self, change: Callable[[Any], Any]) -> "Operation":
         """Return the same operation with `change` applied to each leaf of its arguments."""
-        new = object.__new__(Operation)
-        new.function, new.ufunc, new.method, new.kind = (
-            self.function,
-            self.ufunc,
-            self.method,
-            self.kind,
-        )
-        new.args = _nest.substitute(change, self.args)
-        new.kwargs = self.kwargs and _nest.substitute(change, self.kwargs)
-        return new
+        kwargs = self.kwargs and _nest.substitute(change, self.kwargs)
+        return Operation(self.function, _nest.substitute(change, self.args), kwargs)
 
     def call(self) -> Any:
         """Make the call, which NumPy dispatches anew."""

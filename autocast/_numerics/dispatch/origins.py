@@ -5,7 +5,9 @@ Nothing would then keep ``w.assign`` from replacing the master with what came of
 So an Array that was computed from variables and numbers alone has an *origin*, and where a plain
 array makes a result wide, the dispatcher uses the origin's unrounded values in its place.
 
-A read of a variable has the master's values as its origin, in a plain array that never changes.
+Cheaper forms stand for an `Origin` until it is needed. A read of a variable has the master's
+values, in a plain array or in bytes, which never change. For an operation, the C extension writes a
+tuple: see `_from_c`.
 """
 
 import weakref
@@ -14,11 +16,14 @@ from typing import Any
 
 import numpy as np
 
+from autocast._numerics.formats import FLOAT32
+
 # An origin holds its operands' origins, and through them masters that may have been replaced. To
 # bound that, it is computed at once if its chain is this long, or if it holds this many times
 # its own size.
 _MOST_STEPS = 32
 _MOST_HELD = 8
+_SMALL = 1024  # values, which take little more than the origin itself; fast_operands.c has it too
 
 
 class _Memory:
@@ -50,10 +55,27 @@ class Origin:
         return len(self.memory.arrays or ()) <= 1
 
 
+def _from_c(step: Any, done: dict[int, Any]) -> Any:
+    """Return the values of a tuple that the C extension has written, or of an operand in one."""
+    if type(step) is not tuple:
+        return step
+    if id(step) not in done:
+        _, _, owner, name, options, *operands = step
+        function = getattr(np if owner is None else owner, name)
+        values = function(*(_from_c(x, done) for x in operands), **options or {})
+        done[id(step)] = values.astype(FLOAT32, copy=False)
+    return done[id(step)]
+
+
 def origin_of(array: Any) -> Origin | None:
     """Return an Array's origin, unless the Array has been written to since."""
     origin = array._origin
-    if origin is not None and type(origin) is not Origin:
+    if type(origin) is tuple:
+        steps, held = origin[:2]
+        origin = array._origin = Origin(lambda step=origin: _from_c(step, {}), FLOAT32, held, steps)
+    elif origin is not None and type(origin) is not Origin:
+        if type(origin) is bytes:
+            origin = np.frombuffer(origin, FLOAT32).reshape(array.shape)
         origin = array._origin = Origin(origin, origin.dtype, origin.size)
     if origin is not None and origin.memory.is_written:
         origin = array._origin = None
@@ -84,9 +106,11 @@ def derive(
         if memory.arrays is None:
             memory.arrays = weakref.WeakValueDictionary()
         memory.arrays[id(array)], memory.arrays[id(result)] = array, result
-    if steps >= _MOST_STEPS or (held > _MOST_HELD * result.size and not viewed):
-        origin.values()
-        origin.held = held if viewed else result.size
+    if viewed:
+        if steps >= _MOST_STEPS:
+            origin.values()
+    elif steps >= _MOST_STEPS or held > max(_MOST_HELD * result.size, _SMALL):
+        result._origin = np.asarray(origin.values())
 
 
 def _overlap(a: Any, b: Any) -> bool:

@@ -15,6 +15,8 @@ from autocast._numerics.formats import FLOAT32, FORMATS, NARROW, DType, holds
 
 Types = tuple[type[Any], ...]
 
+_HAVE_DTYPES = (Value, np.ndarray, np.generic)
+
 
 class Promotion(NamedTuple):
     dtype: DType | None  # of a float result; None if no operand is narrow
@@ -50,16 +52,11 @@ def _promote_types(
 promote_types: Callable[..., Promotion] = functools.lru_cache(1024)(_promote_types)
 
 
-def _real_dtype(operand: Any) -> DType | None:
-    if issubclass(type(operand), Value):
-        return operand._reads_as  # type: ignore[no-any-return]
-    return operand.dtype if isinstance(operand, np.ndarray | np.generic) else None
-
-
 def is_plain_array(operand: Any) -> bool:
     """Return whether an operand has axes, and is or reads as an array that is not narrow."""
-    dtype = _real_dtype(operand)
-    return dtype is not None and dtype.type not in NARROW and operand.ndim > 0
+    if not issubclass(type(operand), _HAVE_DTYPES) or not operand.ndim:
+        return False
+    return (operand._reads_as if isinstance(operand, Value) else operand.dtype).type not in NARROW
 
 
 def promote(operands: Iterable[Any], is_product: bool = False) -> Promotion:
@@ -67,14 +64,16 @@ def promote(operands: Iterable[Any], is_product: bool = False) -> Promotion:
     narrow: dict[type[Any], None] = {}
     plain: dict[type[Any], None] = {}
     for operand in operands:
-        if (dtype := _real_dtype(operand)) is None:
+        if not issubclass(type(operand), _HAVE_DTYPES):
             continue
-        if dtype.type in NARROW and issubclass(type(operand), Value):
-            narrow[dtype.type] = None
-        elif operand.ndim or not (scope.narrow or dtype.type is np.float64):
-            plain[dtype.type] = None
-            if dtype.type in NARROW:
-                narrow[dtype.type] = None
+        is_ours = issubclass(type(operand), Value)
+        scalar_type = (operand._reads_as if is_ours else operand.dtype).type
+        if is_ours and scalar_type in NARROW:
+            narrow[scalar_type] = None
+        elif operand.ndim or not (scope.narrow or scalar_type is np.float64):
+            plain[scalar_type] = None
+            if scalar_type in NARROW:
+                narrow[scalar_type] = None
     scope_type = scope.dtype.type if scope.narrow and scope.dtype is not None else None
     return promote_types(scope_type, is_product, tuple(narrow), tuple(plain))
 
@@ -87,17 +86,14 @@ def _is_single(operand: Any) -> bool:
 
 
 def promotion_of(operation: Operation) -> Promotion:
-    promotion = promote(operation.operands(), operation.is_product())
-    if promotion.is_widened and operation.kind in COMPUTING and (scope := SCOPE.get()).narrow:
-        scope.was_widened = True
-    is_arithmetic = operation.ufunc is operation.function and operation.kind is Kind.COMPUTE
-    is_narrow = promotion.dtype is not None and promotion.dtype.type in NARROW
-    # A running total must not stall. A bound only selects, and must guard in the format.
-    if (
-        is_arithmetic
-        and is_narrow
-        and operation.name not in BOUNDS
-        and all(map(_is_single, operation.args))
-    ):
-        return Promotion(FLOAT32, is_widened=True)
+    operands = operation.operands()
+    promotion = promote(operands, operation.is_product())
+    if promotion.is_widened:
+        if operation.kind in COMPUTING and (scope := SCOPE.get()).narrow:
+            scope.was_widened = True
+    elif operation.ufunc is operation.function and all(map(_is_single, operation.args)):
+        # A running total must not stall. A bound only selects, and must guard in the format.
+        is_arithmetic = operation.kind is Kind.COMPUTE and operation.name not in BOUNDS
+        if is_arithmetic and promotion.dtype is not None and promotion.dtype.type in NARROW:
+            return Promotion(FLOAT32, is_widened=True)
     return promotion

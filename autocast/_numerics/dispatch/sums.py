@@ -64,12 +64,14 @@ def accurately(function: Callable[..., Any], operands: list[Any], axis: Any) -> 
     """Return what to call in place of one of `SUMS`, once its `operands` have become float32."""
     arrays = [x for x in operands if isinstance(x, np.ndarray)]
     has_bfloat16 = any(x.dtype.type is ml_dtypes.bfloat16 for x in arrays)
-    is_linear = function.__name__ in _LINEAR
+    is_linear, is_large = function.__name__ in _LINEAR, any(x.size > LONG for x in arrays)
+    if not (is_large or has_bfloat16):
+        return function
 
     def call(*args: Any, **kwargs: Any) -> Any:
         is_pairwise = function.__name__ in _PAIRWISE and kwargs.get("where", True) is True
-        entered = (x for x in _nest.leaves(args) or arrays if isinstance(x, np.ndarray))
-        if not any(x.size > LONG and _is_long(x, axis, is_pairwise) for x in entered):
+        entered = _nest.leaves(args) or arrays if is_large else ()
+        if not any(isinstance(x, np.ndarray) and _is_long(x, axis, is_pairwise) for x in entered):
             if not has_bfloat16:
                 return function(*args, **kwargs)
             with np.errstate(all="ignore"):

@@ -14,20 +14,21 @@ enum {
 
 #define WATCHED_FLAGS (FE_DIVBYZERO | FE_OVERFLOW | FE_UNDERFLOW | FE_INVALID)
 
-/* Conversions raise flags that mean nothing, so arithmetic is bracketed by these two. */
+/* Conversions raise flags that mean nothing, so arithmetic is bracketed by this and a read. */
 static inline void status_clear(void)
 {
     if (fetestexcept(WATCHED_FLAGS)) /* testing is far cheaper than clearing */
         feclearexcept(WATCHED_FLAGS);
 }
 
-static inline int status_read(void)
+static inline int status_of(int flags)
 {
-    int flags = fetestexcept(WATCHED_FLAGS);
     return (flags & FE_DIVBYZERO ? STATUS_DIVIDE : 0) |
            (flags & FE_OVERFLOW ? STATUS_OVERFLOW : 0) |
            (flags & FE_UNDERFLOW ? STATUS_UNDERFLOW : 0) |
            (flags & FE_INVALID ? STATUS_INVALID : 0);
 }
+
+static inline int status_read(void) { return status_of(fetestexcept(WATCHED_FLAGS)); }
 
 #endif

@@ -181,7 +181,10 @@ int view_store(const View *view, ptrdiff_t start, ptrdiff_t count, const void *v
 
 void view_permute(View *view, const int *order)
 {
-    if (view->ndim < 2)
+    bool is_in_order = true;
+    for (int axis = 0; axis < view->ndim; axis++)
+        is_in_order &= order[axis] == axis;
+    if (is_in_order)
         return;
     const View original = *view;
     for (int axis = 0; axis < view->ndim; axis++) {

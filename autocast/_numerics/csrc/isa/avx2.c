@@ -125,17 +125,24 @@ INLINE void combine_vectors(Basic basic, Kind kind, const char *a, const char *b
         store(values + i, basic_of(basic, load(kind, a + 2 * i), load(kind, b + 2 * i)));
 }
 
+INLINE int sse_status(void)
+{
+    __asm__ volatile("" ::: "memory"); /* so that the arithmetic, which is stored, stays in order */
+    return status_of((int)_mm_getcsr());
+}
+
 TARGET static int combine(Basic basic, Kind kind, const char *a, const char *b, ptrdiff_t count,
                           float *values)
 {
-    status_clear();
+    if (sse_status()) /* these vectors raise no flag of the x87 unit, which is slow to read */
+        status_clear();
 #define COMBINE(name)                                                     \
     if (basic == BASIC_##name && kind == KIND_FLOAT16)                    \
         combine_vectors(BASIC_##name, KIND_FLOAT16, a, b, count, values); \
     else if (basic == BASIC_##name)                                       \
         combine_vectors(BASIC_##name, KIND_BFLOAT16, a, b, count, values);
     FOR_EACH_BASIC(COMBINE)
-    return basic == BASIC_maximum || basic == BASIC_minimum ? 0 : status_read();
+    return basic == BASIC_maximum || basic == BASIC_minimum ? 0 : sse_status();
 }
 
 /* Narrowing. Each function takes values as if all were in range, and returns whether they were. */

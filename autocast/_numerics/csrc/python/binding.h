@@ -78,7 +78,7 @@ typedef struct {
 
 #define FOR_EACH_NAME(X)                                                                    \
     X(__call__) X(__name__) X(_storage) X(_variable) X(axis) X(ddof) X(dtype) X(keepdims) X(out) \
-    X(reduce) X(where)
+    X(mean) X(reduce) X(std) X(var) X(where)
 #define DECLARE_NAME(name) PyObject *name;
 
 extern struct Names {

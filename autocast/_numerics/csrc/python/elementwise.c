@@ -158,11 +158,48 @@ PyObject *call_stochastic(PyArrayObject *source, PyArray_Descr *dtype, bool satu
     return Py_BuildValue("NO", array, status ? Py_True : Py_False);
 }
 
+/* Whether a view has the shape of `like`, and lies in C order with no gaps. */
+static bool is_packed_as(const View *view, const View *like)
+{
+    ptrdiff_t step = view->format->size;
+    for (int axis = view->ndim - 1; axis >= 0; step *= view->shape[axis--])
+        if (view->ndim != like->ndim || view->shape[axis] != like->shape[axis] ||
+            view->strides[axis] != step)
+            return false;
+    return true;
+}
+
+/* The usual operands are alike or single, and need no broadcasting or ordering of axes. This makes
+   vectors of them and of a new output, which it returns in *array. */
+static bool prepare_vectors(Elementwise *job, const Result *result, PyArrayObject **array)
+{
+    const View *like = job->views->ndim ? job->views : &job->views[job->input_count - 1];
+    for (int i = 0; i < job->input_count; i++)
+        if (!is_packed_as(&job->views[i], like))
+            return false;
+    const ptrdiff_t size = view_size(like);
+    View *output = &job->views[job->input_count];
+    if (!(*array = new_array(result, like->ndim, like->shape, NULL)))
+        return true;
+    output->data = PyArray_BYTES(*array);
+    output->format = format_of(result->dtype);
+    output->ndim = 1;
+    for (View *view = job->views; view <= output; view++) {
+        view->strides[0] = view->ndim ? view->format->size : 0;
+        view->shape[0] = size;
+        view->ndim = 1;
+    }
+    return true;
+}
+
 PyObject *call_elementwise(Elementwise *job, const Result *result, PyArrayObject *out)
 {
-    if (!broadcast_together(job->views, job->input_count) || (out && !take_output(job, out)))
-        Py_RETURN_NOTIMPLEMENTED;
-    PyArrayObject *array = prepare_output(job, result, out);
+    PyArrayObject *array;
+    if (out || !prepare_vectors(job, result, &array)) {
+        if (!broadcast_together(job->views, job->input_count) || (out && !take_output(job, out)))
+            Py_RETURN_NOTIMPLEMENTED;
+        array = prepare_output(job, result, out);
+    }
     if (!array)
         return NULL;
     int status;

@@ -148,3 +148,11 @@ PyObject *fast_setitem(PyObject *Py_UNUSED(detail), Call call)
         return NULL;
     Py_RETURN_NONE;
 }
+
+/* An Array's Format, from the table of them. */
+PyObject *fast_dtype(PyObject *formats, Call call)
+{
+    PyArrayObject *values = call.count == 1 ? values_of(call.args[0]) : NULL;
+    return values ? PyObject_GetItem(formats, (PyObject *)PyArray_DESCR(values)->typeobj)
+                  : decline();
+}

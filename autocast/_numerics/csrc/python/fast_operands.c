@@ -18,23 +18,40 @@ static bool read_number(Operand *operand, PyObject *object, View *view)
     return false;
 }
 
-static bool read_operand(Operand *operand, PyObject *object, View *view)
+/* A new reference to an Array's origin, or NULL. The bytes of a row become an array. */
+static PyObject *usable_origin(PyObject *array, PyArrayObject *values)
 {
-    if (PyFloat_CheckExact(object) || PyLong_CheckExact(object) || PyBool_Check(object) ||
-        Py_IS_TYPE(object, &PyDoubleArrType_Type))
-        return read_number(operand, object, view);
+    PyObject *origin = origin_of(array);
+    if (!origin || !PyBytes_CheckExact(origin))
+        return Py_XNewRef(origin);
+    PyObject *row = PyArray_NewFromDescr(&PyArray_Type, (PyArray_Descr *)Py_NewRef(known.float32),
+                                         PyArray_NDIM(values), PyArray_DIMS(values), NULL,
+                                         PyBytes_AS_STRING(origin), 0, NULL);
+    if (row && PyArray_SetBaseObject((PyArrayObject *)row, Py_NewRef(origin)) < 0)
+        Py_CLEAR(row);
+    return row;
+}
+
+static bool read_operand(Operand *operand, PyArray_Descr *scope, View *view)
+{
+    PyObject *object = operand->given;
     if (Py_IS_TYPE(object, known.array)) {
         operand->values = (PyArrayObject *)Py_XNewRef(values_of(object));
-        operand->origin = Py_XNewRef(origin_of(object));
+        operand->origin = operand->values ? usable_origin(object, operand->values) : NULL;
         operand->is_ours = true;
         operand->is_scalar = SLOT(object, known.is_scalar) == Py_True;
+        if (origin_of(object) && !operand->origin)
+            return false;
+    } else if (Py_IS_TYPE(object, known.wrapper) || Py_IS_TYPE(object, known.view)) {
+        operand->values = cached_cast(object, scope, &operand->origin);
+        operand->is_ours = operand->is_variable = true;
+    } else if (PyFloat_CheckExact(object) || PyLong_CheckExact(object) || PyBool_Check(object) ||
+               Py_IS_TYPE(object, &PyDoubleArrType_Type)) {
+        return read_number(operand, object, view);
     } else if (PyArray_CheckExact(object)) {
         operand->values = (PyArrayObject *)Py_NewRef(object);
     } else if (PyArray_IsScalar(object, Generic)) {
         operand->values = (PyArrayObject *)PyArray_FromScalar(object, NULL);
-    } else {
-        operand->values = cached_cast(object, &operand->origin);
-        operand->is_ours = operand->is_variable = true;
     }
     return operand->values && view_of(operand->values, view) &&
            (operand->is_ours || !is_narrow(view->format) || view->ndim > 0);
@@ -51,7 +68,7 @@ static PyObject *types_of(PyArray_Descr *const *dtypes, int count)
 /* Sets the result's dtype, and whether a plain array has widened it. */
 static bool promote(Operands *operands, Role role, const View *views)
 {
-    PyArray_Descr *scope = narrow_scope(), *narrow[MAX_INPUTS], *plain[MAX_INPUTS];
+    PyArray_Descr *scope = operands->scope, *narrow[MAX_INPUTS], *plain[MAX_INPUTS];
     int narrow_count = 0, plain_count = 0;
     for (int i = 0; i < operands->count; i++) {
         const Operand *operand = &operands->each[i];
@@ -88,11 +105,13 @@ static bool promote(Operands *operands, Role role, const View *views)
 bool read_operands(Operands *operands, PyObject *const *inputs, int count, Role role, View *views)
 {
     bool has_ours = false;
+    operands->scope = narrow_scope();
     operands->is_widened = false;
+    operands->steps = operands->held = 0;
     for (operands->count = 0; operands->count < count;) {
         const int i = operands->count++;
-        operands->each[i] = (Operand){0};
-        if (!read_operand(&operands->each[i], inputs[i], &views[i]))
+        operands->each[i] = (Operand){.given = inputs[i]};
+        if (!read_operand(&operands->each[i], operands->scope, &views[i]))
             return false;
         has_ours |= operands->each[i].is_ours;
     }
@@ -115,7 +134,55 @@ bool are_single_values(const Operands *operands, const View *views)
     return true;
 }
 
-bool settle_origins(Operands *operands, View *views)
+/* As in origins.py: the fields of a tuple that stands for an origin, and the limits on it. */
+enum { STEPS, HELD, OWNER, NAME, OPTIONS, FIRST_OPERAND, MOST_STEPS = 32, SMALL = 1024 };
+
+static bool plan_origin(Operands *operands, bool is_reduction)
+{
+    for (int i = 0; i < operands->count; i++) {
+        PyObject *origin = operands->each[i].origin;
+        Py_ssize_t steps = 0, held = 0;
+        if (origin && PyTuple_CheckExact(origin)) {
+            steps = PyLong_AsSsize_t(PyTuple_GET_ITEM(origin, STEPS));
+            held = PyLong_AsSsize_t(PyTuple_GET_ITEM(origin, HELD));
+        } else if (origin && PyArray_CheckExact(origin) &&
+                   PyArray_TYPE((PyArrayObject *)origin) == NPY_FLOAT) {
+            held = PyArray_SIZE((PyArrayObject *)origin);
+        } else if (operands->each[i].values) {
+            return false;
+        }
+        operands->steps = greater(operands->steps, steps + 1);
+        operands->held = greater(operands->held, held);
+    }
+    return operands->steps < MOST_STEPS && (!is_reduction || operands->held <= SMALL);
+}
+
+PyObject *with_origin(PyObject *result, const Operands *operands, PyObject *owner, PyObject *name,
+                      PyObject *options)
+{
+    if (!operands->steps || !result || !Py_IS_TYPE(result, known.array))
+        return result;
+    const Py_ssize_t held = greater(operands->held, PyArray_SIZE(values_of(result)));
+    PyObject *fields[FIRST_OPERAND + MAX_INPUTS] = {
+        PyLong_FromSsize_t(operands->steps), PyLong_FromSsize_t(held), owner, name, options};
+    for (int i = 0; i < operands->count; i++) {
+        const Operand *operand = &operands->each[i];
+        fields[FIRST_OPERAND + i] = operand->origin ? operand->origin : operand->given;
+    }
+    PyObject *origin =
+        fields[STEPS] && fields[HELD] ? PyTuple_New(FIRST_OPERAND + operands->count) : NULL;
+    for (int i = 0; origin && i < FIRST_OPERAND + operands->count; i++)
+        PyTuple_SET_ITEM(origin, i, Py_NewRef(fields[i]));
+    Py_XDECREF(fields[STEPS]);
+    Py_XDECREF(fields[HELD]);
+    if (origin)
+        Py_SETREF(SLOT(result, known.origin), origin);
+    else
+        Py_CLEAR(result);
+    return result;
+}
+
+bool settle_origins(Operands *operands, View *views, bool is_reduction)
 {
     bool any = false, all = true, are_masters = true;
     for (int i = 0; i < operands->count; i++) {
@@ -126,8 +193,8 @@ bool settle_origins(Operands *operands, View *views)
         are_masters &= views[i].ndim > 0 && views[i].format->kind < KIND_FLOAT64 &&
                        (!operand->origin || PyArray_CheckExact(operand->origin));
     }
-    if (!any || !(operands->is_widened && narrow_scope()))
-        return !all || operands->is_widened;
+    if (!any || !(operands->is_widened && operands->scope))
+        return !all || operands->is_widened || plan_origin(operands, is_reduction);
     for (int i = 0; are_masters && i < operands->count; i++)
         if (operands->each[i].origin)
             are_masters = view_of((PyArrayObject *)operands->each[i].origin, &views[i]) &&

@@ -65,8 +65,9 @@ bool read_options(Call call, int allowed, Options *options)
 static PyObject *for_caller(PyObject *table)
 {
     PyObject *globals = PyEval_GetGlobals();
-    PyObject *module = globals ? PyDict_GetItem(globals, names.__name__) : NULL;
-    return module && PyDict_CheckExact(table) ? PyDict_GetItem(table, module) : NULL;
+    PyObject *module = globals ? PyDict_GetItemWithError(globals, names.__name__) : NULL;
+    const bool is_named = module && PyUnicode_CheckExact(module) && PyDict_CheckExact(table);
+    return is_named ? PyDict_GetItemWithError(table, module) : NULL;
 }
 
 /* The __class__ of an Array or a variable, if disguise.py has told the calling module before. */
@@ -74,7 +75,7 @@ PyObject *fast_class(PyObject *poses, Call call)
 {
     PyObject *found = call.count == 1 ? for_caller(poses) : NULL;
     if (!found)
-        Py_RETURN_NOTIMPLEMENTED;
+        return decline();
     return Py_NewRef(found == Py_True ? &PyArray_Type : Py_TYPE(call.args[0]));
 }
 
@@ -84,8 +85,8 @@ static bool needs_dispatcher(void)
     if (!known.observer || is_set(known.observer))
         return true;
     PyObject *is_library = for_caller(known.is_library);
-    if (is_library)
-        return is_library == Py_True;
+    if (is_library || PyErr_Occurred())
+        return is_library != Py_False;
     is_library = PyObject_CallNoArgs(known.is_called_by_library);
     Py_XDECREF(is_library); /* a bool, or NULL */
     return is_library != Py_False;

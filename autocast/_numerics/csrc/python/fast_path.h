@@ -18,11 +18,12 @@ typedef struct {
 typedef PyObject *Handler(PyObject *detail, Call call);
 
 #define FOR_EACH_HANDLER(X)                                                                   \
-    X(ufunc) X(operator) X(reflected) X(square) X(dot) X(where)        /* fast_ufuncs.c */     \
-    X(total) X(mean) X(var) X(std)                                     /* fast_reductions.c */ \
-    X(function) X(move) X(like) X(join) X(getitem) X(setitem) X(class) /* fast_moves.c */      \
-    X(astype) X(cast)                                                  /* fast_casts.c */      \
-    X(select)                                                          /* fast_variables.c */
+    X(ufunc) X(operator) X(reflected) X(in_place) X(square) X(dot) X(where) /* fast_ufuncs.c */ \
+    X(total) X(mean) X(var) X(std)                                      /* fast_reductions.c */ \
+    X(function) X(move) X(like) X(join) X(getitem) X(setitem) X(dtype)       /* fast_moves.c */ \
+    X(astype) X(cast)                                                        /* fast_casts.c */ \
+    X(select)                                                            /* fast_variables.c */ \
+    X(class)                                                                  /* fast_path.c */
 #define DECLARE_HANDLER(name) Handler fast_##name;
 FOR_EACH_HANDLER(DECLARE_HANDLER)
 
@@ -71,6 +72,7 @@ bool read_options(Call call, int allowed, Options *options);
 /* fast_operands.c */
 
 typedef struct {
+    PyObject *given;       /* borrowed */
     PyArrayObject *values; /* NULL for one of Python's numbers */
     PyObject *origin;      /* NULL if it has none; a plain array is the master's values */
     bool is_ours, is_variable, is_scalar;
@@ -81,8 +83,10 @@ typedef struct {
 typedef struct {
     int count;
     Operand each[MAX_INPUTS];
+    PyArray_Descr *scope; /* as `narrow_scope` gives it */
     PyArray_Descr *dtype; /* that they promote to */
     bool has_plain, is_widened;
+    Py_ssize_t steps, held; /* of the result's origin; `steps` is 0 if it is to have none */
 } Operands;
 
 /* Fills in `views`, which last until `release_operands`. That is due even if this fails. */
@@ -91,10 +95,15 @@ void release_operands(Operands *operands);
 
 bool are_single_values(const Operands *operands, const View *views);
 
+/* Takes over `result`, and gives it the origin getattr(owner, name)(*operands, **options), if
+   `settle_origins` has asked for one. An `owner` of None stands for NumPy. */
+PyObject *with_origin(PyObject *result, const Operands *operands, PyObject *owner, PyObject *name,
+                      PyObject *options);
+
 /* Each of these returns false if the operation needs Python's rules. */
 
-/* Puts masters in place of casts if the result is widened. A narrow result may need an origin. */
-bool settle_origins(Operands *operands, View *views);
+/* Puts masters in place of casts if the result is widened, or else plans the result's origin. */
+bool settle_origins(Operands *operands, View *views, bool is_reduction);
 /* Whether no number would change, as in numbers.py. They are bounds, or the choices of `where`. */
 bool numbers_round_safely(const Operands *operands, const View *views, bool are_bounds);
 /* Rounds the numbers of a comparison, and sees that it or a predicate is exact in float32. */
@@ -108,6 +117,6 @@ PyObject *reduce(PyObject *ufunc, Statistic statistic, PyObject *input, const Op
 
 /* New references to the cast that a variable, or a view of one, would be read as, and its origin.
    NULL, perhaps with an error, if there is none in the cache or the read would have to do more. */
-PyArrayObject *cached_cast(PyObject *object, PyObject **origin);
+PyArrayObject *cached_cast(PyObject *object, PyArray_Descr *scope, PyObject **origin);
 
 #endif

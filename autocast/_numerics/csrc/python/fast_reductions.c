@@ -1,6 +1,24 @@
 /* sum, max, min, mean, var and std, as functions and as methods. */
 #include "python/fast_path.h"
 
+/* As `with_origin`, for a reduction. */
+static PyObject *with_options(PyObject *result, const Operands *operands, PyObject *ufunc,
+                              Statistic statistic, const Options *options)
+{
+    PyObject *const functions[] = {names.reduce, names.mean, names.var, names.std};
+    PyObject *given = Py_BuildValue(statistic >= VARIANCE ? "{OOOOOn}" : "{OOOO}", names.axis,
+                                    options->axis ? options->axis : Py_None, names.keepdims,
+                                    options->keepdims ? Py_True : Py_False, names.ddof,
+                                    (Py_ssize_t)options->ddof);
+    if (given)
+        result = with_origin(result, operands, statistic == TOTAL ? ufunc : Py_None,
+                             functions[statistic], given);
+    else
+        Py_CLEAR(result);
+    Py_XDECREF(given);
+    return result;
+}
+
 PyObject *reduce(PyObject *ufunc, Statistic statistic, PyObject *input, const Options *options)
 {
     Rule rule;
@@ -10,10 +28,12 @@ PyObject *reduce(PyObject *ufunc, Statistic statistic, PyObject *input, const Op
     Operands operands;
     PyObject *value;
     if (read_operands(&operands, &input, 1, ARITHMETIC, &job.input) &&
-        (options->dtype || settle_origins(&operands, &job.input))) {
+        (options->dtype || settle_origins(&operands, &job.input, true))) {
         Result result = {options->dtype ? options->dtype : operands.dtype, true, "reduce"};
         value = call_reduction(&job, &result, options->axis ? options->axis : Py_None,
                                options->keepdims);
+        if (operands.steps && value)
+            value = with_options(value, &operands, ufunc, statistic, options);
     } else {
         value = decline();
     }

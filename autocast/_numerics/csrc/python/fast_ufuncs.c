@@ -27,7 +27,7 @@ static bool prepare_arithmetic(Operands *operands, const Rule *rule, PyArray_Des
     /* A result whose dtype was asked for gets no origin, and is not wide if that is narrow. */
     if (asked && (is_narrow(format_of(asked)) || !operands->is_widened))
         return true;
-    return settle_origins(operands, views);
+    return settle_origins(operands, views, false);
 }
 
 static PyObject *apply(PyObject *ufunc, PyObject *const *inputs, Py_ssize_t count,
@@ -57,6 +57,7 @@ static PyObject *apply(PyObject *ufunc, PyObject *const *inputs, Py_ssize_t coun
                                      : call_elementwise(&job, &result, out);
         if (out && value == (PyObject *)out)
             Py_SETREF(value, Py_NewRef(options->out));
+        value = with_origin(value, &operands, ufunc, names.__call__, Py_None);
     } else {
         value = decline();
     }
@@ -91,6 +92,14 @@ PyObject *fast_reflected(PyObject *ufunc, Call call)
     return apply(ufunc, (PyObject *[]){call.args[1], call.args[0]}, 2, &no_options);
 }
 
+PyObject *fast_in_place(PyObject *ufunc, Call call)
+{
+    if (call.keywords || call.count != 2 || !Py_IS_TYPE(call.args[0], known.array) ||
+        !values_of(call.args[0]) || SLOT(call.args[0], known.rebinds) != Py_False)
+        Py_RETURN_NOTIMPLEMENTED;
+    return apply(ufunc, call.args, 2, &(Options){.out = call.args[0]});
+}
+
 /* x ** 2 */
 PyObject *fast_square(PyObject *square, Call call)
 {
@@ -108,7 +117,8 @@ PyObject *fast_dot(PyObject *matmul, Call call)
         Py_RETURN_NOTIMPLEMENTED;
     PyObject *origin = NULL;
     PyArrayObject *right = values_of(call.args[1]);
-    right = right ? (PyArrayObject *)Py_NewRef(right) : cached_cast(call.args[1], &origin);
+    right = right ? (PyArrayObject *)Py_NewRef(right)
+                  : cached_cast(call.args[1], narrow_scope(), &origin);
     const bool is_matmul = right && PyArray_NDIM(right) <= 2;
     Py_XDECREF(right);
     Py_XDECREF(origin);
@@ -128,7 +138,7 @@ PyObject *fast_where(PyObject *Py_UNUSED(detail), Call call)
     View *choices = job.views + 1;
     const bool is_usual = read_operands(&operands, call.args + 1, 2, ARITHMETIC, choices) &&
                           numbers_round_safely(&operands, choices, false) &&
-                          settle_origins(&operands, choices);
+                          settle_origins(&operands, choices, false) && !operands.steps;
     PyObject *value =
         is_usual ? call_elementwise(&job, &(Result){operands.dtype, true, "where"}, NULL) : decline();
     release_operands(&operands);

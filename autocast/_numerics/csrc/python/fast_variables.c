@@ -1,5 +1,6 @@
 /* Reads of an AutoCastVariable that wraps a plain Variable. Subclasses of either may read in their
    own ways, and so go to Python. The fields are those of storage.py and views.py. */
+#include "core/isa.h"
 #include "python/fast_path.h"
 
 enum { LARGE_SLICE = 1 << 14 }; /* values, as in storage.py */
@@ -20,12 +21,12 @@ static PyObject *stored(PyObject *wrapper, Py_ssize_t slot)
 }
 
 /* getattr(cached_cast(view._source), view._method)(*view._arguments) */
-static PyArrayObject *arranged_cast(PyObject *view, PyObject **origin)
+static PyArrayObject *arranged_cast(PyObject *view, PyArray_Descr *scope, PyObject **origin)
 {
     PyObject *source = SLOT(view, known.view_source), *method = SLOT(view, known.view_method);
     PyObject *arguments = SLOT(view, known.view_arguments);
     PyObject *found = source && method && arguments && Py_IS_TYPE(source, known.wrapper)
-                          ? (PyObject *)cached_cast(source, origin)
+                          ? (PyObject *)cached_cast(source, scope, origin)
                           : NULL;
     if (*origin) /* it is not arranged, so only says that there is one */
         Py_SETREF(*origin, Py_NewRef(Py_True));
@@ -38,11 +39,10 @@ static PyArrayObject *arranged_cast(PyObject *view, PyObject **origin)
     return (PyArrayObject *)found;
 }
 
-PyArrayObject *cached_cast(PyObject *object, PyObject **origin)
+PyArrayObject *cached_cast(PyObject *object, PyArray_Descr *scope, PyObject **origin)
 {
     if (Py_IS_TYPE(object, known.view))
-        return arranged_cast(object, origin);
-    PyArray_Descr *scope = narrow_scope();
+        return arranged_cast(object, scope, origin);
     PyObject *latest = scope ? stored(object, known.latest) : NULL;
     PyArrayObject *values = latest && Py_IS_TYPE(latest, known.array) ? values_of(latest) : NULL;
     if (values && PyArray_TYPE(values) == scope->type_num) {
@@ -55,71 +55,83 @@ PyArrayObject *cached_cast(PyObject *object, PyObject **origin)
     return values;
 }
 
-/* A copy of master[row], made with no view of NumPy's in between. */
-static PyArrayObject *copy_row(PyArrayObject *master, long row)
+/* Each of the next two casts master[key] to an Array, and copies it to *origin. It gives NULL,
+   perhaps with no error, where Python is needed. */
+
+/* A short row needs no view of NumPy's, and keeps the GIL, so no write can come between. Its origin
+   is bytes, which cost half as much to make as an array. */
+static PyObject *cast_row(PyArrayObject *master, npy_intp row, PyArray_Descr *dtype,
+                          PyObject **origin)
 {
-    PyArray_Descr *dtype = (PyArray_Descr *)Py_NewRef(PyArray_DESCR(master));
-    PyArrayObject *copy = (PyArrayObject *)PyArray_NewFromDescr(
-        &PyArray_Type, dtype, PyArray_NDIM(master) - 1, PyArray_DIMS(master) + 1, NULL, NULL, 0,
-        NULL);
-    if (copy)
-        memcpy(PyArray_DATA(copy), PyArray_BYTES(master) + row * PyArray_STRIDE(master, 0),
-               (size_t)PyArray_STRIDE(master, 0));
-    return copy;
+    const npy_intp bytes = PyArray_STRIDE(master, 0);
+    const char *values = PyArray_BYTES(master) + row * bytes;
+    if (!(*origin = PyBytes_FromStringAndSize(values, bytes)))
+        return NULL;
+    PyArrayObject *cast = new_array(&(Result){.dtype = dtype}, PyArray_NDIM(master) - 1,
+                                    (const ptrdiff_t *)PyArray_DIMS(master) + 1, NULL);
+    if (cast &&
+        isa->narrow(format_of(dtype), (const float *)values, bytes / 4, PyArray_DATA(cast), false))
+        Py_CLEAR(cast);
+    return wrap(cast, false);
 }
 
-/* master[key] in memory of its own, or NULL. It `is_slice` if NumPy would give a view. */
-static PyArrayObject *pick(PyArrayObject *master, PyObject *key, bool *is_slice)
+/* This takes no lock, but looks whether a write has begun in the meantime. */
+static PyObject *cast_any(PyObject *variable, PyArrayObject *master, PyObject *key,
+                          PyArray_Descr *dtype, PyObject **origin, bool *is_slice)
+{
+    PyArrayObject *picked = (PyArrayObject *)(*origin = PyObject_GetItem((PyObject *)master, key));
+    if (!picked || !PyArray_CheckExact(picked))
+        return NULL;
+    *is_slice = (uintptr_t)PyArray_DATA(picked) - (uintptr_t)PyArray_DATA(master) <
+                (uintptr_t)PyArray_NBYTES(master);
+    if (*is_slice && PyArray_SIZE(picked) > LARGE_SLICE)
+        return NULL;
+    if (*is_slice)
+        Py_SETREF(*origin, PyArray_NewCopy(picked, NPY_KEEPORDER));
+    PyObject *afterwards = *origin ? stored(variable, known.settled) : NULL;
+    const bool is_whole = afterwards == (PyObject *)master;
+    Py_XDECREF(afterwards);
+    Elementwise job;
+    job.saturate = false;
+    if (!is_whole || !view_of((PyArrayObject *)*origin, job.views))
+        return NULL;
+    bool overflowed = false;
+    PyObject *cast = call_convert(&job, &(Result){dtype, true, "cast"}, &overflowed);
+    if (overflowed || cast == Py_NotImplemented)
+        Py_CLEAR(cast);
+    return cast;
+}
+
+static bool is_short_row(PyArrayObject *master, PyObject *key, npy_intp *row)
 {
     int overflow = 1;
-    long row = PyLong_CheckExact(key) ? PyLong_AsLongAndOverflow(key, &overflow) : 0;
-    const npy_intp rows = PyArray_NDIM(master) > 1 ? PyArray_DIM(master, 0) : 0;
-    *is_slice = true;
-    if (!overflow && row >= 0 && row < rows && rows > 1 && PyArray_IS_C_CONTIGUOUS(master) &&
-        PyArray_NBYTES(master) > 0 && PyArray_STRIDE(master, 0) <= 4 * LARGE_SLICE)
-        return copy_row(master, row);
-    PyArrayObject *picked = (PyArrayObject *)PyObject_GetItem((PyObject *)master, key);
-    if (!picked || !PyArray_CheckExact(picked)) {
-        Py_XDECREF(picked);
-        return NULL;
-    }
-    *is_slice = (size_t)((uintptr_t)PyArray_DATA(picked) - (uintptr_t)PyArray_DATA(master)) <
-                (size_t)PyArray_NBYTES(master);
-    if (*is_slice)
-        Py_SETREF(picked, PyArray_SIZE(picked) > LARGE_SLICE
-                              ? NULL
-                              : (PyArrayObject *)PyArray_NewCopy(picked, NPY_KEEPORDER));
-    return picked;
+    *row = PyLong_CheckExact(key) ? PyLong_AsLongAndOverflow(key, &overflow) : 0;
+    return !overflow && PyArray_NDIM(master) > 1 && PyArray_DIM(master, 0) > 1 && *row >= 0 &&
+           *row < PyArray_DIM(master, 0) && PyArray_ISCARRAY_RO(master) &&
+           PyArray_SIZE(master) > 0 && PyArray_STRIDE(master, 0) <= 4 * LARGE_SLICE;
 }
 
-/* variable[key], as selections.py has it. It takes no lock, but looks whether a write has begun in
-   the meantime. */
+/* variable[key], as selections.py has it. */
 PyObject *fast_select(PyObject *Py_UNUSED(detail), Call call)
 {
     PyArray_Descr *dtype = narrow_scope();
     if (call.keywords || call.count != 2 || !dtype || !is_plain_key(call.args[1]))
         Py_RETURN_NOTIMPLEMENTED;
-    Elementwise job;
-    job.saturate = false;
-    bool overflowed = false, is_slice = false;
-    PyObject *master = stored(call.args[0], known.settled), *result = NULL;
-    const bool is_float32 =
-        master && PyArray_CheckExact(master) && PyArray_TYPE((PyArrayObject *)master) == NPY_FLOAT;
-    PyArrayObject *picked =
-        is_float32 ? pick((PyArrayObject *)master, call.args[1], &is_slice) : NULL;
-    PyObject *afterwards = picked ? stored(call.args[0], known.settled) : NULL;
-    if (picked && afterwards == master && view_of(picked, job.views))
-        result = call_convert(&job, &(Result){dtype, true, "cast"}, &overflowed);
-    if (result && (overflowed || result == Py_NotImplemented))
-        Py_CLEAR(result);
+    PyArrayObject *master = (PyArrayObject *)stored(call.args[0], known.settled);
+    PyObject *result = NULL, *origin = NULL;
+    bool is_slice = true;
+    npy_intp row;
+    if (master && PyArray_CheckExact(master) && PyArray_TYPE(master) == NPY_FLOAT)
+        result = is_short_row(master, call.args[1], &row)
+                     ? cast_row(master, row, dtype, &origin)
+                     : cast_any(call.args[0], master, call.args[1], dtype, &origin, &is_slice);
     if (result)
-        Py_SETREF(SLOT(result, known.origin), Py_NewRef(picked));
+        Py_SETREF(SLOT(result, known.origin), Py_NewRef(origin));
     if (result && is_slice) {
         PyArray_CLEARFLAGS(values_of(result), NPY_ARRAY_WRITEABLE);
         Py_SETREF(SLOT(result, known.rebinds), Py_NewRef(Py_True));
     }
-    Py_XDECREF(afterwards);
-    Py_XDECREF(picked);
+    Py_XDECREF(origin);
     Py_XDECREF(master);
     return result ? result : decline();
 }
