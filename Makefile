@@ -15,6 +15,8 @@ demo: .venv/has-demo
 	$(BIN)/python examples/digits.py
 
 gpt2: .venv/has-gpt2
+	$(BIN)/python -c 'import autocast; autocast.show_config()'
+	$(BIN)/python examples/gpt2.py --dtype float32
 	$(BIN)/python examples/gpt2.py
 
 test: .venv/has-test

@@ -14,7 +14,7 @@ setup(
             sources=sorted(glob(f"{SOURCES}/*/*.c")),
             depends=sorted(glob(f"{SOURCES}/*/*.h")),
             include_dirs=[SOURCES, numpy.get_include()],
-            libraries=["m"],
+            libraries=["m", "dl"],
             # No -march: the instruction set is chosen at run time. No contraction: the source says
             # which products are fused with a sum.
             extra_compile_args=["-std=gnu11", "-O3", "-ffp-contract=off", "-fvisibility=hidden"],

@@ -64,6 +64,13 @@ def float8_product(dtype, format, transposed, scale=1):
     return Row(sides, "16-bit", 1.2, reads=w.size)
 
 
+def between_float32(dtype, scale=1):
+    """Each product with a narrow weight follows one of plain arrays, as after a float32 mask."""
+    x, first, w = normal(128 * scale, 768), normal(768, 768), normal(768, 3072)
+    weights = {"autocast": autocast.as_variables(w), "float32": w}
+    return Row({name: lambda w=w: x @ first @ w for name, w in weights.items()}, target=0.95)
+
+
 def cast(dtype, down, scale=1):
     source, target = ("float32", dtype) if down else (dtype, "float32")
     wide = normal(1_000_000 * scale)
@@ -127,6 +134,7 @@ def _rows():
             options = {"format": format, "transposed": transposed}
             yield f"1x4096 @ {name} in {format}", bind(float8_product, **options)
     yield "1024^3 product", bind(product, rows=1024, size=1024, transposed=False, target=0.9)
+    yield "between float32 products", between_float32
     yield "cast 1M down", bind(cast, down=True)
     yield "cast 1M up", bind(cast, down=False)
     yield "stochastic cast 1M", stochastic

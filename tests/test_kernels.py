@@ -176,6 +176,34 @@ def test_idle_workers_sleep():
 
 
 @linux
+@pytest.mark.native
+def test_work_that_follows_a_float32_product_has_the_same_bits_after_a_fork_too():
+    """OpenBLAS's threads are awake then, and do the work in place of autocast's own."""
+    done = run_python(
+        """
+        import os, signal, warnings, numpy, autocast
+        warnings.simplefilter("ignore", DeprecationWarning)  # about forking beside threads
+        x = numpy.random.default_rng(0).standard_normal((400, 400), numpy.float32)
+        h = autocast.cast(x, "bf16")
+
+        def work():
+            x @ x
+            return numpy.matmul(h[:40], h, dtype="f4").tobytes() + numpy.exp(h).view("u2").tobytes()
+
+        autocast.set_num_threads(1)
+        expected = work()
+        autocast.set_num_threads(2)
+        for _ in range(5):
+            if os.fork() == 0:
+                signal.alarm(30)
+                os._exit(any(work() != expected for _ in range(20)))
+            print(os.wait()[1], all(work() == expected for _ in range(20)))
+        """
+    )
+    assert done.stdout == "0 True\n" * 5
+
+
+@linux
 def test_forking_while_other_threads_work():
     done = run_python(
         """
@@ -209,7 +237,7 @@ def test_forking_while_other_threads_work():
 @pytest.mark.parametrize("dtype", NARROW, ids=str)
 @pytest.mark.parametrize("saturate", [False, True])
 @quiet
-def test_stochastic_rounding_has_its_twins_bits_on_any_threads(dtype, saturate):
+def test_stochastic_rounding_has_its_references_bits_on_any_threads(dtype, saturate):
     rng, before = np.random.default_rng(0), autocast.get_num_threads()
     any_bits = rng.integers(0, 2**32, 100_000, np.uint32).view(F32)
     near = (rng.normal(size=50_000) * 2.0 ** rng.integers(-30, 17, 50_000)).astype(F32)

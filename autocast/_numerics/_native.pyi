@@ -15,6 +15,9 @@ def use_instruction_set(name: str | None, /) -> str | None:
     """Switch to `name`, or to the best there is. Return the name, or None if the CPU lacks it."""
 
 def set_threads(threads: int, within_affinity: bool, /) -> None: ...
+def find_blas_threads(path: bytes, /) -> None:
+    """Let kernels run on the threads of the OpenBLAS that the loaded library at `path` uses."""
+
 def register_rules(
     array: tuple[Any, ...],
     format: tuple[Any, ...],

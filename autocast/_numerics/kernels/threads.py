@@ -5,6 +5,8 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from autocast import _arguments
 from autocast._numerics.kernels.backend import NATIVE, native
 
@@ -35,6 +37,8 @@ def _choose(count: int | None) -> None:
 
 
 _choose(None)
+if NATIVE:
+    native.find_blas_threads(os.fsencode(np._core._multiarray_umath.__file__))  # type: ignore[attr-defined]
 
 
 @functools.cache

@@ -10,6 +10,8 @@
 #include <stdint.h>
 #include <time.h>
 
+#include "core/blas_threads.h"
+
 enum {
     MAX_WORKERS = 255,
     /* Waking a thread costs as much as a small product, so a worker stays awake for about the
@@ -172,15 +174,21 @@ int pool_run(Task task, const void *job, ptrdiff_t count, bool parallel)
 {
     int status = 0;
     if (parallel && count > 1 && pthread_mutex_trylock(&owner) == 0) {
-        keep_workers(usable_threads() - 1);
+        const int threads = usable_threads();
+        keep_workers(threads - 1);
+        const bool on_blas = blas_threads_are_awake(threads);
         job_task = task;
         job_data = job;
         last_taken = count;
         job_status = 0;
         unfinished = count;
         unclaimed = count;
-        wake_workers();
-        run_unclaimed_tasks(true);
+        if (on_blas) {
+            blas_threads_run(threads, run_unclaimed_tasks);
+        } else {
+            wake_workers();
+            run_unclaimed_tasks(true);
+        }
         for (unsigned turn = 0; unfinished > 0; turn++)
             relax(turn);
         status = job_status;

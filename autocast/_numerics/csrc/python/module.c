@@ -1,6 +1,7 @@
 /* The module autocast._numerics._native. Its functions are described in _native.pyi. */
 #define BINDING_IMPORTS_NUMPY
 #include "python/binding.h"
+#include "core/blas_threads.h"
 #include "core/isa.h"
 #include "core/pool.h"
 #include "core/scratch.h"
@@ -39,6 +40,15 @@ static PyObject *set_threads(PyObject *Py_UNUSED(module), PyObject *args)
     Py_BEGIN_ALLOW_THREADS
     pool_configure((int)greater(threads, 1), within_affinity);
     Py_END_ALLOW_THREADS
+    Py_RETURN_NONE;
+}
+
+static PyObject *find_blas_threads(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    const char *path;
+    if (!PyArg_ParseTuple(args, "y", &path))
+        return NULL;
+    blas_threads_find(path);
     Py_RETURN_NONE;
 }
 
@@ -91,6 +101,7 @@ static PyMethodDef methods[] = {
     {"register_format", register_format, METH_VARARGS, NULL},
     {"use_instruction_set", use_instruction_set, METH_VARARGS, NULL},
     {"set_threads", set_threads, METH_VARARGS, NULL},
+    {"find_blas_threads", find_blas_threads, METH_VARARGS, NULL},
     {"register_rules", register_rules, METH_VARARGS, NULL},
     {"register_variables", register_variables, METH_VARARGS, NULL},
     {"convert", FASTCALL(convert), NULL},
