@@ -18,8 +18,8 @@ WHISPER, MINILM, PROMPT, SINGLE_TOKENS = workloads.WORKLOADS
 
 # Relative errors against float32, in units of the format's epsilon: overall, and of the worst row.
 BOUNDS = {WHISPER: (4, 64), MINILM: (2, 3), PROMPT: (4, 16), SINGLE_TOKENS: (4, 8)}
-# Its logits on these sounds are ill-conditioned. Rounding the weights alone to bfloat16 costs 3, and
-# a whole run costs 4 to 10, according to the order of BLAS's sums.
+# Its logits on these sounds are ill-conditioned. Rounding the weights alone to bfloat16 costs 3,
+# and a whole run costs 4 to 10, according to the order of BLAS's sums.
 WHISPER_LOGITS_BOUND = 16
 # Storing the output alone in the format costs about 0.2. Far less means that nothing ran narrow.
 LEAST_ERROR = 0.02

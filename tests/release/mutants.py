@@ -26,20 +26,20 @@ FAULTS = {
     ),
     "_variables/lending.py": (
         "variables/test_full_precision.py",
-        ("full_precision undoes other writes", ", where=changed", ""),
-        ("full_precision keeps arguments", "= widen(array), plain", "= array, plain"),
+        ("full_precision undoes other writes", "[changed] = copy[changed]", "[...] = copy"),
+        ("full_precision keeps arguments", "= _widened(array), plain", "= array, plain"),
         ("an argument is copied twice", "if key not in self._copies:", "if True:"),
         ("a copied dict keeps its changes", "copy in others:", "copy in ():"),
-        ("a resumed copy is stale", "copy[...] = widen(original)", "pass"),
+        ("a resumed copy is stale", "copy[...] = _widened(original)", "pass"),
     ),
-    "_variables/widening.py": (
+    "_variables/full_precision.py": (
         "variables/test_full_precision.py",
         ("full_precision loses writes", ", finish, lender)", ", finish)"),
         ("full_precision always casts back", " if cast_back else None", ""),
         (
             "full_precision keeps the scope",
-            "Call(CASTING_OFF._frame(),",
-            "Call(CASTING_OFF._frame().outer,",
+            "Invocation(CASTING_OFF._frame(),",
+            "Invocation(CASTING_OFF._frame().outer,",
         ),
         (
             "full_precision drops its option",
@@ -67,7 +67,7 @@ FAULTS = {
         ("reads ignore the scope", ".read(SCOPE.get().dtype)", ".read(None)"),
         ("rows ignore the scope", "return SCOPE.get().dtype", "return None"),
         ("wrappers stack", '["_variable"] = unwrap(variable)', '["_variable"] = variable'),
-        ("integers are wrapped", "if variable.dtype.type not in FORMATS:", "if False:"),
+        ("integers are wrapped", "if not is_floating(variable.dtype):", "if False:"),
         (
             "writes return the inner variable",
             "self if result is self._variable else result",
@@ -82,23 +82,28 @@ FAULTS = {
         ("protocols are borrowed", ' or (name.startswith("__") and name.endswith("__"))', ""),
         ("a subclass's assign_sub is bypassed", "assign_add assign_sub __", "assign_add __"),
     ),
-    "_variables/array_like.py": (
+    "_numerics/dispatch/value.py": (
         "variables",
-        (
-            "reflected operands swap",
-            "function(other, self.read_value())",
-            "function(self.read_value(), other)",
-        ),
-        ("<= is <", "_operator(operator.le)", "_operator(operator.lt)"),
+        ("reflected operands swap", "ufunc(other, self) if reflected else ", ""),
+        ("<= is <", "_operator(np.less_equal,", "_operator(np.less,"),
+    ),
+    "_numerics/dispatch/operation.py": (
+        "variables",
+        ("ufunc.at is let through", ' or self.method == "at" or ', " or "),
+    ),
+    "_numerics/dispatch/dispatcher.py": (
+        "variables values/test_disguise.py",
         ("zeros_like is narrow", "(Kind.LIKE, Kind.SHAPE)", "(Kind.SHAPE,)"),
-        ("ufunc.at is let through", 'if method == "at" and', "if False and"),
+        ("comparisons use the cast", "= _stores_or_compares(operation)", "= False"),
+        ("a write keeps the origin", "origins.note_write(target)", "pass"),
+        ("libraries compute narrow", "not traced and disguise.is_called_by_library()", "False"),
     ),
     "_variables/storage.py": (
         "variables",
         (
             "casts go stale",
-            "self.settled = (), None, None",
-            "self.settled = self.casts, None, None",
+            "self.settled = None, (), None, None",
+            "self.settled = None, self.casts, None, None",
         ),
         (
             "the cache ignores the dtype",
@@ -111,7 +116,7 @@ FAULTS = {
             "if self._lent is not None and self._lent() is not None:",
             "if False:",
         ),
-        ("a row is a view", "picked.copy() if is_view else picked", "picked"),
+        ("a row is a view", "picked.copy() if is_slice else picked", "picked"),
         ("a cached overflow is silent", "if cast.overflowed:", "if False:"),
         ("writes take no lock", "locks.enter_context(storage._lock)", "pass"),
     ),
@@ -138,7 +143,7 @@ FAULTS = {
         ("tied weights come apart", "weights[i] = variable", "weights[i] = copy.copy(variable)"),
         ("masters keep the array's dtype", "Variable(first, dtype=dtype,", "Variable(first,"),
     ),
-    "_numerics/casting.py": (
+    "_numerics/dispatch/casting.py": (
         "values/test_cast.py",
         ("saturate is ignored", "convert(array, target, saturate)", "convert(array, target)"),
         ("stochastic saturate is ignored", "target, saturate, key)", "target, False, key)"),
@@ -147,16 +152,16 @@ FAULTS = {
         ("arrays share their draws", "int(rng.integers(2**64, dtype=np.uint64))", "0"),
         ("Python floats pass through", " or isinstance(leaf, float))", ")"),
     ),
-    "_numerics/twins.py": (
+    "_numerics/kernels/reference.py": (
         "values/test_cast.py test_kernels.py",
         (
-            "the twin saturates infinity",
+            "the reference saturates infinity",
             "np.where(np.isfinite(values), np.clip",
             "np.where(True, np.clip",
         ),
-        ("the twin takes NaN for overflow", "(np.isfinite(values) & ~finite)", "(~finite)"),
+        ("the reference takes NaN for overflow", "(could_stay & ~finite)", "(~finite)"),
     ),
-    "_numerics/csrc/format.h": (
+    "_numerics/csrc/core/format.h": (
         "values/test_cast.py",
         ("ties go down", " - 1 + (rebiased >> dropped & 1))", " - 1)"),
         (
@@ -202,7 +207,7 @@ def main(words):
                     build(copy)
                 failure = catches(copy, tests)
                 missed += failure is None
-                print(f"{name:26}{description:40}{failure or 'MISSED'}", flush=True)
+                print(f"{name:36}{description:40}{failure or 'MISSED'}", flush=True)
             path.write_text(source)
     return missed
 

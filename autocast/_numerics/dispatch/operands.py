@@ -22,7 +22,7 @@ NUMPY_VALUES = (Array, *_PLAIN)
 def dtype_of(value: Any) -> DType:
     """Return the real dtype of anything that has a `dtype`."""
     dtype = value._narrow.dtype if type(value) is Array else value.dtype
-    return dtype.storage if type(dtype) is Format else dtype  # type: ignore[no-any-return]
+    return dtype.storage if type(dtype) is Format else dtype
 
 
 def is_float(value: Any) -> bool:

@@ -1,7 +1,7 @@
 /* Runs work on OpenBLAS's threads while they are awake.
 
    They spin for tens of milliseconds after each call. A worker of ours then gets half of a CPU, and
-   a product that follows a float32 one takes half as long again. So they are given the work instead.
+   a product that follows a float32 one takes half as long again. So they are given the work.
    Only one thread at a time may call these functions. */
 #ifndef AUTOCAST_BLAS_THREADS_H
 #define AUTOCAST_BLAS_THREADS_H

@@ -139,8 +139,8 @@ PyObject *fast_where(PyObject *Py_UNUSED(detail), Call call)
     const bool is_usual = read_operands(&operands, call.args + 1, 2, ARITHMETIC, choices) &&
                           numbers_round_safely(&operands, choices, false) &&
                           settle_origins(&operands, choices, false) && !operands.steps;
-    PyObject *value =
-        is_usual ? call_elementwise(&job, &(Result){operands.dtype, true, "where"}, NULL) : decline();
+    const Result result = {is_usual ? operands.dtype : NULL, true, "where"};
+    PyObject *value = is_usual ? call_elementwise(&job, &result, NULL) : decline();
     release_operands(&operands);
     return value;
 }
