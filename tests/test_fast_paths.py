@@ -309,6 +309,7 @@ def test_the_usual_calls_run_none_of_our_python(dtype):
 
     with scope(dtype):
         operands = usual_operands(dtype)
+        usual_calls(*operands)  # which fills the tables that Python keeps for C
         sys.setprofile(note)
         try:
             usual_calls(*operands)

@@ -15,7 +15,7 @@ from autocast._numerics.dispatch.array import Array
 from autocast._numerics.dispatch.function_table import Kind
 from autocast._numerics.dispatch.operands import is_float, is_narrow, is_scalar
 from autocast._numerics.dispatch.operation import Operation
-from autocast._numerics.dispatch.origins import Origin, origin_of
+from autocast._numerics.dispatch.origins import Origin, origin_of, unrounded
 from autocast._numerics.dispatch.value import Function, Tracked, Value
 from autocast._numerics.formats import DType
 from autocast._variables.selections import Selection
@@ -181,7 +181,13 @@ class Traced(Tracked):
         return Value._update(self.copy("K") if is_slice else self, ufunc, other)
 
     def _unrounded(self) -> Any:
-        return None if origin_in(self) is None else _unrounded_later(self)()
+        if (origin := origin_in(self)) is None:
+            return None
+        values, again = unrounded(self._value, origin), _unrounded_later(self)()
+        # Where the origin has kept a guard, the second computation is not that of these values.
+        is_same = origin.is_read and not self._retrace
+        is_same = is_same or np.array_equal(value_of(again), values, equal_nan=True)
+        return again if is_same else Traced(values, self._tape, self._node)
 
     def _materialize(self, unrounded: bool = False) -> Any:
         return self

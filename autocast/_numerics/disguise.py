@@ -6,6 +6,7 @@ look at an array without converting it, and each trick here keeps one such look 
 float32 copy. tests/values/test_disguise.py says who needs which.
 """
 
+import math
 import sys
 import threading
 from collections.abc import Callable, Sequence
@@ -32,6 +33,7 @@ def _module_of(frame: FrameType | None) -> str:
 # These libraries often compute on what they are given without converting it, in many steps and
 # with tolerances from its dtype. So in their code, an Array acts as its float32 copy.
 _LIBRARIES = ("numpy.", "scipy.", "sklearn.", "skimage.", "pandas.", "xarray.", "matplotlib.")
+_FINFOS = ("numpy._core.getlimits", "ml_dtypes._finfo")  # which are told the real dtype
 # These of our modules act for whoever called them.
 _GO_BETWEENS = (
     __name__,
@@ -39,7 +41,7 @@ _GO_BETWEENS = (
 )
 
 # Whether each module is in one of the libraries. The C extension looks here first.
-IS_LIBRARY: dict[str, bool] = {}
+IS_LIBRARY: dict[str, bool] = dict.fromkeys(_FINFOS, False)
 
 
 def is_called_by_library() -> bool:
@@ -59,8 +61,8 @@ def _of_float32(name: str) -> Any:
 
 
 def converted(format: Any, caller: FrameType | None) -> Any:
-    """Return the dtype that a Format converts to. `ml_dtypes.finfo` wants the real one."""
-    return format.storage if _module_of(caller).startswith("ml_dtypes.") else _FLOAT32
+    """Return the dtype that a Format converts to. `finfo` wants the real one."""
+    return format.storage if _module_of(caller).startswith(_FINFOS) else _FLOAT32
 
 
 class PosesAsFloat32:
@@ -185,6 +187,8 @@ def _for_as_strided(narrow: NDArray[Any], widen: Widen, asked: dict[str, Any]) -
     """Return a copy that has around it all the memory that `as_strided` has been `asked` for."""
     own = [stride // narrow.itemsize * _FLOAT32.itemsize for stride in narrow.strides]
     shape = narrow.shape if asked["shape"] is None else tuple(asked["shape"])
+    if narrow.flags.c_contiguous:  # whose strides NumPy makes anew for the shape
+        own = [math.prod(shape[i + 1 :]) * _FLOAT32.itemsize for i in range(len(shape))]
     strides = own if asked["strides"] is None else [*map(int, asked["strides"])]
     if len(strides) != len(shape) or any(stride % _FLOAT32.itemsize for stride in strides):
         raise ValueError(

@@ -15,7 +15,7 @@ from autocast import _nest
 from autocast._numerics.dispatch.array import Array, wrap
 from autocast._numerics.dispatch.casting import cast
 from autocast._numerics.dispatch.operands import dtype_of, is_narrow, is_scalar, is_special, plain
-from autocast._numerics.dispatch.origins import origin_of
+from autocast._numerics.dispatch.origins import origin_of, unrounded
 from autocast._numerics.dispatch.rounding import widen
 from autocast._numerics.dispatch.value import Readable, Tracked
 from autocast._numerics.formats import FLOAT32, NARROW, NDArray
@@ -34,7 +34,7 @@ def _widened(array: Any) -> Any:
     """Return a float32 copy of a narrow array. One that has an origin is not rounded."""
     if type(array) is not Array or (origin := origin_of(array)) is None:
         return widen(array)
-    copy = np.array(origin.values(), FLOAT32)
+    copy = np.array(unrounded(array, origin), FLOAT32)
     return copy[()] if is_scalar(array) else copy
 
 

@@ -4,24 +4,35 @@ from typing import Any
 
 import numpy as np
 
+from autocast import _nest
 from autocast._numerics.dispatch.array import new_array
 from autocast._numerics.dispatch.operands import plain
 from autocast._numerics.dispatch.plan import require_writeable
-from autocast._numerics.dispatch.value import Function
+from autocast._numerics.dispatch.value import Function, require_assigned_back
 from autocast._numerics.formats import NARROW, NDArray
+
+
+def _entered(x: Any) -> Any:
+    return np.asarray(x) if type(x) is Selection else x
+
+
+def _of_plain(name: str) -> Function:
+    return lambda self, *args, **kwargs: getattr(np.asarray(self), name)(*args, **kwargs)
 
 
 def _in_place(name: str) -> Function:
     inherited = getattr(np.ndarray, name)
 
     def method(self: "Selection", other: Any) -> Any:
+        if self._rebinds:
+            require_assigned_back()
         return inherited(np.array(self) if self._rebinds else self, other)
 
     return method
 
 
 class Selection(np.ndarray[Any, np.dtype[Any]]):
-    """A slice of a variable, where NumPy would give a view. Ufuncs give plain arrays of it.
+    """A slice of a variable, where NumPy would give a view. Its copies and results are plain.
 
     It is read-only, so that ``v[i][j] = x`` raises. But ``v[1:3] += x`` has to work, and applies
     ``+=`` to this before it assigns the result. So an in-place operator makes a new array.
@@ -31,15 +42,16 @@ class Selection(np.ndarray[Any, np.dtype[Any]]):
     _rebinds = False
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
-        def entered(x: Any) -> Any:
-            return np.asarray(x) if type(x) is Selection else x
-
         if method == "at" and type(inputs[0]) is Selection:
             require_writeable(inputs[0])  # ufunc.at does not look
         if "out" in kwargs:
-            kwargs["out"] = tuple(map(entered, kwargs["out"]))
-        options = {name: entered(x) for name, x in kwargs.items()}
-        return getattr(ufunc, method)(*map(entered, inputs), **options)
+            kwargs["out"] = tuple(map(_entered, kwargs["out"]))
+        options = {name: _entered(x) for name, x in kwargs.items()}
+        return getattr(ufunc, method)(*map(_entered, inputs), **options)
+
+    def __array_function__(self, function: Function, types: Any, args: Any, kwargs: Any) -> Any:
+        args, kwargs = _nest.substitute(_entered, (args, kwargs))
+        return function(*args, **kwargs)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return np.array(self).__reduce_ex__(protocol)
@@ -50,6 +62,8 @@ class Selection(np.ndarray[Any, np.dtype[Any]]):
 
 for _name in "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split():
     setattr(Selection, f"__i{_name}__", _in_place(f"__i{_name}__"))
+for _name in "__copy__ __deepcopy__ argsort astype copy dot flatten repeat take".split():
+    setattr(Selection, _name, _of_plain(_name))
 
 
 def selected(values: Any, origin: Any, is_slice: bool) -> Any:

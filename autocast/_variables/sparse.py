@@ -26,7 +26,6 @@ class IndexedSlices(Value):
     """
 
     __module__ = "autocast"
-    _rebinds = True
 
     values: Any
     indices: Any
@@ -45,6 +44,9 @@ class IndexedSlices(Value):
                 "IndexedSlices(values, indices, dense_shape)"
             )
         return tuple(self.dense_shape)
+
+    def _update(self, ufunc: np.ufunc, other: Any) -> Any:
+        return ufunc(self, other)  # a new, dense array
 
     def _materialize(self, unrounded: bool = False) -> Any:
         values, rows = distinct_rows(self, self.shape)

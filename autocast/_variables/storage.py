@@ -12,6 +12,7 @@ import numpy as np
 from autocast._context import OBSERVER
 from autocast._numerics.dispatch.array import Array, new_array, wrap
 from autocast._numerics.dispatch.operands import as_plain
+from autocast._numerics.dispatch.origins import origin_of
 from autocast._numerics.dispatch.rounding import report_overflow
 from autocast._numerics.formats import NARROW, DType, NDArray
 from autocast._numerics.kernels.conversion import convert
@@ -22,7 +23,7 @@ WHOLE = object()
 _view = np.ndarray.view
 
 # The origin of a slice is a copy of those values, unless they are over this share of the master.
-# Then it is a view, and like a whole read it makes a partial write copy the master.
+# Then it is a view, which is copied before a write if it is still held.
 _LARGE_SHARE = 1 / 64
 _LARGE_SLICE = 1 << 14  # values; fast_variables.c leaves larger slices to this module
 
@@ -61,6 +62,7 @@ class Storage:
         "_lent",
         "_lock",
         "_master",
+        "_slices",
         "_snapshot",
         "casts",
         "latest",
@@ -74,6 +76,7 @@ class Storage:
         self.casts: tuple[_Cast, ...] = ()  # the latest first
         self.latest: Array | None = None  # that one, for the C extension, unless it overflowed
         self.settled: NDArray | None = self._master  # None during a write
+        self._slices: list[weakref.ref[Array]] = []  # whose origins are views of the master
         self._lock = threading.RLock()  # a warning's handler may read the variable
         _ALL.add(self)
 
@@ -152,7 +155,11 @@ class Storage:
         origin = picked if self._is_origin_of(dtype) else None
         if origin is not None and is_slice:
             origin = self._kept(picked, master)
-        return selected(array if is_array else array[()], origin, is_slice)
+        result = selected(array if is_array else array[()], origin, is_slice)
+        if origin is not None and is_slice and origin.base is not None:
+            with self._lock:
+                self._slices = [*(x for x in self._slices if x() is not None), weakref.ref(result)]
+        return result
 
     def _kept(self, part: NDArray, master: NDArray) -> NDArray:
         """Return a slice of `master` as an array that no write will change."""
@@ -166,6 +173,9 @@ class Storage:
     def _write(self, key: Any, values: NDArray) -> None:
         self.latest, self.casts, self._snapshot, self.settled = None, (), None, None
         try:
+            while self._slices:
+                if (held := self._slices.pop()()) is not None and (origin := origin_of(held)):
+                    origin.detach()
             if key is WHOLE:
                 self._master, self._lent = np.asarray(values, order="C"), None
                 return

@@ -91,8 +91,11 @@ class Viewable(Readable):
 
     def reshape(self, *shape: Any, order: Any = "C", copy: bool | None = None) -> Any:
         """Return a live, read-only view in another shape; with ``copy=True``, a copy of a read."""
+        order = str(order or "C").upper()
+        if order == "A":
+            order = "F" if self.flags.fnc else "C"
         if order not in ("C", "F"):
-            raise ValueError(f"a variable is reshaped with order 'C' or 'F', got {order!r}")
+            raise ValueError(f"a variable is reshaped with order 'C', 'F' or 'A', got {order!r}")
         found = np.broadcast_to(0, self.shape).reshape(*shape).shape
         if order == "F":
             view = self.T.reshape(found[::-1]).T

@@ -107,3 +107,9 @@ def test_the_new_members_are_in_every_form():
         assert f"{report.worst_row_error:.2g} in its worst row" in form
         assert f"{finding.remaining_error:.2g}" in form
     pyplot.close(figure)
+
+
+def test_asking_a_variable_for_its_shape_is_no_wide_work():
+    w, x = autocast.as_variables(np.ones((256, 256))), np.ones((1, 256), np.float32)
+    assert autocast.audit(lambda x: x.dot(w), x).wide_arrays == []
+    assert autocast.audit(lambda: (np.zeros_like(w).sum(), x @ w)).notes == []

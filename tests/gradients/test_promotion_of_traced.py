@@ -98,7 +98,7 @@ def test_a_wide_value_stays_wide_in_a_narrow_ones_dtype(dtype):
 
 def test_an_in_place_operator_keeps_the_dtype_of_a_variables_row():
     def function():
-        row = w[0]
+        row = w[[0]]
         row += np.ones(2)
         return row.sum()
 

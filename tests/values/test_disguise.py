@@ -37,7 +37,6 @@ from support import (
     filled_shapes,
     narrow_dtypes,
     peak_bytes,
-    plain,
     plain_arrays,
     quiet,
     scope,
@@ -296,6 +295,11 @@ def test_as_strided_is_right_or_raises(view, data):
             as_strided(h, shape, strides)
 
 
+def test_as_strided_with_a_shape_alone():
+    h = as_array(np.arange(16).reshape(4, 4), BF16)
+    assert_same(as_strided(h, (2, 2)), as_strided(wide(h), (2, 2)))
+
+
 def test_strides_of_the_narrow_size_are_refused():
     with pytest.raises(ValueError, match="4 bytes"):
         as_strided(as_array(np.ones(8), BF16), (4,), (2,))
@@ -324,6 +328,16 @@ def test_shuffle_loses_no_row(make, h, seed):
     with pytest.warns(UserWarning, match="shuffling"):
         make(seed).shuffle(h)
     assert_same(h, astype(expected, h.dtype))
+
+
+def test_shuffle_loses_no_row_of_foreign_memory():
+    h = cast(
+        np.frombuffer(bytearray(np.arange(200, dtype=F16)), F16).reshape(100, 2), F16, copy=False
+    )
+    h = pickle.loads(pickle.dumps(h, 5))
+    with pytest.warns(UserWarning, match="shuffling"):
+        np.random.default_rng(0).shuffle(h)
+    assert sorted(h[:, 0].tolist()) == [*range(0, 200, 2)]
 
 
 def test_other_assignments_of_rows_are_as_numpys():
@@ -368,4 +382,5 @@ def test_numpys_other_spellings():
     assert_same(np.add.reduceat(h, indices=[0, 1]), astype([1, 5], BF16))
     assert_same(np.add.reduce(array=h), astype(6, BF16))
     assert (h == None).tolist() == (h == "a").tolist() == [False] * 3  # noqa: E711
-    assert plain(h).dtype == BF16
+    assert_same(h * range(3), astype([0, 2, 6], BF16))
+    assert ml_dtypes.finfo(h).eps == 2**-7

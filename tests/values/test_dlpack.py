@@ -1,6 +1,7 @@
 """Narrow values go to torch and JAX, and come back, in their own dtype."""
 
 import numpy as np
+import pandas as pd
 import pytest
 import scipy.sparse
 from hypothesis import given
@@ -52,8 +53,9 @@ def test_copy_false_adopts_what_is_in_the_format(tmp_path):
 
 
 def test_floats_that_cannot_be_converted_are_refused():
-    with pytest.raises(TypeError, match="dense"):
-        cast({"w": scipy.sparse.eye_array(2)}, BF16)
+    for floats in (scipy.sparse.eye_array(2), pd.DataFrame({"text": ["a"], "number": [0.1]})):
+        with pytest.raises(TypeError, match="dense tensor of numbers"):
+            cast({"w": floats}, BF16)
 
 
 @pytest.mark.peers

@@ -253,3 +253,10 @@ def test_astype_can_insist_on_the_same_values():
     for dtype in (int, E4M3):
         with pytest.raises(ValueError, match="change"):
             as_array([1.0625], F16).astype(dtype, casting="same_value")
+
+
+@given(arrays(shape=filled_shapes), st.sampled_from(["edge", "wrap", "reflect", "symmetric", 0.3]))
+@quiet
+def test_padding(x, mode):
+    options = {"mode": mode} if isinstance(mode, str) else {"constant_values": (mode, -1)}
+    assert_same(np.pad(x, (1, 2), **options), astype(np.pad(wide(x), (1, 2), **options), x.dtype))

@@ -185,3 +185,14 @@ def test_infinities_meet_no_padding(dtype, rows, depth, order):
 def test_huge_inputs_against_float8_weights(order):
     x, w = as_array([[2.0**126, 1]], BF16), as_array(np.full((2, 40), 2.0**-8, order=order), E4M3)
     assert_product(np.matmul, x, w, BF16)
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+def test_a_convolution_by_einsum(stride):
+    def convolve(x, w):
+        windows = np.lib.stride_tricks.sliding_window_view(x, (3, 3), (2, 3))
+        return np.einsum("nchwij,ocij->nohw", windows[:, :, ::stride, ::stride], w)
+
+    rng = np.random.default_rng(0)
+    x, w = (as_array(rng.normal(size=shape), BF16) for shape in ((2, 8, 30, 31), (5, 8, 3, 3)))
+    assert_product(convolve, x, w, BF16)

@@ -484,3 +484,86 @@ def test_a_plain_arrays_dot_method_copies_no_master():
     with scope(BF16):
         assert peak_bytes(lambda: (x.dot(w), x.dot(w.T))) < w.nbytes / 10
         assert np.array(w).flags.writeable and not np.asarray(w).flags.writeable
+
+
+def test_a_guard_from_rounded_values_still_guards():
+    zero = np.zeros(1, F32)
+    with scope(BF16), np.errstate(invalid="ignore"):
+        z, w = wrapper([100.2, 0]) * 1000, wrapper([0.9999])
+        assert (np.exp(z - float(z.max())) + zero).tolist() == [1, 0]
+        assert (np.where(w < 1, 0, np.sqrt(w - 1)) + zero).tolist() == [0]
+
+
+def test_a_cross_entropy_of_variables_alone_stays_finite():
+    w, label = wrapper([20.0]), np.ones(1, F32)
+
+    def loss():
+        p = np.clip(1 / (1 + np.exp(-w)), 1e-15, 1 - 1e-15)
+        return np.sum((1 - label) * np.log(1 - p) + (1 - label) / (1 - p))
+
+    with scope(BF16):
+        value, gradient = autocast.value_and_grad(loss, w)()
+        assert loss() == value == 0 and gradient.tolist() == [0]
+
+
+def test_values_that_rounding_has_made_equal_stay_equal():
+    with scope(BF16):
+        unique, inverse = np.unique(wrapper([1, 1.001, 1.002, 2]), return_inverse=True)
+        assert (unique[inverse] + np.zeros(4, F32)).tolist() == [1, 1, 1, 2]
+
+
+def test_sums_of_masters_are_as_accurate_as_sums_of_arrays():
+    with scope(BF16):
+        mean = wrapper(np.full((1_000_000, 2), 0.8, F32)).mean(0) + np.zeros(2, F32)
+        assert_same(mean, np.full(2, 0.8, F32))
+        assert np.linalg.norm(wrapper([3e20, 4e20])) / 2 == pytest.approx(2.5e20, rel=2**-7)
+
+
+def test_an_index_that_changes_later_changes_no_value():
+    start = autocast.Variable(1)
+    with scope(BF16):
+        tail = (wrapper([1.0, 2, 3]) * 1)[start:]
+        start.assign(0)
+        assert (tail + np.zeros(1, F32)).tolist() == [2, 3]
+
+
+@pytest.mark.parametrize("keep", [np.nan_to_num, lambda w: np.multiply(w, 1, dtype=None)])
+def test_more_ways_to_assign_a_variable_to_itself(keep):
+    w = wrapper([1.001])
+    with scope(BF16):
+        w.assign(keep(w) - np.zeros(1, F32))
+    assert w.numpy() == np.float32(1.001)
+
+
+def test_slices_and_totals_keep_few_old_masters():
+    w, slices = wrapper(np.ones((500, 500), F32)), []
+
+    @scope(BF16)
+    def work():
+        total = w * 0
+        for _ in range(40):
+            slices.append(w[:40])
+            total += w
+            w.__iadd__(1)
+
+    assert peak_bytes(work) < 20 * w.nbytes
+    with scope(BF16):
+        assert (slices[0] + np.zeros(1, F32) == 1).all()
+
+
+def test_what_is_made_of_a_slice_is_plain():
+    row = wrapper(np.ones((2, 2)))[0]
+    made = row.copy(), row.astype(F32), row.argsort(), np.zeros_like(row), row + 1
+    assert {type(x) for x in made} == {np.ndarray}
+
+
+@pytest.mark.parametrize("dtype", [None, BF16], ids=str)
+def test_an_in_place_operator_on_a_named_slice_is_refused(dtype):
+    w, step = wrapper(np.ones((2, 3), F32)), np.ones(3, F32)
+    with scope(dtype):
+        for block in (w[:1], w[1]):
+            with pytest.raises(ValueError, match=r"v\[key\] \+= x"):
+                block -= step
+        w[:1] -= step
+        w[1] += step
+    assert w.numpy().tolist() == [[0, 0, 0], [2, 2, 2]]

@@ -138,10 +138,11 @@ def imported(leaf: Any) -> Any:
     except (BufferError, RuntimeError, TypeError) as error:
         cause = str(error)
     else:
-        if not (array.dtype.hasobject and array.shape != getattr(leaf, "shape", array.shape)):
+        is_opaque = array.shape != getattr(leaf, "shape", array.shape)
+        if not (array.dtype.hasobject and (is_opaque or float in map(type, array.flat))):
             return array if array.dtype.type in FORMATS else leaf
-        cause = "NumPy takes it for a single object"
+        cause = "NumPy makes objects of it"
     raise TypeError(
         f"cannot convert this {type(leaf).__name__} to an array ({cause}): pass a dense tensor "
-        "on the CPU, detached from its gradients"
+        "of numbers on the CPU, detached from its gradients"
     )

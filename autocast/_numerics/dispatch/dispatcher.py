@@ -13,12 +13,20 @@ import numpy as np
 from autocast import _nest
 from autocast._context import OBSERVER, SCOPE
 from autocast._numerics import disguise
-from autocast._numerics.dispatch import fast_paths, functions, origins, rewrites, ufuncs
+from autocast._numerics.dispatch import fast_paths, functions, origins, rewrites, sums, ufuncs
 from autocast._numerics.dispatch.array import Array, new_array, unwrap, wrap
-from autocast._numerics.dispatch.function_table import COMPUTING, Kind, respell, takes_like
+from autocast._numerics.dispatch.function_table import (
+    COMPUTING,
+    DATA_DEPENDENT,
+    Kind,
+    respell,
+    takes_like,
+)
+from autocast._numerics.dispatch.numbers import guarded
 from autocast._numerics.dispatch.operands import dtype_of, is_narrow, plain
 from autocast._numerics.dispatch.operation import Operation
 from autocast._numerics.dispatch.promotion import is_plain_array, promotion_of
+from autocast._numerics.dispatch.ufunc_table import BOUNDS
 from autocast._numerics.dispatch.value import Function, Readable, Tracked, Value, is_foreign, read
 from autocast._numerics.formats import (
     FLOAT32,
@@ -116,6 +124,8 @@ def _read(operation: Operation) -> Any:
         if operation.kind in (Kind.LIKE, Kind.SHAPE):
             blank = wrap(np.broadcast_to(np.zeros((), dtype_of(first)), first.shape))
             operation = operation.replaced(lambda x: blank if x is first else x)
+            if type(blank) is not Array and operation.kwargs.get("dtype") is None:
+                return operation.call()
             return dispatch(operation.function, operation.args, operation.kwargs)
         if (answer := first._answer(operation)) is not NotImplemented:
             return answer
@@ -156,7 +166,7 @@ def _unrounded(operation: Operation) -> Any:
 
     def unrounded(x: Any) -> Any:
         if type(x) is Array and (origin := origins.origin_of(x)) is not None:
-            x = origin.values()
+            x = origins.unrounded(x, origin)
         elif isinstance(x, Tracked) and _has_origin(x._concrete()):
             x = x._unrounded()
         elif isinstance(x, Value) and not isinstance(x, Array | Tracked):
@@ -209,11 +219,10 @@ def _with_origins(operation: Operation, arrays: list[Any]) -> Any:
 def _repetition(operation: Operation, known: list[tuple[Any, origins.Origin]]) -> Operation | None:
     """Return the operation with origins in place of Arrays, if its result is to have an origin."""
     function, is_setitem = operation.function, operation.function is operator.setitem
-    if not (operation.kind in (Kind.MOVE, *COMPUTING) or is_setitem) or operation.is_product():
+    is_known = operation.kind in (Kind.MOVE, *COMPUTING) or is_setitem or function is np.nan_to_num
+    if not is_known or operation.is_product() or operation.name in DATA_DEPENDENT:
         return None
-    if any(map(callable, leaves := operation.leaves())) or "dtype" in operation.kwargs:
-        return None
-    if any(is_narrow(x) and type(x) is not Array and x.ndim for x in leaves):
+    if operation.kwargs.get("dtype") is not None or not all(map(_can_be_kept, operation.leaves())):
         return None
     by_array, kwargs = {id(array): origin for array, origin in known}, dict(operation.kwargs)
     if targets := operation.targets():
@@ -230,13 +239,31 @@ def _repetition(operation: Operation, known: list[tuple[Any, origins.Origin]]) -
     return Operation(function, *_nest.map_leaves(kept, (operation.args, kwargs)))
 
 
+def _can_be_kept(x: Any) -> bool:
+    """Return whether an argument will mean the same later, once any plain array is copied."""
+    if type(x) is slice:
+        return all(isinstance(end, int | np.integer | None) for end in (x.start, x.stop, x.step))
+    if issubclass(type(x), np.ndarray):
+        return not (is_narrow(x) and x.ndim)
+    return x is ... or isinstance(x, Array | int | float | str | np.generic | None)
+
+
 def _assigned(array: NDArray, key: Any, values: Any) -> NDArray:
     (changed := array.copy())[key] = values
     return changed
 
 
 def _part_of(repetition: Operation, index: int) -> Any:
-    result = repetition.replaced(lambda x: x.values() if type(x) is origins.Origin else x).call()
+    operation = repetition.replaced(lambda x: x.values() if type(x) is origins.Origin else x)
+    function, args = operation.function, operation.args
+    if len(args) == len(BOUNDS.get(operation.name, ())) > 0:
+        args = tuple(guarded(operation.name, args, FLOAT32))
+    elif function.__name__ in sums.SUMS and operation.ufunc in (None, np.add):
+        axis = (
+            operation.kwargs.get("axis", 0) if operation.ufunc else operation.arguments.get("axis")
+        )
+        function = sums.accurately(function, operation.leaves(), axis)
+    result = function(*args, **operation.kwargs)
     return _nest.leaves(result)[index]
 
 

@@ -115,6 +115,14 @@ ELEMENTWISE = frozenset(
     "around fix i0 isclose isneginf isposinf nan_to_num round sinc where".split()
 )
 
+# The shape of these functions' results depends on which values are equal, and so on rounding.
+DATA_DEPENDENT = frozenset(
+    """
+    intersect1d polydiv roots setdiff1d setxor1d trim_zeros union1d unique unique_all unique_counts
+    unique_inverse unique_values
+    """.split()
+)
+
 # Of a comparison's two sides, this one is a sorted table, which rounding would fill with ties.
 TABLES = {"digitize": "bins", "searchsorted": "a"}
 

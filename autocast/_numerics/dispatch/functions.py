@@ -98,10 +98,10 @@ def _einsum(function: Function, args: Args, kwargs: Kwargs, promoted: DType | No
 def _inspect(function: Function, args: Args, kwargs: Kwargs, promoted: DType | None = None) -> Any:
     if is_narrow(kwargs.get("out")):
         return _compute(function, args, kwargs, promoted)
-    return _call(implementation_of(function), widen, args, kwargs)
+    return _on_widened(function, args, kwargs, promoted)
 
 
-def _save(function: Function, args: Args, kwargs: Kwargs, promoted: DType | None) -> Any:
+def _on_widened(function: Function, args: Args, kwargs: Kwargs, promoted: DType | None) -> Any:
     return _call(implementation_of(function), widen, args, kwargs)
 
 
@@ -149,6 +149,18 @@ def _where(function: Function, args: Args, kwargs: Kwargs, promoted: DType | Non
     condition, *choices = args
     condition = np.asarray(_nest.map_leaves(widen, condition), bool)
     return _compute(function, (condition, *choices), kwargs, promoted)
+
+
+def _pad(function: Function, args: Args, kwargs: Kwargs, promoted: DType | None) -> Any:
+    """`np.pad`, which in its usual modes only moves values."""
+    arguments = arguments_of(function, args, kwargs)
+    array, mode = arguments["array"], arguments.get("mode", "constant")
+    is_move = mode in ("constant", "edge", "wrap", "reflect", "symmetric")
+    if not (is_move and is_narrow(array) and array.dtype == promoted) or "reflect_type" in kwargs:
+        return _compute(function, args, kwargs, promoted)
+    if "constant_values" in kwargs:
+        kwargs["constant_values"] = storable(kwargs["constant_values"], array.dtype, "pad")
+    return _move(function, args, kwargs)
 
 
 def _quantile(function: Function, args: Args, kwargs: Kwargs, promoted: DType | None) -> Any:
@@ -257,7 +269,7 @@ _BY_KIND: dict[Kind, Handler] = {
     Kind.LIKE: _move,
     Kind.SHAPE: _move,
     Kind.WRITE: _write,
-    Kind.SAVE: _save,
+    Kind.SAVE: _on_widened,
 }
 _BY_FUNCTION: dict[Function, Handler] = {
     astype: _astype,
@@ -268,6 +280,7 @@ _BY_FUNCTION: dict[Function, Handler] = {
     np.full_like: _full_like,
     np.lib.stride_tricks.sliding_window_view: _windows,
     np.nan_to_num: _nan_to_num,
+    np.pad: _pad,
     np.result_type: _result_type,
     np.where: _where,
     **dict.fromkeys((np.quantile, np.percentile, np.nanquantile, np.nanpercentile), _quantile),

@@ -53,7 +53,7 @@ def einsum_arguments(args: Sequence[Any]) -> tuple[str, Sequence[Any]]:
 def _ndim(x: Any) -> int:
     if isinstance(x, list | tuple):  # which `np.ndim` would convert
         return 1 + _ndim(x[0]) if x else 1
-    return np.ndim(x)
+    return int(getattr(x, "ndim", 0))
 
 
 def sums_over_an_axis(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:

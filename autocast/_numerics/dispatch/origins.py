@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from autocast._numerics.formats import FLOAT32
+from autocast._numerics.kernels.conversion import to_float32
 
 # An origin holds its operands' origins, and through them masters that may have been replaced. To
 # bound that, it is computed at once if its chain is this long, or if it holds this many times
@@ -37,11 +38,12 @@ class _Memory:
 class Origin:
     """The unrounded values of an Array, which are computed when they are first needed."""
 
-    __slots__ = ("_source", "dtype", "held", "memory", "steps")
+    __slots__ = ("_source", "dtype", "held", "is_read", "memory", "steps")
 
     def __init__(self, source: Any, dtype: np.dtype[Any], held: int, steps: int = 0) -> None:
         self._source, self.dtype, self.memory = source, dtype, _Memory()
-        self.held, self.steps = held, steps  # the size of the largest array that it keeps alive
+        self.is_read = not callable(source)
+        self.held, self.steps = held, steps  # `held` bounds how many values it keeps alive
 
     def values(self) -> Any:
         if callable(source := self._source):
@@ -49,6 +51,10 @@ class Origin:
                 source = self._source = source().astype(self.dtype, copy=False)
             self.steps = 0
         return source
+
+    def detach(self) -> None:
+        """Let go of the master that the values are a view of, by copying them."""
+        self._source = self.values().copy()
 
     def is_alone(self) -> bool:
         """Return whether no other Array shares this one's memory."""
@@ -82,6 +88,19 @@ def origin_of(array: Any) -> Origin | None:
     return origin  # type: ignore[no-any-return]
 
 
+def unrounded(array: Any, origin: Origin) -> Any:
+    """Return what stands for an Array in a wide operation.
+
+    A mask or a number in its history may come from rounded values, as in ``x - float(x.max())``,
+    and guard only those. So a finite value never gives way to one that is not.
+    """
+    values = origin.values()
+    if origin.is_read or (is_finite := np.isfinite(values)).all():
+        return values
+    rounded = to_float32(array._narrow)
+    return np.where(is_finite | ~np.isfinite(rounded), values, rounded)[()]
+
+
 def note_write(array: Any) -> None:
     """Make an Array, and all that share its memory, forget their origins."""
     if (origin := origin_of(array)) is not None:
@@ -99,7 +118,7 @@ def derive(
             array._before_export()  # since a write through the result would go unnoticed
         return
     dtype = max((x.dtype for x in known), key=lambda dtype: dtype.itemsize)
-    held, steps = max(x.held for x in known), 1 + max(x.steps for x in known)
+    held, steps = sum(x.held for x in known), 1 + max(x.steps for x in known)
     origin = result._origin = Origin(compute, dtype, max(held, result.size), steps)
     for array, shared in viewed:
         memory = origin.memory = shared.memory
@@ -110,7 +129,7 @@ def derive(
         if steps >= _MOST_STEPS:
             origin.values()
     elif steps >= _MOST_STEPS or held > max(_MOST_HELD * result.size, _SMALL):
-        result._origin = np.asarray(origin.values())
+        result._origin = np.asarray(unrounded(result, origin))
 
 
 def _overlap(a: Any, b: Any) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from autocast._numerics.dispatch.labels import Labels, of_einsum, of_tensordot
-from autocast._numerics.dispatch.operands import ARRAYS, dtype_of, is_float, is_narrow
+from autocast._numerics.dispatch.operands import ARRAYS, as_plain, dtype_of, is_float, is_narrow
 from autocast._numerics.dispatch.rounding import round_to
 from autocast._numerics.formats import FLOAT32, FORMATS, DType, NDArray
 from autocast._numerics.kernels import reference
@@ -57,6 +57,14 @@ def multiply(name: str, a: NDArray, b: NDArray, dtype: DType) -> NDArray:
     return np.asarray(getattr(np, name)(_entered(dtype, a), _entered(dtype, b)))
 
 
+def _run_of(array: NDArray, labels: Labels, group: Labels) -> int:
+    """Return the length of a group's last axis, or 0 if its values lie far apart."""
+    if not group or not isinstance(array, ARRAYS):
+        return 0
+    values, axis = as_plain(array), labels.index(group[-1])
+    return values.shape[axis] if abs(values.strides[axis]) <= 2 * values.itemsize else 0
+
+
 def contract(a: NDArray, left: Labels, b: NDArray, right: Labels, result: Labels, **kw: Any) -> Any:
     """Return the `einsum` of two operands by way of `np.matmul`, or NotImplemented."""
     sizes: dict[Hashable, int] = {}
@@ -74,10 +82,14 @@ def contract(a: NDArray, left: Labels, b: NDArray, right: Labels, result: Labels
     if not summed or not (rows or columns) or len(made) != len(result) or set(made) != set(result):
         return NotImplemented
 
-    def matrices(array: NDArray, labels: Labels, *groups: Labels) -> NDArray:
+    def matrices(array: NDArray, labels: Labels, first: Labels, second: Labels) -> NDArray:
+        # Windows have to be copied, which is quick only if the last axis is long and dense.
+        is_turned = _run_of(array, labels, first) > _run_of(array, labels, second) > 0
+        groups = (second, first) if is_turned else (first, second)
         order = [labels.index(x) for group in (batch, *groups) for x in group]
         lengths = [math.prod(sizes[x] for x in group) for group in groups]
-        return array.transpose(order).reshape([sizes[x] for x in batch] + lengths)
+        stacked = array.transpose(order).reshape([sizes[x] for x in batch] + lengths)
+        return stacked.mT if is_turned else stacked
 
     product = np.matmul(matrices(a, left, rows, summed), matrices(b, right, summed, columns), **kw)
     return product.reshape([sizes[x] for x in made]).transpose([made.index(x) for x in result])

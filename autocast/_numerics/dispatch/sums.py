@@ -25,10 +25,12 @@ _LEAST_SAFE = 2.0**-48  # below this, squares may have been subnormal in float32
 
 
 # These add pairwise along contiguous memory. "reduce" is `np.add`'s, like the next two.
-_PAIRWISE = frozenset("reduce mean std var".split())
+_PAIRWISE = frozenset("reduce mean std sum var".split())
 # These square nothing, and take the dtype to add in, which saves a float64 copy.
 _LINEAR = frozenset(
-    "reduce accumulate reduceat cumsum cumulative_sum mean nancumsum nanmean nansum trace".split()
+    """
+    reduce accumulate reduceat cumsum cumulative_sum mean nancumsum nanmean nansum sum trace
+    """.split()
 )
 SUMS = (
     _PAIRWISE

@@ -2,9 +2,11 @@
 
 import functools
 import math
+import opcode
 import operator
 import pickle
 import sys
+from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, NoReturn
 
@@ -49,11 +51,34 @@ def _operator(ufunc: np.ufunc, python: Function, reflected: bool = False) -> Ope
     return method
 
 
+def require_assigned_back() -> None:
+    """Refuse an in-place operator on a variable's slice, unless the statement is ``v[key] += x``.
+
+    Python applies the operator alike in that statement and in ``row = v[key]; row += x``, where the
+    write would be lost. They differ only in the instruction that stores the result.
+    """
+    caller = sys._getframe(2)
+    following = caller.f_code.co_code[caller.f_lasti :: 2]
+    names = (opcode.opname[code] for code in following)
+    if next((x for x in names if x.startswith("STORE_")), "") not in (
+        "STORE_SUBSCR",
+        "STORE_SLICE",
+    ):
+        raise ValueError(
+            "this slice of a variable is read-only, since a write to it would not reach the "
+            "variable: write v[key] += x, or change a copy() of the slice"
+        )
+
+
 def _operators(ufunc: np.ufunc, python: Function) -> tuple[Operator, Operator, Function]:
     """Return an operator, its reflection and its in-place form."""
 
     def in_place(self: "Value", other: Any) -> Any:
-        return NotImplemented if self._rebinds else self._update(ufunc, other)
+        if not self._rebinds:
+            return self._update(ufunc, other)
+        if not self._is_scalar:
+            require_assigned_back()
+        return NotImplemented
 
     return _operator(ufunc, python), _operator(ufunc, python, reflected=True), in_place
 
@@ -107,7 +132,9 @@ class Value:
     __array_function__: ClassVar[Function]
 
     _is_scalar: Any = False  # whether NumPy would have a scalar in its place
-    _rebinds: Any = False  # whether ``x += y`` makes a new value, as it does of a scalar
+    _rebinds: Any = (
+        False  # whether ``x += y`` makes a new value: of a scalar, or a variable's slice
+    )
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -222,7 +249,7 @@ class Value:
         if disguise.is_called_by_library():
             return dlpack.export(np.asarray(self), **options)
         self._before_export()
-        return dlpack.export(np.asarray(self._plain("DLPack")), **options)
+        return dlpack.export(np.asarray(self._plain("DLPack", unrounded=True)), **options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return dlpack.CPU
@@ -430,7 +457,19 @@ class Value:
         raise TypeError("cannot set a field of these values: write to a view() of their bits")
 
 
-_OPERANDS = (Value, float, int, np.ndarray, np.generic, list, tuple, complex, type(None))
+_OPERANDS = (
+    Value,
+    float,
+    int,
+    np.ndarray,
+    np.generic,
+    list,
+    tuple,
+    range,
+    deque,
+    complex,
+    type(None),
+)
 _COMPARISONS = (np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal)
 
 

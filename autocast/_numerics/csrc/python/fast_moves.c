@@ -129,9 +129,14 @@ PyObject *fast_getitem(PyObject *Py_UNUSED(detail), Call call)
     return wrapped(PyObject_GetItem((PyObject *)values, call.args[1]));
 }
 
-static PyObject *owner_of(PyArrayObject *array)
+static bool lies_within(const char *address, PyArrayObject *array)
 {
-    return PyArray_BASE(array) ? PyArray_BASE(array) : (PyObject *)array;
+    npy_intp low = 0, high = 0, offset = (npy_intp)address - (npy_intp)PyArray_DATA(array);
+    for (int axis = 0; axis < PyArray_NDIM(array); axis++) {
+        const npy_intp reach = (PyArray_DIM(array, axis) - 1) * PyArray_STRIDE(array, axis);
+        *(reach < 0 ? &low : &high) += reach;
+    }
+    return offset >= low && offset <= high;
 }
 
 PyObject *fast_setitem(PyObject *Py_UNUSED(detail), Call call)
@@ -142,7 +147,7 @@ PyObject *fast_setitem(PyObject *Py_UNUSED(detail), Call call)
     if (!values || PyArray_TYPE(target) != PyArray_TYPE(values) || !PyArray_ISWRITEABLE(target) ||
         !is_plain_key(call.args[1]))
         Py_RETURN_NOTIMPLEMENTED;
-    if (PyLong_CheckExact(call.args[1]) && owner_of(target) == owner_of(values))
+    if (PyLong_CheckExact(call.args[1]) && lies_within(PyArray_BYTES(values), target))
         Py_RETURN_NOTIMPLEMENTED; /* it may be NumPy's shuffle: see disguise.py */
     if (PyObject_SetItem((PyObject *)target, call.args[1], (PyObject *)values) < 0)
         return NULL;

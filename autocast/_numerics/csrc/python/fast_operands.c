@@ -135,10 +135,12 @@ bool are_single_values(const Operands *operands, const View *views)
 }
 
 /* As in origins.py: the fields of a tuple that stands for an origin, and the limits on it. */
-enum { STEPS, HELD, OWNER, NAME, OPTIONS, FIRST_OPERAND, MOST_STEPS = 32, SMALL = 1024 };
+enum { STEPS, HELD, OWNER, NAME, OPTIONS, FIRST_OPERAND };
+enum { MOST_STEPS = 32, MOST_HELD = 8, SMALL = 1024 };
 
 static bool plan_origin(Operands *operands, bool is_reduction)
 {
+    Py_ssize_t most_held = SMALL;
     for (int i = 0; i < operands->count; i++) {
         PyObject *origin = operands->each[i].origin;
         Py_ssize_t steps = 0, held = 0;
@@ -152,9 +154,11 @@ static bool plan_origin(Operands *operands, bool is_reduction)
             return false;
         }
         operands->steps = greater(operands->steps, steps + 1);
-        operands->held = greater(operands->held, held);
+        operands->held += held;
+        if (origin && !is_reduction)
+            most_held = greater(most_held, MOST_HELD * PyArray_SIZE(operands->each[i].values));
     }
-    return operands->steps < MOST_STEPS && (!is_reduction || operands->held <= SMALL);
+    return operands->steps < MOST_STEPS && operands->held <= most_held;
 }
 
 PyObject *with_origin(PyObject *result, const Operands *operands, PyObject *owner, PyObject *name,
