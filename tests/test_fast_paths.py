@@ -344,7 +344,7 @@ def check_a_million_operations():
 
     with scope(F16):
         before = work(400)
-        assert abs(work(40_000) - before).max() < 200
+        assert abs(work(44_000) - before).max() < 200
         tracemalloc.start()  # which sees the values of arrays too
         try:
             work(2000)

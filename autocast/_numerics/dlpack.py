@@ -1,7 +1,6 @@
 """DLPack for narrow dtypes. NumPy knows few, so it gets integers, and the capsule is relabelled."""
 
 import ctypes
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -81,17 +80,23 @@ def export(array: NDArray[Any], **options: Any) -> Any:
     return capsule
 
 
-def from_dlpack(tensor: Any) -> NDArray[Any]:
-    """As `np.from_dlpack`, whatever the dtype."""
-    names = []
+class _AsIntegers:
+    """Offers a tensor to NumPy, with integers in place of a dtype that NumPy does not know."""
 
-    def as_integers(**options: Any) -> Any:
-        capsule = tensor.__dlpack__(**options)
+    def __init__(self, tensor: Any) -> None:
+        self._tensor, self.dtype_name = tensor, ""
+
+    def __dlpack__(self, **options: Any) -> Any:
+        capsule = self._tensor.__dlpack__(**options)
         if (described := _tensor_in(capsule)).code in _NAMES:
-            names.append(_NAMES[described.code])
-            described.code = _UNSIGNED
+            self.dtype_name, described.code = _NAMES[described.code], _UNSIGNED
         return capsule
 
-    stand_in = SimpleNamespace(__dlpack__=as_integers, __dlpack_device__=tensor.__dlpack_device__)
-    array = np.from_dlpack(stand_in)
-    return array.view(names[0]) if names else array
+    def __dlpack_device__(self) -> Any:
+        return self._tensor.__dlpack_device__()
+
+
+def from_dlpack(tensor: Any) -> NDArray[Any]:
+    """As `np.from_dlpack`, whatever the dtype."""
+    array = np.from_dlpack(offered := _AsIntegers(tensor))
+    return array.view(offered.dtype_name) if offered.dtype_name else array

@@ -61,6 +61,8 @@ MUST_RAISE_IN_BFLOAT16 = dict.fromkeys(
 
 # The warnings that a call may give. Any other fails its test.
 WARNINGS = {
+    # Some versions of SciPy give this one in float32 too.
+    "optimize.minimize(lambda x: ((x - 2) ** 2).sum(), h[:3]).x": "invalid value:RuntimeWarning",
     "np.random.default_rng(0).shuffle(X); X": "you are shuffling",
     "np.random.RandomState(0).shuffle(X); X": "you are shuffling",
     "np.random.RandomState(0).shuffle(h); h": "you are shuffling",

@@ -115,8 +115,9 @@ def test_saturation_clamps_finite_values_only(x, target):
 
 
 @given(plain_arrays(floats), floats)
-def test_overflow_is_a_finite_value_becoming_none(x, target):
-    expected = np.isfinite(astype(x, F64)) & ~np.isfinite(astype(astype(x, target), F64))
+def test_overflow_is_a_value_becoming_another_that_is_not_finite(x, target):
+    before, after = astype(x, F64), astype(astype(x, target), F64)
+    expected = ~np.isnan(before) & ~np.isfinite(after) & (after != before)
     calls = []
     with np.errstate(all="call", call=lambda kind, flag: calls.append(kind)):
         cast(x, target)

@@ -1,6 +1,7 @@
 """Where the master is used in place of a read, and that no expression can round it."""
 
 import contextlib
+import ctypes
 import io
 import operator
 
@@ -330,7 +331,8 @@ def test_the_gradient_is_finite_where_only_the_rounded_value_is_singular():
 
 
 def through_dlpack(h):
-    np.from_dlpack(h)[0] = 5
+    first = np.from_dlpack(h)[:1]  # which NumPy 2.0 makes read-only
+    ctypes.memmove(first.ctypes.data, np.full_like(first, 5).tobytes(), first.nbytes)
 
 
 def through_bits(h):
