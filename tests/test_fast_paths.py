@@ -333,18 +333,18 @@ def check_a_million_operations():
     ]
     watched = [*operands, v._master(), x.dtype, wide.dtype, NotImplemented, autocast.Array]
 
-    def work(turns):
+    def work(turns, declining_every=40):
         for turn in range(turns):
             usual_calls(*operands)  # over 25 operations
-            if turn % 40 == 0:
+            if turn % declining_every == 0:
                 for call in declined:
                     outcome(call)
         gc.collect()
         return np.array([sys.getallocatedblocks(), *map(sys.getrefcount, watched)])
 
     with scope(F16):
-        before = work(400)
-        assert abs(work(44_000) - before).max() < 200
+        before = work(1100, 1)  # Python 3.10 gives a function a cache at its 1024th call
+        assert abs(work(40_000) - before).max() < 200
         tracemalloc.start()  # which sees the values of arrays too
         try:
             work(2000)
