@@ -188,7 +188,8 @@ def test_work_that_follows_a_float32_product_has_the_same_bits_after_a_fork_too(
 
         def work():
             x @ x
-            return numpy.matmul(h[:40], h, dtype="f4").tobytes() + numpy.exp(h).view("u2").tobytes()
+            few = numpy.matmul(h[:8], h, dtype="f4")  # more rows go to BLAS, whose bits may vary
+            return few.tobytes() + numpy.exp(h).view("u2").tobytes()
 
         autocast.set_num_threads(1)
         expected = work()
