@@ -98,6 +98,16 @@ def test_a_held_read_is_copied_from_only_once():
     assert (held == 1).all()
 
 
+@pytest.mark.parametrize("dtype", [None, F32, BF16])
+@pytest.mark.parametrize("key", [0, np.s_[:2], np.s_[:5000], np.s_[:, 0], np.s_[None, 0], ...])
+def test_a_slice_keeps_its_values_through_a_write(key, dtype):
+    v = wrapper(np.ones((20_000, 64), F32))
+    with scope(dtype):
+        held = v[key]
+    v[0] = 2.0
+    assert (held == 1).all()
+
+
 KEPT = {
     "a norm": lambda v: np.sqrt(np.sum(v * v)),
     "a loss": lambda v: value_and_grad(lambda: np.sum(v * v), v)()[0],

@@ -116,6 +116,18 @@ def test_the_wrapped_class_runs_on_the_wrapped_variable():
     assert type(v.of(1.0)) is Counting
 
 
+def test_attributes_are_delegated_but_protocols_are_not():
+    class Displayed(Variable):
+        markup = "<b>float32</b>"
+
+        def __html__(self):
+            return self.markup
+
+    v = AutoCastVariable(Displayed(1.0))
+    assert v.markup == "<b>float32</b>"
+    assert not hasattr(v, "__html__")
+
+
 def test_slots_are_delegated():
     inner = make(Summing, 1.0)
     create_autocast_variable(inner).slot = 2
