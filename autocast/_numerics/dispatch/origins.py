@@ -24,7 +24,8 @@ from autocast._numerics.kernels.conversion import to_float32
 # its own size.
 _MOST_STEPS = 32
 _MOST_HELD = 8
-_SMALL = 1024  # values, which take little more than the origin itself; fast_operands.c has it too
+# Any origin may hold this many values, so that a sum of two embedding rows stays on the fast path.
+_SMALL = 2048  # fast_operands.c has it too
 
 
 class _Memory:

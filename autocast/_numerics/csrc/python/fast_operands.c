@@ -136,7 +136,7 @@ bool are_single_values(const Operands *operands, const View *views)
 
 /* As in origins.py: the fields of a tuple that stands for an origin, and the limits on it. */
 enum { STEPS, HELD, OWNER, NAME, OPTIONS, FIRST_OPERAND };
-enum { MOST_STEPS = 32, MOST_HELD = 8, SMALL = 1024 };
+enum { MOST_STEPS = 32, MOST_HELD = 8, SMALL = 2048 };
 
 static bool plan_origin(Operands *operands, bool is_reduction)
 {
