@@ -1,8 +1,9 @@
-"""Checks of plain arguments: numbers, choices and names."""
+"""Checks of plain arguments: numbers, choices, names and paths."""
 
 import importlib
 import math
 import operator
+import os
 import re
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
@@ -56,6 +57,20 @@ def label(name: str, value: Any) -> str:
     if not value or not value.isprintable():
         raise ValueError(f"{name} must be printable text on one line, got {value!r:.60}")
     return value
+
+
+def path(name: str, value: Any) -> str:
+    """Return the path of a local file or folder, in which a leading ``~`` is the home folder."""
+    if not isinstance(value, str | os.PathLike):
+        raise TypeError(f"{name} must be a string or a Path, got {value!r:.60}")
+    text = os.fsdecode(value)
+    # A Path keeps one slash of a URL's two. A single letter is a drive on Windows.
+    if re.match(r"[A-Za-z][A-Za-z0-9+.-]+:/", text):
+        raise ValueError(
+            f"{name} must be a local path, got the URL {text!r:.80}: use a local path, and copy "
+            "the files to or from there"
+        )
+    return os.path.expanduser(text)
 
 
 def snake_case(name: str) -> str:
