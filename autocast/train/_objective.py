@@ -96,7 +96,8 @@ class Objective:
             prefix = f"{name}_" if isinstance(outputs, dict) else f"output_{name}_"
             own = [(metrics._get(x, loss), bool(i)) for i in (0, 1) for x in chosen[i]]
             weight = 1.0 if weight is None else weight
-            made.append(_Output(prefix * (len(names) > 1), loss, weight, metrics.Mean("loss"), own))
+            tracker = metrics._MeanLoss("loss")
+            made.append(_Output(prefix * (len(names) > 1), loss, weight, tracker, own))
         given = [id(metric) for output in made for metric, _ in output.metrics]
         if len(set(given)) < len(given):
             raise ValueError("got one metric object twice, so its values would mix: make two")

@@ -5,14 +5,33 @@ from typing import Any
 import numpy as np
 
 from autocast._autodiff.traced import value_of
-from autocast._numerics.formats import FLOAT32, NDArray, is_floating
+from autocast._numerics.dispatch.operands import dtype_of
+from autocast._numerics.formats import FLOAT32, NARROW, NDArray, is_floating
 from autocast.layers._notes import note, notes_of
-from autocast.layers._precision import as_value, in_dtype, widened
+from autocast.layers._precision import as_floats, as_value, in_dtype, widened
+
+
+def _activation_of(y_pred: Any) -> tuple[Any, Any]:
+    """Return the activation by which a layer made these predictions, and its argument.
+
+    Both are None if no layer did, or if the predictions have been written to since.
+    """
+    activation, logits = notes_of(y_pred).get("logits", (None, None))
+    if activation is None:
+        return None, None
+    again = in_dtype(activation(widened(value_of(logits))), y_pred.dtype)
+    unchanged = np.array_equal(again, value_of(y_pred), equal_nan=True)
+    return (activation, logits) if unchanged else (None, None)
 
 
 def predictions(y_pred: Any) -> Any:
-    """Return predictions in float32 or wider, with what layers have noted of them."""
-    wide = widened(in_dtype(y_pred, FLOAT32) if isinstance(y_pred, list | tuple) else y_pred)
+    """Return predictions in float32 or wider, with what layers have noted of them.
+
+    A layer's narrow softmax or sigmoid is computed again, since rounding ties its close values.
+    """
+    y = in_dtype(y_pred, FLOAT32) if isinstance(y_pred, list | tuple) else as_floats(y_pred)
+    activation, logits = _activation_of(y_pred) if dtype_of(y).type in NARROW else (None, None)
+    wide = widened(y) if activation is None else activation(widened(logits))
     if wide is not y_pred:
         note(wide, **notes_of(y_pred))
     return wide
@@ -23,11 +42,8 @@ def logits_of(y_pred: Any, activation: Any) -> Any:
 
     With them a loss needs no clipping, and small probabilities keep their gradients in float16.
     """
-    noted, logits = notes_of(y_pred).get("logits", (None, None))
-    unchanged = noted is activation and np.array_equal(
-        widened(activation(value_of(logits))), value_of(y_pred), equal_nan=True
-    )
-    return widened(logits) if unchanged else None
+    noted, logits = _activation_of(y_pred)
+    return widened(logits) if noted is activation else None
 
 
 def _mismatch(y_true: Any, y_pred: Any, expected: Any) -> ValueError:

@@ -46,6 +46,8 @@ class Metric:
     Make it in the scope of the strategy that it is to be used under.
     """
 
+    _rises: bool | None = None  # whether the value rises as the model improves, if that is known
+
     def __init__(self, name: str | None = None) -> None:
         self.name = _arguments.label("name", name or _arguments.snake_case(type(self).__name__))
         self._strategy = STRATEGY.get()
@@ -71,6 +73,12 @@ class Metric:
     def variables(self) -> list[Variable]:
         """Its own variables, and those of the metrics in its attributes."""
         return [v for v, _ in self._state] + [v for part in self._parts() for v in part.variables]
+
+    @property
+    def _higher_is_better(self) -> bool | None:
+        """None if that is not known, as for a subclass that computes something of its own."""
+        methods = (type(self).update_state, type(self).result)
+        return self._rises if all(x.__module__ == __name__ for x in methods) else None
 
     def _parts(self) -> list["Metric"]:
         return [x for x in _nest.leaves(vars(self)) if isinstance(x, Metric)]
@@ -134,6 +142,7 @@ class MeanMetricWrapper(Mean):
     def __init__(self, fn: Callable[..., Any], name: str | None = None, **options: Any) -> None:
         super().__init__(name or getattr(fn, "__name__", None))
         self._function, self._options = fn, options
+        self._rises = next((rises for known, rises in _RISES if fn is known), None)
 
     def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:  # type: ignore[override]
         with setting(TRACER, None), CASTING_OFF:
@@ -142,7 +151,11 @@ class MeanMetricWrapper(Mean):
         super().update_state(per_sample(values, y_pred, sample_weight), sample_weight)
 
 
-class _LossMetric(Mean):
+class _MeanLoss(Mean):
+    _rises = False
+
+
+class _LossMetric(_MeanLoss):
     def __init__(self, loss: losses.Loss) -> None:
         super().__init__(loss.name)
         self._loss = loss
@@ -258,6 +271,8 @@ class SparseTopKCategoricalAccuracy(TopKCategoricalAccuracy):
 class _Confusion(Metric):
     """Weighs the negative and the positive samples by how many thresholds their score exceeds."""
 
+    _rises = True
+
     def __init__(self, thresholds: NDArray, name: str | None) -> None:
         super().__init__(name)
         self._thresholds = thresholds
@@ -334,6 +349,11 @@ def _cosine(y_true: Any, y_pred: Any) -> Any:
 
 
 _BY_NAME["cosine_similarity"] = _cosine  # The loss is negated, but for a metric higher is better.
+_RISES = [
+    *((loss, False) for loss in losses._BY_NAME.values()),
+    *((x, True) for x in (_equal, _binary_hits, _sparse_hits, _categorical_hits, _any_hits)),
+    (_cosine, True),
+]
 
 
 def _get(identifier: Any, loss: losses.Loss | None) -> Metric:
