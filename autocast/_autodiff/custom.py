@@ -11,8 +11,9 @@ from autocast._autodiff.recording import keep, record_jointly, shape_of
 from autocast._autodiff.traced import is_live, live_in, origin_in, value_of, values_of
 from autocast._context import SCOPE, setting
 from autocast._numerics.dispatch.array import new_array, wrap
-from autocast._numerics.dispatch.operands import as_plain, is_float, is_scalar
+from autocast._numerics.dispatch.operands import as_plain, dtype_of, is_float, is_scalar
 from autocast._numerics.dispatch.value import read
+from autocast._numerics.formats import storage_of
 
 P = ParamSpec("P")
 
@@ -93,6 +94,10 @@ def custom_gradient(fn: Callable[P, tuple[Any, Callable[..., Any]]]) -> Callable
         if not any(map(is_live, operands)):
             return result
         shapes, frame = [shape_of(x) if is_live(x) else None for x in operands], SCOPE.get()
+        # The gradient function may compute in the scope's dtype, or in that of any argument.
+        dtypes = [dtype_of(x) for x in values_of(operands) if is_float(x)]
+        dtypes += [storage_of(frame.dtype)] if frame.narrow and frame.dtype is not None else []
+        live_in(operands)[0]._tape.rounded_to.update(dtypes)
         forms = _nest.map_leaves(lambda _: None, (args, result))
 
         def pullback(upstream: list[Any]) -> list[Any]:

@@ -8,12 +8,14 @@ from typing import Any, NoReturn, ParamSpec
 import numpy as np
 
 from autocast import _nest
+from autocast._autodiff.sums import accumulator_of
 from autocast._autodiff.tape import NOWHERE, Edge, Tape
 from autocast._autodiff.traced import Traced, is_live, live_in, value_of, values_of, would_drop
 from autocast._context import TRACER, setting
 from autocast._numerics.dispatch.operands import NUMPY_VALUES, dtype_of, is_float
+from autocast._numerics.dispatch.rounding import round_to
 from autocast._numerics.dispatch.value import read, read_master
-from autocast._numerics.formats import FLOAT32, is_floating
+from autocast._numerics.formats import FLOAT32, FORMATS, NDArray, is_floating
 from autocast._variables.distributed import DistributedVariable
 from autocast._variables.scope import CASTING_OFF
 from autocast._variables.ties import source_of
@@ -92,23 +94,57 @@ class Trace(Tape):
             self._written[key_of(variable)] = self.add([Edge(NOWHERE, FLOAT32, (), refuse)])
         return values_of(value)
 
-    def gradients(self, loss: Any, variables: Sequence[Variable]) -> list[Any]:
-        """Return the gradients of a single value, and close the tape."""
+    @property
+    def needs_scaling(self) -> bool:
+        """Whether a gradient will be rounded to a format with less range than float32's."""
+        least = FORMATS[np.float32].min_exponent
+        return any(FORMATS[dtype.type].min_exponent > least for dtype in self.rounded_to)
+
+    def gradients(
+        self,
+        loss: Any,
+        variables: Sequence[Variable],
+        *,
+        scale: float = 1.0,
+        repeatable: bool = False,
+    ) -> list[Any]:
+        """Return the gradients of ``loss * scale``, a single value, and end the recording.
+
+        Scaled gradients are float32 or wider, whatever the masters are. After a `repeatable` call,
+        another can be made.
+        """
         loss = checked_loss(loss)
-        masters = {key_of(variable): dtype_of(variable) for variable in variables}
-        nodes = [self._nodes.get(key, NOWHERE) for key in masters]
-        seeds = [(loss._node, np.ones(loss.shape, dtype_of(loss)))] if is_live(loss) else []
-        if seeds and loss._tape is not self:
+        is_own = type(loss) is Traced and loss._tape is self
+        if is_live(loss) and not is_own:
             raise would_drop("Returning the value of another gradient call")
+        dtypes = {
+            key_of(v): dtype_of(v) if scale == 1 else accumulator_of(dtype_of(v)) for v in variables
+        }
+        nodes = [self._nodes.get(key, NOWHERE) for key in dtypes]
         # Overflow is how a loss scale is found, and shows in the gradients.
         with setting(TRACER, None), CASTING_OFF, without_warnings():
-            sums = self.backward(seeds, nodes)
-            found = {key: x.result(masters[key]) for key, x in zip(masters, sums, strict=True)}
+            seeds = [(loss._node, _seed(loss, scale))] if is_own else []
+            sums = self.backward(seeds, nodes, repeatable)
+            found = {key: x.result(dtypes[key]) for key, x in zip(dtypes, sums, strict=True)}
         unclaimed = dict(found)  # a variable that is named twice gets two arrays
         keys = map(key_of, variables)
         return [
             unclaimed.pop(key) if key in unclaimed else copy.deepcopy(found[key]) for key in keys
         ]
+
+
+def _seed(loss: Traced, scale: float) -> NDArray:
+    dtype = dtype_of(loss)
+    return round_to(np.full(loss.shape, scale, accumulator_of(dtype)), dtype, "the gradient")
+
+
+def depends_on(value: Any, others: Iterable[Any]) -> bool:
+    """Return whether a traced value is one of `others`, or was computed from one."""
+    if type(value) is not Traced:
+        return False
+    tape = value._tape
+    nodes = {x._node for x in others if type(x) is Traced and x._tape is tape}
+    return tape.reaches(value._node, nodes)
 
 
 def checked_loss(loss: Any) -> Any:

@@ -140,14 +140,16 @@ def record(value: Any, pairs: Pairs, name: str = "the layer") -> Any:
 
 def shared(operands: Sequence[Any], pullback: Callable[[Any], Sequence[Any]]) -> Pairs:
     """Return the pairs for operands whose gradients all come from one call of `pullback`."""
-    found: list[Sequence[Any]] = []
+    live = [i for i, operand in enumerate(operands) if is_live(operand)]
+    found: dict[int, Any] = {}
 
     def of_operand(index: int, gradient: Any) -> Any:
-        if not found:
-            found.append(pullback(gradient))
-        return found[0][index]
+        if index == live[0]:  # The tape goes through a result's operands in order.
+            parts = pullback(gradient)
+            found.update((i, parts[i]) for i in live)
+        return found.pop(index)
 
-    return [(x, functools.partial(of_operand, i)) for i, x in enumerate(operands)]
+    return [(operands[i], functools.partial(of_operand, i)) for i in live]
 
 
 def record_jointly(
@@ -161,19 +163,21 @@ def record_jointly(
     `pullback` gets each result's gradient in that result's dtype, and None for what is not a float.
     If it is `required_on` a tape, it is called even if no operand is traced and no result used.
     """
-    gradients = [
+    zeros = [
         np.broadcast_to(np.zeros((), dtype_of(x)), x.shape) if is_float(x) else None for x in values
     ]
+    arrived: dict[int, NDArray] = {}
 
     def arrive(index: int, dtype: Any, gradient: NDArray) -> Any:
-        gradients[index] = round_to(gradient, dtype, "the gradient")
+        arrived[index] = round_to(gradient, dtype, "the gradient")
         return FLOAT32.type(0)
+
+    def of_operands(_: NDArray) -> list[Any]:
+        return [*pullback([arrived.pop(i, zero) for i, zero in enumerate(zeros)]), None]
 
     # The results hang on one node, whose turn comes when all their gradients have arrived.
     anchor = required_on and Traced(FLOAT32.type(0), required_on, NOWHERE)
-    joint = record(
-        FLOAT32.type(0), shared([*operands, anchor], lambda _: [*pullback(gradients), None])
-    )
+    joint = record(FLOAT32.type(0), shared([*operands, anchor], of_operands))
     if required_on:
         required_on.require(joint._node)
     return [

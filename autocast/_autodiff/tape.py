@@ -15,7 +15,8 @@ from autocast._numerics.dispatch.operands import dtype_of
 from autocast._numerics.formats import DType, NDArray
 from autocast._variables.updates import Shape
 
-# Takes the gradient of a result, and returns an operand's. It must not change its argument.
+# Takes the gradient of a result, and returns an operand's. It may be called again, so it must
+# change neither its argument nor what it has kept.
 Pullback = Callable[[Any], Any]
 
 _ALWAYS_COPIED = 1 << 16  # bytes
@@ -59,11 +60,26 @@ class Tape:
         self._borrowed: dict[tuple[int, int], NDArray] = {}
         self._copies: dict[int, NDArray] = {}
         self._required: list[tuple[int, NDArray]] = []
+        self._is_spent = False
+        self.rounded_to: set[DType] = set()  # the dtypes that gradients will be rounded to
 
     def add(self, edges: list[Edge]) -> int:
         node = next(self._numbers)
         self._edges[node] = edges
+        for edge in edges:
+            self.rounded_to.add(edge.dtype)
         return node
+
+    def reaches(self, node: int, others: set[int]) -> bool:
+        """Return whether `node` is one of `others`, or was computed from one."""
+        pending, seen, earliest = [node], {node}, min(others, default=node)
+        while pending:
+            if (node := pending.pop()) in others:
+                return True
+            operands = {x.node for x in self._edges.get(node, ()) if x.node >= earliest} - seen
+            pending += operands
+            seen |= operands
+        return False
 
     def keep(self, array: NDArray) -> NDArray:
         """Return the present values of a caller's plain array, for use in the backward pass.
@@ -85,12 +101,16 @@ class Tape:
         """Have the backward pass visit `node`, a single value, even if no gradient reaches it."""
         self._required.append((node, np.zeros((), np.float32)))
 
-    def backward(self, seeds: Iterable[tuple[int, NDArray]], wanted: Sequence[int]) -> list[Sum]:
+    def backward(
+        self, seeds: Iterable[tuple[int, NDArray]], wanted: Sequence[int], repeatable: bool = False
+    ) -> list[Sum]:
         """Return the gradients of the nodes `wanted`, which have no operands, from `seeds`.
 
-        This closes the tape. Each saved value is let go once it has been used.
+        This ends the recording. Each saved value is let go once it has been used, unless the pass
+        is to be `repeatable`.
         """
-        self.is_open = False
+        assert not self._is_spent, "the last backward pass was not repeatable"
+        self.is_open, self._is_spent = False, not repeatable
         for (_, checksum), array in self._borrowed.items():
             if _checksum(array) != checksum:
                 raise ValueError(
@@ -104,7 +124,7 @@ class Tape:
         observer = OBSERVER.get()
         with observer.within(None) if observer else contextlib.nullcontext():
             for node in sorted(self._edges, reverse=True):
-                edges = self._edges.pop(node)
+                edges = self._edges[node] if repeatable else self._edges.pop(node)
                 if edges and node in sums:
                     self._pull(wrap(sums.pop(node).dense()), edges, sums)
         return results
@@ -123,7 +143,7 @@ class Tape:
                 sums[node].add(part, dtype, shape, is_new)
 
     def close(self) -> None:
-        self.is_open = False
+        self.is_open, self._is_spent = False, True
         self._edges.clear()
         self._borrowed.clear()
         self._copies.clear()
