@@ -6,15 +6,26 @@ of the context variables here.
 
 import contextlib
 import dataclasses
+import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from contextvars import ContextVar
+from contextvars import Context, ContextVar, copy_context
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
 import numpy.typing as npt
 
 T = TypeVar("T")
+
+_OURS: set[ContextVar[Any]] = set()
+
+
+def context_variable(name: str, default: T) -> ContextVar[T]:
+    """Return a `ContextVar` that a new thread never inherits. All of autocast's are made here."""
+    variable = ContextVar(f"autocast_{name}", default=default)
+    _OURS.add(variable)
+    return variable
 
 
 @dataclasses.dataclass(slots=True, eq=False)
@@ -28,7 +39,7 @@ class Frame:
     was_widened: bool = False  # whether a plain array has made a result float32, which layers ask
 
 
-SCOPE: ContextVar[Frame] = ContextVar("autocast_scope", default=Frame(None, False, None, None))  # noqa: B039
+SCOPE: ContextVar[Frame] = context_variable("scope", Frame(None, False, None, None))
 
 
 class Observer(Protocol):
@@ -58,7 +69,7 @@ class Observer(Protocol):
         """Return what is to be called in place of the pullback to an operand of `size` values."""
 
 
-OBSERVER: ContextVar[Observer | None] = ContextVar("autocast_observer", default=None)
+OBSERVER: ContextVar[Observer | None] = context_variable("observer", None)
 
 
 class Distributor(Protocol):
@@ -69,7 +80,7 @@ class Distributor(Protocol):
         """Do `action` for all replicas together. If it raises, they all do."""
 
 
-STRATEGY: ContextVar[Any] = ContextVar("autocast_strategy", default=None)  # a Distributor, or None
+STRATEGY: ContextVar[Any] = context_variable("strategy", None)  # a Distributor, or None
 
 
 class Tracer(Protocol):
@@ -83,11 +94,11 @@ class Tracer(Protocol):
         """Return `value`, which is being written to `variable`, with nothing traced in it."""
 
 
-TRACER: ContextVar[Tracer | None] = ContextVar("autocast_tracer", default=None)
+TRACER: ContextVar[Tracer | None] = context_variable("tracer", None)
 
 
 # Called with each variable that is about to be written.
-BEFORE_WRITE: ContextVar[Callable[[Any], None] | None] = ContextVar("autocast_write", default=None)
+BEFORE_WRITE: ContextVar[Callable[[Any], None] | None] = context_variable("write", None)
 
 
 @contextlib.contextmanager
@@ -97,3 +108,35 @@ def setting(hook: ContextVar[T], value: T) -> Iterator[None]:
         yield
     finally:
         hook.reset(token)
+
+
+def _context_for_thread() -> Context:
+    """Return a copy of the current context, less all that autocast has set in it."""
+    current, context, left_out = copy_context(), Context(), set(_OURS)
+    # The scope's variable stays in a context when its last scope has closed. The others do not.
+    if SCOPE.get().owner is not None or (_OURS - {SCOPE}).intersection(current):
+        # Audits and backward passes set np.errstate too. This finds NumPy's variable for that.
+        (errstate := Context()).run(np.seterr)
+        left_out.update(errstate)
+    for variable in set(current) - left_out:
+        context.run(variable.set, current[variable])
+    return context
+
+
+def _before_thread_start(*event: object) -> None:
+    thread = sys._getframe(1).f_locals["self"]
+    if getattr(thread, "_context", True) is None:  # It was not made with ``context=``.
+        thread._context = _context_for_thread()
+
+
+# With this flag, the default of free-threaded builds, a thread starts with a copy of its starter's
+# context, so a pool's thread would stay for good in the scope of its first task. Later, nothing can
+# tell that copy from one that was asked for, as by `asyncio.to_thread`. So the copy is made here,
+# on an event that only `Thread.start` raises.
+if sys.version_info >= (3, 14) and sys.flags.thread_inherit_context:
+    # Tools 3 and 4 are the ones that are not meant for debuggers, profilers and the like.
+    _tool = next(tool for tool in (4, 3, 5, 2, 1, 0) if sys.monitoring.get_tool(tool) is None)
+    _event = sys.monitoring.events.PY_START
+    sys.monitoring.use_tool_id(_tool, "autocast")
+    sys.monitoring.register_callback(_tool, _event, _before_thread_start)
+    sys.monitoring.set_local_events(_tool, threading.Thread.start.__code__, _event)

@@ -32,7 +32,7 @@ from autocast._autodiff.traced import (
     values_of,
     would_drop,
 )
-from autocast._context import OBSERVER, TRACER, setting
+from autocast._context import OBSERVER, TRACER, context_variable, setting
 from autocast._numerics.dispatch.array import wrap
 from autocast._numerics.dispatch.fusing import Symbol
 from autocast._numerics.dispatch.operands import (
@@ -53,9 +53,7 @@ Pairs = Iterable[tuple[Any, Pullback]]
 Rule = Callable[..., Pairs]
 F = TypeVar("F", bound=Function)
 
-_ROUNDED: ContextVar[tuple[DType, dict[int, NDArray]] | None] = ContextVar(
-    "autocast_kept", default=None
-)
+_ROUNDED: ContextVar[tuple[DType, dict[int, NDArray]] | None] = context_variable("kept", None)
 
 
 def shape_of(operand: Any) -> Shape:

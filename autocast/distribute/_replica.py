@@ -13,7 +13,7 @@ from autocast import _nest
 from autocast._autodiff.gradients import open_trace
 from autocast._autodiff.recording import record_jointly
 from autocast._autodiff.traced import live_in, values_of, would_drop
-from autocast._context import STRATEGY, TRACER, setting
+from autocast._context import STRATEGY, TRACER, context_variable, setting
 from autocast._numerics.dispatch.value import read
 from autocast._numerics.formats import NDArray
 from autocast.distribute import _reducing
@@ -21,10 +21,8 @@ from autocast.distribute._collectives import Rendezvous
 from autocast.distribute._group import ReplicaGroup, group_of
 from autocast.distribute._per_replica import regroup, split
 
-REPLICA: contextvars.ContextVar[ReplicaContext | None] = contextvars.ContextVar(
-    "autocast_replica", default=None
-)
-MERGING = contextvars.ContextVar("autocast_merging", default=False)
+REPLICA: contextvars.ContextVar[ReplicaContext | None] = context_variable("replica", None)
+MERGING = context_variable("merging", False)
 
 
 def within(strategy: Any, replica: ReplicaContext | None, function: Callable[..., Any], /) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from autocast._context import STRATEGY
+from autocast._context import STRATEGY, context_variable
 from autocast._numerics.dispatch.operands import as_plain, dtype_of
 from autocast._numerics.formats import NDArray
 from autocast._variables.distributed import DistributedVariable
@@ -21,9 +21,7 @@ from autocast.distribute._replica import REPLICA, ReplicaContext, require_curren
 
 # An optimizer sets this to its group during a step. All processes are then known to make the same
 # writes, so the variables skip the collectives that would compare them.
-WRITES_IN_SYNC: ContextVar[ReplicaGroup | None] = ContextVar(
-    "autocast_writes_in_sync", default=None
-)
+WRITES_IN_SYNC: ContextVar[ReplicaGroup | None] = context_variable("writes_in_sync", None)
 
 
 class _StrategyVariable(DistributedVariable):

@@ -10,6 +10,7 @@ import numpy as np
 
 from autocast import _nest
 from autocast._autodiff.traced import Traced, value_of
+from autocast._context import context_variable
 from autocast._numerics.dispatch.casting import cast
 from autocast._numerics.dispatch.operands import ARRAYS, as_plain, refuse_masked
 from autocast._numerics.dispatch.value import read
@@ -17,7 +18,7 @@ from autocast._numerics.formats import FLOAT32, DType
 from autocast.layers._notes import mask_of, note, notes_of
 
 # The `training` of the innermost call, or None outside any.
-TRAINING: ContextVar[bool | None] = ContextVar("autocast_training", default=None)
+TRAINING: ContextVar[bool | None] = context_variable("training", None)
 
 
 def as_inputs(inputs: Any) -> Any:

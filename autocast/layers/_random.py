@@ -4,17 +4,16 @@ from __future__ import annotations  # so that np.random is not imported
 
 import itertools
 from contextlib import AbstractContextManager
-from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 
 from autocast import _arguments
-from autocast._context import setting
+from autocast._context import context_variable, setting
 from autocast._variables.variable import Variable
 from autocast.distribute._replica import REPLICA
 
-_SALT, _SALTS = ContextVar("autocast_salt", default=0), itertools.count(1)
+_SALT, _SALTS = context_variable("salt", 0), itertools.count(1)
 
 
 def checked_seed(seed: Any) -> int | None:

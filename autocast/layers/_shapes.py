@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from autocast import _arguments, _nest
-from autocast._context import TRACER, setting
+from autocast._context import TRACER, context_variable, setting
 from autocast._numerics.dispatch.array import wrap
 from autocast._numerics.dispatch.operands import dtype_of
 from autocast._numerics.formats import FLOAT32, DType
@@ -18,7 +18,7 @@ Shape = tuple[int | None, ...]
 Pattern = tuple[Any, ...]  # lengths, None for any length, and at most one ... for any axes
 
 # During a trial run, the outputs of each layer by its id. Writes to variables are then undone.
-TRIAL: ContextVar[dict[int, Any] | None] = ContextVar("autocast_trial", default=None)
+TRIAL: ContextVar[dict[int, Any] | None] = context_variable("trial", None)
 
 # What an unknown length is tried as, by how many there are. The second pair is for a model that
 # needs longer inputs, or a multiple of some number.

@@ -7,14 +7,13 @@ import itertools
 import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from contextvars import ContextVar
 from typing import Any, ClassVar
 
 import numpy as np
 
 from autocast import _arguments
 from autocast._autodiff.gradients import key_of
-from autocast._context import OBSERVER, STRATEGY, TRACER, setting
+from autocast._context import OBSERVER, STRATEGY, TRACER, context_variable, setting
 from autocast._numerics.dispatch.operands import dtype_of
 from autocast._numerics.dispatch.rounding import widen
 from autocast._numerics.dispatch.value import read
@@ -30,7 +29,7 @@ from autocast.layers import _shapes, constraints, initializers, regularizers
 from autocast.layers._tracking import Trackable
 
 _COUNTERS: dict[str, "itertools.count[int]"] = collections.defaultdict(itertools.count)
-IN_CALL = ContextVar("autocast_in_call", default=False)
+IN_CALL = context_variable("in_call", False)
 _WEIGHT_OPTIONS: dict[str, Any] = {
     "initializer": initializers,
     "regularizer": regularizers,

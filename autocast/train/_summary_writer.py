@@ -11,17 +11,17 @@ from typing import Any
 
 from autocast import _arguments
 from autocast._autodiff.traced import value_of
-from autocast._context import setting
+from autocast._context import context_variable, setting
 from autocast._numerics.dispatch.operands import as_plain
 from autocast._numerics.dispatch.value import read
 from autocast._numerics.formats import FORMATS
 from autocast._variables.scope import CASTING_OFF
 from autocast.distribute._replica import is_first
 
-_DEFAULT: ContextVar[tuple["SummaryWriter | None", Any]] = ContextVar(
-    "autocast_summary_writer", default=(None, None)
+_DEFAULT: ContextVar[tuple["SummaryWriter | None", Any]] = context_variable(
+    "summary_writer", (None, None)
 )
-_CONDITION: ContextVar[Any] = ContextVar("autocast_summary_condition", default=True)
+_CONDITION: ContextVar[Any] = context_variable("summary_condition", True)
 
 
 def import_tensorboardx(module: str) -> Any:
