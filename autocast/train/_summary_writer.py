@@ -1,8 +1,10 @@
 """Writes scalars to TensorBoard's event files, and decides when they are recorded."""
 
 import contextlib
+import io
 import os
-import threading
+import socket
+import struct
 import time
 import weakref
 from collections.abc import Iterator
@@ -29,57 +31,68 @@ def import_tensorboardx(module: str) -> Any:
 
 
 class SummaryWriter:
-    """Writes one event file in a folder. Make it with `create_file_writer`."""
+    """Writes one event file in a folder. Make it with `create_file_writer`.
+
+    Each event goes to the file at once, in one write to its end. With no buffer and no lock, a
+    process that is killed loses nothing, and one that is forked repeats nothing and cannot hang.
+    """
 
     def __init__(self, logdir: str | os.PathLike[str]) -> None:
-        self._open = import_tensorboardx("event_file_writer").EventsWriter
-        # The path is made absolute so that tensorboardX cannot mistake it for a URL.
-        self._folder = os.path.abspath(logdir)
-        self._file: Any = None
-        self._lock, self._is_closed = threading.Lock(), False
+        # tensorboardX's own writers have both a buffer and a lock, so only its format is used.
+        self._event = import_tensorboardx("event_file_writer").event_pb2.Event
+        self._checksum = import_tensorboardx("record_writer").masked_crc32c
+        self._folder = os.path.abspath(_arguments.path("logdir", logdir))
+        self._file: io.FileIO | None = None
+        self._is_closed = False
         os.makedirs(self._folder, exist_ok=True)
         if is_first():
-            self._events()
+            self._open()
 
-    def _events(self) -> Any:
-        if self._is_closed:
-            raise ValueError("this summary writer is closed: make another with create_file_writer")
-        if self._file is None:
-            self._file = self._open(
-                os.path.join(self._folder, "events"), f".{time.time_ns()}.{os.getpid()}"
-            )
-            self._close = weakref.finalize(self, self._file.close)
-            self._file.flush()
-        return self._file
+    def _open(self) -> io.FileIO:
+        name = f"{int(time.time())}.{socket.gethostname()}.{time.time_ns()}.{os.getpid()}"
+        file = io.FileIO(os.path.join(self._folder, f"events.out.tfevents.{name}"), "a")
+        weakref.finalize(self, file.close)
+        self._append(file, self._event(wall_time=time.time(), file_version="brain.Event:2"))
+        self._file = file
+        return file
+
+    def _append(self, file: io.FileIO, event: Any) -> None:
+        data = event.SerializeToString()
+        parts = (struct.pack("<Q", len(data)), data)
+        record = b"".join(part + struct.pack("<I", self._checksum(part)) for part in parts)
+        while record:  # A full disk takes a part, and refuses the rest.
+            record = record[file.write(record) :]
 
     def _write(self, name: str, value: float, step: int) -> None:
-        event = import_tensorboardx("proto.event_pb2").Event(wall_time=time.time(), step=step)
+        if self._is_closed:
+            raise ValueError("this summary writer is closed: make another with create_file_writer")
+        event = self._event(wall_time=time.time(), step=step)
         event.summary.value.add(tag=name, simple_value=value)
-        with self._lock:
-            self._events().write_event(event)
+        try:
+            self._append(self._file or self._open(), event)
+        except OSError:
+            self._file = None  # Readers stop at a torn record, so later events go to a new file.
+            raise
 
     @contextlib.contextmanager
     def as_default(self, step: Any = None) -> Iterator["SummaryWriter"]:
-        """Return a context in which `scalar` writes here, and at whose end the file is flushed.
+        """Return a context in which `scalar` writes here.
 
         `step` is the default step: an integer, a variable, or a function that returns one.
         """
-        try:
-            with setting(_DEFAULT, (self, step)):
-                yield self
-        finally:
-            self.flush()
+        with setting(_DEFAULT, (self, step)):
+            yield self
 
     def flush(self) -> None:
-        with self._lock:
-            if self._file is not None and not self._is_closed:
-                self._file.flush()
+        """Wait until the events are on the disk itself. Readers see them without this."""
+        if self._file is not None and not self._is_closed:
+            os.fsync(self._file)
 
     def close(self) -> None:
-        with self._lock:
-            self._is_closed = True
-            if self._file is not None:
-                self._close()
+        self.flush()
+        self._is_closed = True
+        if self._file is not None:
+            self._file.close()
 
 
 def create_file_writer(logdir: str | os.PathLike[str]) -> SummaryWriter:
@@ -115,8 +128,11 @@ def scalar(name: str, data: Any, step: Any = None) -> bool:
     with CASTING_OFF:
         value, step = as_plain(value_of(read(data))), read(step() if callable(step) else step)
     if value.size != 1 or not (value.dtype.type in FORMATS or value.dtype.kind in "biu"):
-        raise ValueError(f"the summary {name!r} must be a single number, got {data!r:.60}")
-    step = _arguments.integer("step", step, -(2**63))
+        raise ValueError(
+            f"the summary {name!r} must be a single number, got {data!r:.60}: record its mean, or "
+            "each number under a name of its own"
+        )
+    step = _arguments.integer("step", step, -(2**63), 2**63 - 1)
     if records := should_record_summaries():
         writer._write(_arguments.label("a summary's name", name), float(value.item()), step)
     return records

@@ -1,10 +1,14 @@
 """Summaries, read back with TensorBoard's own reader."""
 
 import functools
+import os
+import pathlib
+import signal
 import sys
 
 import numpy as np
 import pytest
+from support import run_python
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
 import autocast
@@ -120,3 +124,106 @@ def test_a_missing_extra_says_what_to_install(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorboardX.event_file_writer", None)
     with pytest.raises(ImportError, match="pip install tensorboardX"):
         summary.create_file_writer(tmp_path)
+
+
+def test_each_scalar_can_be_read_as_soon_as_it_is_written(tmp_path):
+    with summary.create_file_writer(tmp_path).as_default():
+        for step in range(97):
+            summary.scalar("a", step, step)
+            if step in (0, 96):
+                assert events(tmp_path) == [("a", i, i) for i in range(step + 1)]
+
+
+def test_every_kind_of_number_is_written(tmp_path):
+    narrow = autocast.cast(np.array([3.0]), "float16")
+    values = [np.float32(3), np.int64(3), np.uint8(3), np.array(3.0), narrow, narrow[0], 3, [3]]
+    values += [narrow.sum(), narrow.dtype.storage.type(3), autocast.Variable(3.0), np.longdouble(3)]
+    with summary.create_file_writer(tmp_path).as_default(np.array(5)):
+        for value in values:
+            summary.scalar("a", value)
+        summary.scalar("b", np.True_, np.uint8(6))
+    assert events(tmp_path) == [("a", 5, 3)] * len(values) + [("b", 6, 1)]
+
+
+@pytest.mark.parametrize("kind", [str, pathlib.Path])
+def test_a_path_may_start_at_home_but_is_no_url(kind, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(tmp_path / "home"))
+    with pytest.raises(ValueError, match="use a local path"):
+        summary.create_file_writer(kind("scheme://name"))
+    summary.create_file_writer(kind("~/logs")).close()
+    assert (os.listdir(), events(tmp_path / "home" / "logs")) == (["home"], [])
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_forks_amid_writes_repeat_nothing_and_a_kill_loses_nothing(tmp_path):
+    code = f"""
+        import os, signal, sys, threading
+        from autocast.train import summary
+
+        def write(tag, steps):
+            with writer.as_default():
+                for step in steps:
+                    summary.scalar(tag, 0, step)
+
+        writer = summary.create_file_writer({str(tmp_path)!r})
+        (thread := threading.Thread(target=write, args=("thread", range(2000)))).start()
+        for step in range(3):
+            write("parent", [step])
+            if not (child := os.fork()):
+                signal.alarm(60)
+                write("child", [step])
+                sys.exit()
+            assert os.waitpid(child, 0)[1] == 0
+        thread.join()
+        os.kill(os.getpid(), signal.SIGKILL)
+    """
+    assert run_python(code, check=False).returncode == -signal.SIGKILL
+    counts = {"child": 3, "parent": 3, "thread": 2000}
+    assert sorted(events(tmp_path)) == [(tag, i, 0) for tag in counts for i in range(counts[tag])]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs limits on resources")
+def test_events_after_a_failed_write_can_be_read(tmp_path):
+    run_python(f"""
+        import resource
+        from autocast.train import summary
+
+        limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+        with summary.create_file_writer({str(tmp_path)!r}).as_default(0):
+            summary.scalar("before", 1)
+            resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
+            try:
+                summary.scalar("torn", 2)
+            except OSError:
+                resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+                summary.scalar("after", 3)
+    """)
+    loaders = (LegacyEventFileLoader(str(path)) for path in sorted(tmp_path.iterdir()))
+    tags = [x.tag for loader in loaders for event in loader.Load() for x in event.summary.value]
+    assert tags == ["before", "after"]
+
+
+def test_the_advice_of_each_error_works(tmp_path):
+    (closed := summary.create_file_writer(tmp_path / "closed")).close()
+    writer, values = summary.create_file_writer(tmp_path / "open"), np.array([1, 3])
+
+    def write(writer, value, default=None, **options):
+        with writer.as_default(default):
+            return summary.scalar("a", value, **options)
+
+    def checked(spec):
+        return summary.OptionalSummariesFunction(abs, input_signature=[spec]).with_summaries(-1)
+
+    for text, wrong, mended in [
+        ("pass step=", lambda: write(writer, 2), lambda: write(writer, 2, step=0)),
+        ("as_default", lambda: write(writer, 2), lambda: write(writer, 2, default=0)),
+        ("its mean", lambda: write(writer, values, 0), lambda: write(writer, values.mean(), 0)),
+        ("make another", lambda: write(closed, 2, 0), lambda: write(writer, 2, 0)),
+        (r"pass \(shape, dtype\)", lambda: checked("int32"), lambda: checked(((), "int32"))),
+    ]:
+        with pytest.raises((ValueError, TypeError), match=text):
+            wrong()
+        assert mended()
+    assert events(tmp_path / "open") == [("a", 0, 2)] * 4
