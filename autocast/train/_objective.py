@@ -1,7 +1,6 @@
 """A compiled model's losses and metrics: what a step minimises, and what the logs show."""
 
 import copy
-import dataclasses
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -9,26 +8,15 @@ from typing import Any
 import numpy as np
 
 from autocast import _arguments, _nest
-from autocast._autodiff.traced import value_of
 from autocast._context import TRACER, setting
 from autocast._numerics.dispatch.operands import as_plain
 from autocast._numerics.dispatch.rounding import widen
 from autocast._variables.scope import CASTING_OFF
 from autocast.distribute._replica import once
 from autocast.distribute._strategies import get_replica_context
-from autocast.layers._notes import mask_of, with_mask
 from autocast.layers._precision import widened
 from autocast.train import losses, metrics
-from autocast.train._targets import for_custom, weighted
-
-
-@dataclasses.dataclass
-class _Output:
-    prefix: str  # of its names in the logs
-    loss: losses.Loss | None
-    weight: float
-    tracker: metrics.Mean
-    metrics: list[tuple[metrics.Metric, bool]]  # and whether each takes the sample weights
+from autocast.train._output import Output, Share
 
 
 def _per_output(what: str, given: Any, outputs: Any, shared: bool = True) -> list[Any]:
@@ -55,11 +43,6 @@ def _metrics_per_output(given: Any, outputs: Any) -> list[list[Any]]:
     return [_nest.leaves(own or []) for own in _per_output("metrics", given, outputs)]
 
 
-def _with_rows(y: Any) -> Any:
-    """Give a vector an axis for features, so that a loss does not take its rows for them."""
-    return with_mask(y[:, None], mask_of(y)) if getattr(y, "ndim", None) == 1 else y
-
-
 class Objective:
     """Which outputs there are shows in the first batch, so their trackers are made then."""
 
@@ -78,12 +61,15 @@ class Objective:
         for identifier in filter(None, _nest.leaves(self._metrics)):
             metrics._get(identifier, None)  # so that an unknown name fails now
         self._added = metrics.Mean("added_losses")
-        self._outputs: list[_Output] = []
+        self._outputs: list[Output] = []
         self._is_named = False
 
     def _prepare(self, outputs: Any) -> None:
         if len(_nest.leaves(outputs)) != len(_per_output("losses", None, outputs)):
-            raise ValueError("a model to be trained must return an array, or a flat list or dict")
+            raise ValueError(
+                "got outputs that are nested: have the model return an array, or a flat list or "
+                "dict of arrays"
+            )
         names = outputs if isinstance(outputs, dict) else range(1, len(_nest.leaves(outputs)) + 1)
         made = []
         for name, loss, weight, *chosen in zip(
@@ -97,7 +83,7 @@ class Objective:
             own = [(metrics._get(x, loss), bool(i)) for i in (0, 1) for x in chosen[i]]
             weight = 1.0 if weight is None else weight
             tracker = metrics._MeanLoss("loss")
-            made.append(_Output(prefix * (len(names) > 1), loss, weight, tracker, own))
+            made.append(Output(prefix * (len(names) > 1), loss, weight, tracker, own))
         given = [id(metric) for output in made for metric, _ in output.metrics]
         if len(set(given)) < len(given):
             raise ValueError("got one metric object twice, so its values would mix: make two")
@@ -111,7 +97,7 @@ class Objective:
         if not self._outputs:
             once("the making of metrics", lambda: self._prepare(outputs))
         rows = len(_nest.leaves(x)[0])
-        shares = zip(
+        arrays = zip(
             self._outputs,
             _per_output("targets", y, outputs, shared=False),
             _nest.leaves(outputs),
@@ -119,21 +105,18 @@ class Objective:
             strict=True,
         )
         with CASTING_OFF:
-            terms = [self._term(*share, rows) for share in shares]
+            shares = [Share(*own, rows) for own in arrays]
             if not added and all(output.loss is None for output in self._outputs):
                 raise ValueError("the model has no loss: give one to compile, or use add_loss")
             replica: Any = get_replica_context()
             with setting(TRACER, None):
-                counts = replica.all_reduce("sum", np.array([rows, *(n for _, n in terms)]))
-            all_rows, *counts = counts.tolist()
+                # One array is quicker to add up than a nest of them.
+                counts = np.array([rows, *(n for share in shares for n in share.counts)])
+                totals = iter(replica.all_reduce("sum", counts).tolist())
+            all_rows = next(totals)
             total: Any = 0.0
-            for output, (term, own), count in zip(self._outputs, terms, counts, strict=True):
-                value = float(value_of(term))
-                if output.loss is not None and output.loss.reduction in ("sum", "none"):
-                    # The logs show the mean of the batches' sums, each weighed by its rows.
-                    value, own, count = value * all_rows, rows, 1
-                output.tracker._totals.assign_add([value, own])
-                total = total + term * (output.weight / max(count, 1))
+            for share in shares:
+                total = total + share.finish(all_rows, [next(totals) for _ in share.counts])
             if rows and added:
                 extra = sum(np.sum(widened(loss)) for loss in added)
                 self._added.update_state(extra, rows)
@@ -141,26 +124,6 @@ class Objective:
             else:
                 self._added.update_state(0, rows)
         return total
-
-    def _term(
-        self, output: _Output, y_true: Any, y_pred: Any, weights: Any, rows: int
-    ) -> tuple[Any, int]:
-        """Return the sum of an output's losses, and how many of them count."""
-        if y_true is None and (output.loss is not None or output.metrics):
-            raise ValueError("got no targets: pass y, or batches that are tuples (x, y)")
-        if not rows:  # it still takes part in the collectives of the backward pass
-            return np.sum(widened(y_pred)) if output.loss else 0.0, 0
-        y_pred, mask = _with_rows(y_pred), mask_of(y_pred)
-        for metric, takes_weights in output.metrics:
-            factors = weights if takes_weights else None
-            if mask is not None:
-                factors = weighted(mask.astype(float), factors)
-            options = {} if factors is None else {"sample_weight": factors}
-            metric.update_state(*for_custom(y_true, value_of(y_pred)), **options)
-        if output.loss is None:
-            return 0.0, 0
-        values, count = output.loss._terms(y_true, y_pred, weights)
-        return np.sum(values), count
 
     def trackers(self) -> dict[str, metrics.Metric]:
         """Return what the logs show besides the loss, by name."""

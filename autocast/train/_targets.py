@@ -1,27 +1,51 @@
-"""Brings targets, predictions, weights and masks into line, for losses and metrics."""
+"""Brings targets, predictions, weights and masks into line, for losses and metrics.
 
+Layers note a "mask" and "logits" on their outputs. For metrics, `compile` adds what the loss says:
+"activation", which turns the predictions into probabilities if they are logits, and "counted", the
+samples that are neither masked nor ignored.
+"""
+
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from autocast._autodiff.traced import value_of
+from autocast import _nest
+from autocast._autodiff.traced import is_live, value_of, values_of
 from autocast._numerics.dispatch.operands import dtype_of
 from autocast._numerics.formats import FLOAT32, NARROW, NDArray, is_floating
 from autocast.layers._notes import note, notes_of
 from autocast.layers._precision import as_floats, as_value, in_dtype, widened
 
 
-def _activation_of(y_pred: Any) -> tuple[Any, Any]:
-    """Return the activation by which a layer made these predictions, and its argument.
+def moved(move: Callable[[Any], Any], y_pred: Any) -> Any:
+    """Return ``move(y_pred)``, a new object, with the arrays noted of it moved in the same way."""
+    result = move(y_pred)
+    note(
+        result,
+        **_nest.map_leaves(lambda x: move(x) if hasattr(x, "shape") else x, notes_of(y_pred)),
+    )
+    return result
 
-    Both are None if no layer did, or if the predictions have been written to since.
+
+def untraced(y_pred: Any) -> Any:
+    """Return a view of the predictions that has their notes, but no gradient."""
+    if isinstance(y_pred, list | tuple):
+        return values_of(y_pred)
+    return moved(lambda x: as_value(value_of(x))[...], y_pred)
+
+
+def _unrounded(y_pred: Any) -> Any:
+    """Return a layer's softmax or sigmoid in float32 or wider, untraced, or None.
+
+    It is None too if the predictions have been written to since the layer made them.
     """
     activation, logits = notes_of(y_pred).get("logits", (None, None))
     if activation is None:
-        return None, None
-    again = in_dtype(activation(widened(value_of(logits))), y_pred.dtype)
-    unchanged = np.array_equal(again, value_of(y_pred), equal_nan=True)
-    return (activation, logits) if unchanged else (None, None)
+        return None
+    wide = activation(widened(value_of(logits)))
+    unchanged = np.array_equal(in_dtype(wide, y_pred.dtype), value_of(y_pred), equal_nan=True)
+    return wide if unchanged else None
 
 
 def predictions(y_pred: Any) -> Any:
@@ -30,20 +54,43 @@ def predictions(y_pred: Any) -> Any:
     A layer's narrow softmax or sigmoid is computed again, since rounding ties its close values.
     """
     y = in_dtype(y_pred, FLOAT32) if isinstance(y_pred, list | tuple) else as_floats(y_pred)
-    activation, logits = _activation_of(y_pred) if dtype_of(y).type in NARROW else (None, None)
-    wide = widened(y) if activation is None else activation(widened(logits))
+    if dtype_of(y).type not in NARROW or (wide := _unrounded(y_pred)) is None:
+        wide = widened(y)
+    elif is_live(y):
+        activation, logits = notes_of(y_pred)["logits"]
+        wide = activation(widened(logits))
     if wide is not y_pred:
         note(wide, **notes_of(y_pred))
     return wide
 
 
-def logits_of(y_pred: Any, activation: Any) -> Any:
+def logits_of(y_pred: Any, activation: Any = None) -> Any:
     """Return the logits that a layer made these probabilities of, or None.
 
     With them a loss needs no clipping, and small probabilities keep their gradients in float16.
+    If an `activation` is given, it must be the layer's.
     """
-    noted, logits = _activation_of(y_pred)
-    return widened(logits) if noted is activation else None
+    noted, logits = notes_of(y_pred).get("logits", (None, None))
+    is_known = activation in (None, noted) and _unrounded(y_pred) is not None
+    return widened(logits) if is_known else None
+
+
+def activation_for(y_pred: Any) -> Any:
+    """Return what turns these predictions into probabilities, if the loss takes them for logits."""
+    return notes_of(y_pred).get("activation")
+
+
+def probabilities(y_pred: Any, most: float = np.inf) -> Any:
+    """Return wide predictions as probabilities, or raise if they cannot be."""
+    if (activation := activation_for(y_pred)) is not None:
+        return activation(y_pred)
+    values = value_of(y_pred)
+    if (outside := (values < -0.01) | (values > most + 0.01)).any():
+        raise ValueError(
+            f"expected probabilities, got {values[outside][0]:g}: end the model with softmax or "
+            "sigmoid, or pass from_logits=True to a crossentropy or to AUC"
+        )
+    return y_pred
 
 
 def _mismatch(y_true: Any, y_pred: Any, expected: Any) -> ValueError:
@@ -86,17 +133,26 @@ def labelled(y_true: Any, y_pred: Any, axis: int = -1, ignored: Any = None) -> t
     if wrong.any():
         raise ValueError(
             f"got the label {labels[wrong][0]:g}, but the predictions have {classes} classes: "
-            f"expected whole numbers from 0 to {classes - 1}"
+            f"expected whole numbers from 0 to {classes - 1}. Give the model an output for each "
+            "class, or name a label that marks padding with ignore_class"
         )
     return labels.astype(np.intp), y_pred
 
 
-def for_custom(y_true: Any, y_pred: Any) -> tuple[Any, Any]:
-    """Return the arguments for a function of the user's. Integer targets stay integers."""
-    y_true, y_pred = as_value(y_true), predictions(y_pred)
+def targets_for(y_true: Any, y_pred: Any) -> Any:
+    """Return the targets for a function of the user's. Integers stay integers."""
+    y_true = as_value(y_true)
     if y_pred.shape[-1:] == (1,) and y_true.shape == y_pred.shape[:-1]:
         y_true = y_true[..., None]  # or a subtraction would broadcast to a square
-    return in_dtype(y_true, y_pred.dtype) if is_floating(y_true.dtype) else y_true, y_pred
+    dtype = np.dtype(float) if dtype_of(y_pred) == np.float64 else FLOAT32
+    return in_dtype(y_true, dtype) if is_floating(y_true.dtype) else y_true
+
+
+def blanked(y_true: Any, counted: Any) -> Any:
+    """Put zeros for the targets that do not count, since they may be NaN or no valid label."""
+    if counted is None or y_true.shape[: counted.ndim] != counted.shape:
+        return y_true
+    return np.where(spread(counted, y_true.shape), y_true, np.zeros_like(y_true))
 
 
 def spread(factors: Any, shape: tuple[int, ...], what: str = "sample weights") -> Any:
@@ -106,7 +162,7 @@ def spread(factors: Any, shape: tuple[int, ...], what: str = "sample weights") -
     if len(own) > len(shape) or any(n not in (1, m) for n, m in zip(own, shape, strict=False)):
         raise ValueError(
             f"got {what} of shape {factors.shape} for values of shape {shape}: give one for each "
-            "row, or for each value"
+            "row or each value, and have a loss or metric return a value for each sample"
         )
     return np.broadcast_to(factors.reshape(own + (1,) * (len(shape) - len(own))), shape)
 
@@ -119,9 +175,17 @@ def weighted(values: Any, weights: Any) -> Any:
     return np.where(weights == 0, 0, values) * weights
 
 
-def per_sample(values: Any, y_pred: Any, *factors: Any) -> Any:
-    """Return a value for each sample. A single one is a mean, and stands for all of them."""
-    if np.ndim(values):
-        return values
-    rank = max([1, *(np.ndim(x) for x in factors if x is not None)])
-    return np.broadcast_to(values, y_pred.shape[:rank])
+def over_samples(y_pred: Any, *factors: Any) -> list[Any]:
+    """Return weights and masks in one shape, with an item for each row, or for each of its steps.
+
+    None stands for ones.
+    """
+    given = [as_value(True if x is None else value_of(x)) for x in factors]
+    rank = max(x.ndim - (x.ndim >= y_pred.ndim and x.shape[-1:] == (1,)) for x in given)
+    return [spread(x, y_pred.shape[: max(rank, 1)]) for x in given]
+
+
+def in_all(y_pred: Any, *masks: Any) -> Any:
+    """Return which samples are in all of the masks, or None if they are all None."""
+    given = [mask for mask in masks if mask is not None]
+    return np.all([x != 0 for x in over_samples(y_pred, *given)], 0) if given else None

@@ -3,26 +3,32 @@
 A function gives a value for each sample, over the last axis. A class also weighs and reduces them.
 """
 
+import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from autocast import _arguments
-from autocast._autodiff.traced import value_of
 from autocast._context import STRATEGY
 from autocast._variables.scope import CASTING_OFF
 from autocast.layers import activations
 from autocast.layers._normalization import unit_length
-from autocast.layers._notes import mask_of
+from autocast.layers._notes import mask_of, notes_of
 from autocast.layers._precision import as_value, widened
+from autocast.train import _single_value
 from autocast.train._targets import (
-    for_custom,
+    activation_for,
+    blanked,
+    in_all,
     labelled,
     logits_of,
+    over_samples,
     paired,
-    per_sample,
+    predictions,
+    probabilities,
     spread,
+    targets_for,
     weighted,
 )
 
@@ -79,7 +85,8 @@ def hinge(y_true: Any, y_pred: Any) -> Any:
 
 def kl_divergence(y_true: Any, y_pred: Any) -> Any:
     """``sum(y_true * log(y_true / y_pred))``, with both kept from 1e-7 to 1."""
-    y_true, y_pred = (np.clip(y, _EPSILON, 1) for y in paired(y_true, y_pred))
+    y_true, y_pred = paired(y_true, probabilities(predictions(y_pred)))
+    y_true, y_pred = (np.clip(y, _EPSILON, 1) for y in (y_true, y_pred))
     return np.sum(y_true * np.log(y_true / y_pred), -1)
 
 
@@ -89,24 +96,27 @@ def cosine_similarity(y_true: Any, y_pred: Any, axis: int = -1) -> Any:
     return -np.sum(y_true * y_pred, axis)
 
 
-def _probabilities(y_pred: Any, most: float = np.inf) -> Any:
-    values = value_of(y_pred)
-    if (outside := (values < -0.01) | (values > most + 0.01)).any():
-        raise ValueError(
-            f"expected probabilities, got {values[outside][0]:g}: pass from_logits=True, or end "
-            "the model with softmax or sigmoid"
-        )
-    return y_pred
+def _scores(y_pred: Any, from_logits: bool, activation: Any, axis: int = -1) -> tuple[Any, bool]:
+    """Return logits if they are to be had, or else probabilities, and whether they are logits.
 
-
-def _log_probabilities(y_pred: Any, from_logits: bool, axis: int) -> Any:
-    logits = y_pred if from_logits else None
-    if logits is None and axis in (-1, y_pred.ndim - 1):
-        logits = logits_of(y_pred, activations.softmax)
+    A layer's probabilities give way to their logits even with `from_logits`, as in Keras.
+    """
+    logits = None
+    if from_logits:
+        logits = logits_of(y_pred)
+    elif axis == -1 or axis == np.ndim(y_pred) - 1:  # A layer's softmax is over the last axis.
+        logits = logits_of(y_pred, activation)
     if logits is not None:
-        return activations.log_softmax(logits, axis)
-    y_pred = np.clip(_probabilities(y_pred), _EPSILON, None)
-    return np.log(y_pred / np.sum(y_pred, axis, keepdims=True))
+        return logits, True
+    return predictions(y_pred), from_logits or activation_for(y_pred) is not None
+
+
+def _log_probabilities(scores: Any, are_logits: bool, axis: int) -> Any:
+    if are_logits:
+        return activations.log_softmax(scores, axis)
+    # The clip comes last, because many clipped zeros would add up to a share of the total.
+    total = np.sum(probabilities(scores), axis, keepdims=True)
+    return np.log(np.clip(scores / np.where(total > 0, total, 1), _EPSILON, 1))
 
 
 def _smoothed(y_true: Any, label_smoothing: float, classes: int) -> Any:
@@ -122,9 +132,10 @@ def categorical_crossentropy(
     axis: int = -1,
 ) -> Any:
     """Targets are one-hot rows, or any distributions."""
-    y_true, y_pred = paired(y_true, y_pred)
+    scores, are_logits = _scores(y_pred, from_logits, activations.softmax, axis)
+    y_true, scores = paired(y_true, scores)
     y_true = _smoothed(y_true, label_smoothing, y_true.shape[axis])
-    logs = _log_probabilities(y_pred, from_logits, axis)
+    logs = _log_probabilities(scores, are_logits, axis)
     return -np.sum(y_true * np.where((y_true == 0) & np.isinf(logs), 0, logs), axis)
 
 
@@ -136,9 +147,11 @@ def sparse_categorical_crossentropy(
     ignore_class: int | None = None,
 ) -> Any:
     """Targets are the numbers of classes. A sample of `ignore_class` has no loss."""
-    labels, y_pred = labelled(y_true, y_pred, axis, ignore_class)
+    scores, are_logits = _scores(y_pred, from_logits, activations.softmax, axis)
+    y_true = blanked(as_value(y_true), notes_of(y_pred).get("counted"))
+    labels, scores = labelled(y_true, scores, axis, ignore_class)
     counts = labels != ignore_class
-    logs = np.moveaxis(_log_probabilities(y_pred, from_logits, axis), axis, -1)
+    logs = np.moveaxis(_log_probabilities(scores, are_logits, axis), axis, -1)
     return np.where(counts, -np.take_along_axis(logs, (labels * counts)[..., None], -1)[..., 0], 0)
 
 
@@ -150,13 +163,19 @@ def binary_crossentropy(
     axis: int = -1,
 ) -> Any:
     """``-mean(y_true * log(y_pred) + (1 - y_true) * log(1 - y_pred))``."""
-    y_true, y_pred = paired(y_true, y_pred)
+    scores, are_logits = _scores(y_pred, from_logits, activations.sigmoid)
+    y_true, scores = paired(y_true, scores)
     y_true = _smoothed(y_true, label_smoothing, 2)
-    logits = y_pred if from_logits else logits_of(y_pred, activations.sigmoid)
-    if logits is not None:
-        return np.mean(np.logaddexp(logits, 0) - y_true * logits, axis)
-    p = np.clip(_probabilities(y_pred, 1), _EPSILON, 1 - _EPSILON)
+    if are_logits:
+        return np.mean(np.logaddexp(scores, 0) - y_true * scores, axis)
+    p = np.clip(probabilities(scores, 1), _EPSILON, 1 - _EPSILON)
     return -np.mean(y_true * np.log(p + _EPSILON) + (1 - y_true) * np.log(1 - p + _EPSILON), axis)
+
+
+class _Terms(NamedTuple):
+    values: Any  # They are weighted.
+    samples: int  # how many of them count in a mean
+    is_single: bool  # whether the loss gave one number for all samples
 
 
 class Loss:
@@ -179,23 +198,30 @@ class Loss:
         """Return which samples count, as far as the targets say, or None for all."""
         return None
 
-    def _terms(self, y_true: Any, y_pred: Any, weights: Any) -> tuple[Any, int]:
-        """Return the weighted values, and how many count."""
-        mask, (y_true, y_pred) = mask_of(y_pred), for_custom(y_true, y_pred)
+    def _activation(self) -> Any:
+        """Return what turns predictions into probabilities, if this takes them for logits."""
+        return None
+
+    def _values(self, y_true: Any, y_pred: Any) -> Any:
+        return widened(self.call(y_true, predictions(y_pred)))
+
+    def _terms(self, y_true: Any, y_pred: Any, weights: Any) -> _Terms:
+        mask, y_true = mask_of(y_pred), targets_for(y_true, y_pred)
         masks = [x for x in (mask, self._counted(y_true)) if x is not None]
-        if mask is not None and y_true.shape[: mask.ndim] == mask.shape:
-            # Padding is replaced by zeros, because it may be NaN or an invalid label.
-            blank = np.zeros((), y_true.dtype)
-            y_true = np.where(spread(mask, y_true.shape), y_true, blank)
-        values = widened(self.call(y_true, y_pred))
-        if values.ndim == 0 and self.reduction in ("sum", "none") and weights is None:
-            return values, 1
-        values = per_sample(values, y_pred, mask, weights)
+        y_true = blanked(y_true, mask)
+        values = self._values(y_true, y_pred)
+        if values.ndim == 0:
+            weights, counted = over_samples(y_pred, weights, in_all(y_pred, *masks))
+            value = _single_value.of_counted(
+                self.name, self._values, y_true, y_pred, values, counted
+            ) * _single_value.common_weight(self.name, weights, counted)
+            count = 1 if self.reduction in ("sum", "none") else int(counted.sum())
+            return _Terms(value * count, count, True)
         counts = np.ones(values.shape, bool)
         for mask in masks:
             counts &= spread(mask, values.shape, "a mask") != 0
         values = weighted(weighted(values, counts if masks else None), weights)
-        return values, int(counts.sum())
+        return _Terms(values, int(counts.sum()), False)
 
     def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Any:
         if self.reduction not in ("sum", "none") and STRATEGY.get() is not None:
@@ -204,9 +230,9 @@ class Loss:
                 "only its share: use reduction 'sum' or 'none' (SUM or NONE), and divide the sum "
                 "by the size of the whole batch"
             )
-        y_pred = y_pred if isinstance(y_pred, list | tuple) else as_value(y_pred)
+        y_pred = predictions(y_pred) if isinstance(y_pred, list | tuple) else as_value(y_pred)
         with CASTING_OFF:
-            values, count = self._terms(y_true, y_pred, sample_weight)
+            values, count, _ = self._terms(y_true, y_pred, sample_weight)
         if self.reduction == "none":
             return values
         return np.sum(values) if self.reduction == "sum" else np.sum(values) / max(count, 1)
@@ -221,6 +247,22 @@ class _LossFunctionWrapper(Loss):
 
     def call(self, y_true: Any, y_pred: Any) -> Any:
         return self._function(y_true, y_pred, **self._options)
+
+    def _values(self, y_true: Any, y_pred: Any) -> Any:
+        if type(self).call is _LossFunctionWrapper.call and self._function in _BY_NAME.values():
+            return self.call(y_true, y_pred)  # It widens for itself, and may need only the logits.
+        return super()._values(y_true, y_pred)
+
+    def _counted(self, y_true: Any) -> Any:
+        ignored = self._options.get("ignore_class")
+        return None if ignored is None else y_true != ignored
+
+    def _activation(self) -> Any:
+        from_logits = self._options.get("from_logits")
+        if self._function is hinge or (from_logits and self._function is binary_crossentropy):
+            return activations.sigmoid
+        axis = self._options.get("axis", -1)
+        return functools.partial(activations.softmax, axis=axis) if from_logits else None
 
 
 class MeanSquaredError(_LossFunctionWrapper):
@@ -311,10 +353,6 @@ class SparseCategoricalCrossentropy(_LossFunctionWrapper):
         super().__init__(reduction, name)
         self._options = {"from_logits": from_logits, "ignore_class": ignore_class}
 
-    def _counted(self, y_true: Any) -> Any:
-        ignored = self._options["ignore_class"]
-        return None if ignored is None else y_true != ignored
-
 
 _BY_NAME: dict[str, Callable[..., Any]] = {
     name: globals()[name] for name in __all__ if name.islower()
@@ -331,6 +369,9 @@ def _get(identifier: Any) -> Loss:
     found = _arguments.function("loss", identifier, _BY_NAME)
     if isinstance(found, Loss):
         return found
+    options = {}
+    if isinstance(found, functools.partial) and found.func in _BY_NAME.values() and not found.args:
+        options, found = found.keywords, found.func  # so that the metrics can follow them
     loss = _LossFunctionWrapper(name=getattr(found, "__name__", "loss"))
-    loss._function = found
+    loss._function, loss._options = found, options
     return loss

@@ -1,7 +1,7 @@
 """Metrics, which add up over batches and over replicas. Totals are float64, results float32."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,10 +11,23 @@ from autocast._context import STRATEGY, TRACER, setting
 from autocast._numerics.formats import FLOAT64, NDArray, as_dtype, public_dtype
 from autocast._variables.scope import CASTING_OFF
 from autocast._variables.variable import Variable
+from autocast.distribute._strategies import get_strategy
 from autocast.layers import activations, initializers
-from autocast.layers._precision import in_dtype
-from autocast.train import losses
-from autocast.train._targets import for_custom, labelled, paired, per_sample, spread, weighted
+from autocast.layers._notes import mask_of, notes_of
+from autocast.layers._precision import as_value, in_dtype, widened
+from autocast.train import _hits, _ranking, _single_value, losses
+from autocast.train._targets import (
+    activation_for,
+    logits_of,
+    over_samples,
+    paired,
+    predictions,
+    probabilities,
+    spread,
+    targets_for,
+    untraced,
+    weighted,
+)
 
 __all__ = [
     "AUC",
@@ -38,6 +51,10 @@ __all__ = [
 
 def _ratio(top: Any, bottom: Any) -> Any:
     return top / np.where(bottom == 0, np.inf, bottom)
+
+
+def _threshold(name: str, value: float | None) -> float | None:
+    return None if value is None else _arguments.number(name, value)
 
 
 class Metric:
@@ -136,6 +153,12 @@ class Sum(_Total):
         return np.float32(self._totals.numpy()[0])
 
 
+class _Measured(NamedTuple):
+    values: Any
+    weights: Any
+    is_single: bool  # whether the function gave one number for all samples
+
+
 class MeanMetricWrapper(Mean):
     """The mean of ``fn(y_true, y_pred, **options)``, which gives a value for each sample."""
 
@@ -144,58 +167,44 @@ class MeanMetricWrapper(Mean):
         self._function, self._options = fn, options
         self._rises = next((rises for known, rises in _RISES if fn is known), None)
 
-    def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:  # type: ignore[override]
+    def _values(self, y_true: Any, y_pred: Any) -> Any:
+        return as_value(self._function(y_true, y_pred, **self._options))
+
+    def _measure(self, y_true: Any, y_pred: Any, weights: Any) -> _Measured:
+        """Return what `update_state` would add to the mean."""
         with setting(TRACER, None), CASTING_OFF:
-            y_true, y_pred = for_custom(y_true, y_pred)
-            values = self._function(values_of(y_true), values_of(y_pred), **self._options)
-        super().update_state(per_sample(values, y_pred, sample_weight), sample_weight)
+            y_pred, weights = predictions(untraced(y_pred)), values_of(weights)
+            y_true = targets_for(values_of(y_true), y_pred)
+            values = self._values(y_true, y_pred)
+            if values.ndim == 0:
+                (weights,) = over_samples(y_pred, weights)
+                counted = weights != 0
+                total = _single_value.common_weight(self.name, weights, counted) * counted.sum()
+                args = (self.name, self._values, y_true, y_pred, values, counted)
+                return _Measured(_single_value.of_counted(*args), total, True)
+        if notes_of(y_pred).get("counted") is not None and mask_of(y_pred) is None:
+            # A function that gives a value for a whole row sees for itself which labels to ignore.
+            steps = tuple(range(values.ndim, np.ndim(weights)))
+            weights = np.max(weights, steps, initial=0) if steps else weights
+        return _Measured(values, weights, False)
+
+    def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:  # type: ignore[override]
+        super().update_state(*self._measure(y_true, y_pred, sample_weight)[:2])
 
 
 class _MeanLoss(Mean):
     _rises = False
 
 
-class _LossMetric(_MeanLoss):
+class _LossMetric(MeanMetricWrapper):
     def __init__(self, loss: losses.Loss) -> None:
-        super().__init__(loss.name)
-        self._loss = loss
+        super().__init__(loss._values, loss.name)
+        self._loss, self._rises = loss, False
 
-    def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:  # type: ignore[override]
-        values = per_sample(self._loss.call(y_true, y_pred), y_pred, sample_weight)
+    def _measure(self, y_true: Any, y_pred: Any, weights: Any) -> _Measured:
         if (counted := self._loss._counted(y_true)) is not None:
-            sample_weight = weighted(spread(counted, values.shape).astype(float), sample_weight)
-        super().update_state(values, sample_weight)
-
-
-def _equal(y_true: Any, y_pred: Any) -> Any:
-    return np.equal(*paired(y_true, y_pred))
-
-
-def _binary_hits(y_true: Any, y_pred: Any, threshold: float = 0.5) -> Any:
-    y_true, y_pred = paired(y_true, y_pred)
-    return np.mean((y_true == (y_pred > threshold)) & ~np.isnan(y_pred), -1)
-
-
-def _sparse_hits(y_true: Any, y_pred: Any, k: int | None = None) -> Any:
-    """A label that is no class, such as one that a loss ignores, is a miss."""
-    labels, y_pred = labelled(y_true, y_pred, ignored=...)
-    sound = (labels >= 0) & (labels < y_pred.shape[-1]) & ~np.isnan(y_pred).any(-1)
-    if k is None:
-        return sound & (y_pred.argmax(-1) == labels)
-    own = np.take_along_axis(y_pred, (labels * sound)[..., None], -1)
-    return sound & ((y_pred > own).sum(-1) < k)
-
-
-def _categorical_hits(y_true: Any, y_pred: Any, k: int | None = None) -> Any:
-    y_true, y_pred = paired(y_true, y_pred)
-    return _sparse_hits(y_true.argmax(-1), y_pred, k)
-
-
-def _any_hits(y_true: Any, y_pred: Any, threshold: float) -> Any:
-    """What "accuracy" means to `compile`, which depends on the shapes."""
-    if y_pred.shape[-1] == 1:
-        return _binary_hits(y_true, y_pred, threshold)
-    return (_categorical_hits if y_true.shape == y_pred.shape else _sparse_hits)(y_true, y_pred)
+            weights = weighted(*over_samples(y_pred, widened(counted), weights))
+        return super()._measure(y_true, y_pred, weights)
 
 
 class _Preset(MeanMetricWrapper):
@@ -208,19 +217,19 @@ class _Preset(MeanMetricWrapper):
 class Accuracy(_Preset):
     """How often predictions equal their targets."""
 
-    _preset = _equal
+    _preset = _hits.equal
 
 
 class CategoricalAccuracy(_Preset):
     """How often the highest score is at the class of a one-hot target."""
 
-    _preset = _categorical_hits
+    _preset = _hits.categorical
 
 
 class SparseCategoricalAccuracy(_Preset):
     """How often the highest score is at the class that the target numbers."""
 
-    _preset = _sparse_hits
+    _preset = _hits.sparse
 
 
 class MeanAbsoluteError(_Preset):
@@ -243,19 +252,25 @@ class RootMeanSquaredError(MeanSquaredError):
 
 
 class BinaryAccuracy(_Preset):
-    """How often ``y_pred > threshold`` equals the target."""
+    """How often ``y_pred > threshold`` equals the target.
 
-    _preset = _binary_hits
+    The default `threshold` is 0.5, or 0 beside a compiled loss that takes logits.
+    """
 
-    def __init__(self, name: str | None = None, *, threshold: float = 0.5) -> None:
+    _preset = _hits.binary
+
+    def __init__(self, name: str | None = None, *, threshold: float | None = None) -> None:
         super().__init__(name)
-        self._options = {"threshold": _arguments.number("threshold", threshold)}
+        self._options = {"threshold": _threshold("threshold", threshold)}
 
 
 class TopKCategoricalAccuracy(_Preset):
-    """How often the class of a one-hot target is among the `k` highest scores."""
+    """How often the class of a one-hot target is among the `k` highest scores.
 
-    _preset = _categorical_hits
+    Classes that tie share the places that they take, here and in the other accuracies.
+    """
+
+    _preset = _hits.categorical
 
     def __init__(self, k: int = 5, name: str | None = None) -> None:
         super().__init__(name)
@@ -265,76 +280,88 @@ class TopKCategoricalAccuracy(_Preset):
 class SparseTopKCategoricalAccuracy(TopKCategoricalAccuracy):
     """As `TopKCategoricalAccuracy`, for targets that number their classes."""
 
-    _preset = _sparse_hits
+    _preset = _hits.sparse
+
+
+def _binary_samples(
+    score: Callable[[Any], Any], y_true: Any, y_pred: Any, weights: Any
+) -> tuple[NDArray, NDArray, NDArray]:
+    """Return three vectors: which targets are true, ``score(y_pred)``, and the weights."""
+    with setting(TRACER, None), CASTING_OFF:
+        y_true, scores = paired(values_of(y_true), score(predictions(untraced(y_pred))))
+        weights = spread(1.0 if weights is None else values_of(weights), y_true.shape)
+        return y_true.ravel() > 0, scores.ravel(), in_dtype(weights, FLOAT64).ravel()
 
 
 class _Confusion(Metric):
-    """Weighs the negative and the positive samples by how many thresholds their score exceeds."""
-
     _rises = True
 
-    def __init__(self, thresholds: NDArray, name: str | None) -> None:
+    def __init__(self, thresholds: float | None = None, *, name: str | None = None) -> None:
         super().__init__(name)
-        self._thresholds = thresholds
-        self._bins = self.add_weight("bins", (2, len(thresholds) + 1))
-
-    def _scores(self, y_pred: NDArray) -> NDArray:
-        return y_pred
+        self._threshold = _threshold("thresholds", thresholds)
+        # The weights of true negatives, false positives, false negatives and true positives.
+        self._counts = self.add_weight("counts", (4,))
 
     def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
-        with setting(TRACER, None), CASTING_OFF:
-            y_true, y_pred = paired(*values_of([y_true, y_pred]))
-        weights = spread(1.0 if sample_weight is None else sample_weight, y_true.shape)
-        scores = self._scores(y_pred)
-        places = np.searchsorted(self._thresholds.astype(scores.dtype), scores)
-        places = places * ~np.isnan(scores) + (y_true != 0) * self._bins.shape[1]
-        totals = np.bincount(places.ravel(), in_dtype(weights, FLOAT64).ravel(), self._bins.size)
-        self._bins.assign_add(totals.reshape(self._bins.shape))
-
-    def _above(self) -> NDArray:
-        """Return the weight of negatives and of positives: in all, and above each threshold."""
-        return np.cumsum(self._bins.numpy()[:, ::-1], 1)[:, ::-1]
+        truths, guesses, weights = _binary_samples(
+            lambda y: _hits.guesses(y, self._threshold), y_true, y_pred, sample_weight
+        )
+        self._counts.assign_add(np.bincount(2 * truths + (guesses > 0), weights, 4))
 
 
-class _AtThreshold(_Confusion):
-    def __init__(self, thresholds: float = 0.5, *, name: str | None = None) -> None:
-        super().__init__(np.array([_arguments.number("thresholds", thresholds)]), name)
+class Precision(_Confusion):
+    """The share of the scores above `thresholds`, a single number, whose targets are true.
 
-
-class Precision(_AtThreshold):
-    """The share of the scores above `thresholds`, a single number, whose targets are true."""
+    The default threshold is 0.5, or 0 beside a compiled loss that takes logits.
+    """
 
     def result(self) -> np.float32:
-        (_, false), (_, true) = self._above()
+        _, false, _, true = self._counts.numpy()
         return np.float32(_ratio(true, true + false))
 
 
-class Recall(_AtThreshold):
-    """The share of the true targets whose scores are above `thresholds`."""
+class Recall(_Confusion):
+    """The share of the true targets whose scores are above `thresholds`, as in `Precision`."""
 
     def result(self) -> np.float32:
-        positives, found = self._above()[1]
-        return np.float32(_ratio(found, positives))
+        *_, missed, found = self._counts.numpy()
+        return np.float32(_ratio(found, found + missed))
 
 
-class AUC(_Confusion):
-    """The area under the ROC curve, by trapezoids between evenly spaced thresholds."""
+class AUC(Metric):
+    """The area under the ROC curve.
+
+    It is exact for up to ``2 * num_thresholds`` different scores. With more, the thresholds are at
+    their quantiles, and the error is below about ``1 / num_thresholds``. `from_logits` is not
+    needed beside a compiled loss that takes logits. A score of NaN counts as the worst.
+    """
+
+    _rises = True
 
     def __init__(
-        self, num_thresholds: int = 200, *, from_logits: bool = False, name: str | None = None
+        self, num_thresholds: int = 2048, *, from_logits: bool = False, name: str | None = None
     ) -> None:
-        count = _arguments.integer("num_thresholds", num_thresholds, 2)
-        super().__init__(np.linspace(0, 1, count)[1:-1], name)
+        super().__init__(name)
+        room = 2 * _arguments.integer("num_thresholds", num_thresholds, 2)
+        self._tables = self.add_weight("tables", (get_strategy().num_replicas_in_sync, 3, room))
         self._from_logits = from_logits
 
-    def _scores(self, y_pred: NDArray) -> NDArray:
-        if self._from_logits:
-            return activations.sigmoid(y_pred)  # type: ignore[no-any-return]
-        return losses._probabilities(y_pred, 1)  # type: ignore[no-any-return]
+    def _log_odds(self, y_pred: Any) -> Any:
+        """Put logits and probabilities on one scale, on which no two scores become one."""
+        if (logits := logits_of(y_pred, activations.sigmoid)) is not None:
+            return logits
+        activation = activation_for(y_pred)
+        if activation is activations.sigmoid or (self._from_logits and activation is None):
+            return y_pred
+        p = np.clip(probabilities(y_pred, 1), 0, 1).astype(FLOAT64)
+        with np.errstate(divide="ignore"):
+            return np.log(p) - np.log1p(-p)
+
+    def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
+        _ranking.add(self._tables, *_binary_samples(self._log_odds, y_true, y_pred, sample_weight))
 
     def result(self) -> np.float32:
-        false, true = (np.append(_ratio(row, row[0]), 0) for row in self._above())
-        return np.float32(np.sum(-np.diff(false) * (true[:-1] + true[1:]) / 2))
+        return np.float32(_ranking.area(self._tables.numpy()))
 
 
 _BY_NAME: dict[str, Callable[..., Any]] = losses._BY_NAME | {
@@ -351,7 +378,10 @@ def _cosine(y_true: Any, y_pred: Any) -> Any:
 _BY_NAME["cosine_similarity"] = _cosine  # The loss is negated, but for a metric higher is better.
 _RISES = [
     *((loss, False) for loss in losses._BY_NAME.values()),
-    *((x, True) for x in (_equal, _binary_hits, _sparse_hits, _categorical_hits, _any_hits)),
+    *(
+        (x, True)
+        for x in (_hits.equal, _hits.binary, _hits.sparse, _hits.categorical, _hits.by_shapes)
+    ),
     (_cosine, True),
 ]
 
@@ -359,11 +389,11 @@ _RISES = [
 def _get(identifier: Any, loss: losses.Loss | None) -> Metric:
     """Return the metric that `compile` means, beside an output's `loss`."""
     name = identifier if isinstance(identifier, str) else None
-    from_logits = getattr(loss, "_options", {}).get("from_logits", False)
     if name in ("accuracy", "acc"):
-        function = getattr(loss, "_function", None)
-        hits = _binary_hits if function is losses.binary_crossentropy else _any_hits
-        return MeanMetricWrapper(hits, name, threshold=0.0 if from_logits else 0.5)
+        if getattr(loss, "_function", None) is losses.binary_crossentropy:
+            return MeanMetricWrapper(_hits.binary, name)
+        axis = getattr(loss, "_options", {}).get("axis", -1)
+        return MeanMetricWrapper(_hits.by_shapes, name, axis=axis)
     found = _arguments.function("metric", identifier, _BY_NAME)
     if isinstance(found, Metric):
         if name and name.islower():

@@ -1,5 +1,6 @@
 """autocast against tf_keras, with the same weights. `make test-keras` runs this."""
 
+import operator
 import warnings
 
 import catalogue
@@ -254,3 +255,72 @@ def test_a_model_trains_as_it_does_in_keras(optimizer):
     )
     for a, b in zip(found, expected, strict=True):
         np.testing.assert_allclose(a, tf.convert_to_tensor(b), atol=2e-4)
+
+
+RNG = np.random.default_rng(0)
+LOGITS, WEIGHTS = RNG.normal(size=(40, 4)).astype("f4") * 2, RNG.random(40).astype("f4")
+LABELS, P = RNG.integers(0, 4, 40), tf.nn.softmax(LOGITS).numpy()
+ONE_HOT = np.eye(4, dtype="f4")[LABELS]
+VOCABULARY = np.eye(40, 50_257, dtype="f4")
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "y_true", "y_pred"),
+    [
+        *(
+            (f"losses.{name}", {}, ONE_HOT, LOGITS)
+            for name in ("Huber", "Hinge", "CosineSimilarity")
+        ),
+        ("losses.Hinge", {}, 2 * ONE_HOT - 1, LOGITS),
+        ("losses.KLDivergence", {}, ONE_HOT, P),
+        ("losses.BinaryCrossentropy", {"label_smoothing": 0.1}, ONE_HOT, P),
+        ("losses.CategoricalCrossentropy", {}, ONE_HOT, 3 * P),
+        ("losses.CategoricalCrossentropy", {}, VOCABULARY, VOCABULARY),
+        ("losses.CategoricalCrossentropy", {}, VOCABULARY, VOCABULARY[::-1]),
+        ("losses.SparseCategoricalCrossentropy", {"ignore_class": 2}, LABELS, P),
+        *(
+            (f"metrics.{name}", {}, ONE_HOT, P)
+            for name in ("Precision", "Recall", "BinaryAccuracy")
+        ),
+        ("metrics.CategoricalAccuracy", {}, ONE_HOT, P),
+        ("metrics.SparseTopKCategoricalAccuracy", {"k": 2}, LABELS, P),
+        ("metrics.AUC", {"num_thresholds": 1000}, ONE_HOT, P.round(2)),
+    ],
+)
+def test_losses_and_metrics(name, options, y_true, y_pred):
+    weights = WEIGHTS[:, None]
+    found, expected = (
+        operator.attrgetter(name)(library)(**options)(y_true, y_pred, sample_weight=weights)
+        for library in (autocast.train, tf_keras)
+    )
+    np.testing.assert_allclose(found, expected, rtol=1e-5, atol=2e-7)
+
+
+@pytest.mark.parametrize("activation", ["softmax", "sigmoid"])
+@pytest.mark.parametrize("kind", ["Binary", "Categorical", "SparseCategorical"])
+def test_from_logits_after_an_activation(kind, activation):
+    y_true = LABELS if "Sparse" in kind else ONE_HOT
+    found, expected = (
+        getattr(losses, f"{kind}Crossentropy")(True)(y_true, layers.Activation(activation)(LOGITS))
+        for losses, layers in [
+            (autocast.train.losses, autocast.layers),
+            (tf_keras.losses, tf_keras.layers),
+        ]
+    )
+    np.testing.assert_allclose(found, expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "y_true", "y_pred", "here", "in_keras"),
+    [
+        ("losses.Hinge", [[0.0], [1], [-1]], [[0.5]] * 3, 3.5 / 3, 1),
+        ("losses.SparseCategoricalCrossentropy", [0], VOCABULARY[:1], 0, 0.005),
+        ("metrics.SparseCategoricalAccuracy", [0], [[0.25] * 4], 0.25, 1),
+        ("metrics.SparseTopKCategoricalAccuracy", [9], [[0.1] * 10], 0.5, 1),
+        ("metrics.AUC", [0, 0, 1, 1], [1e-4, 2e-4, 3e-3, 4e-3], 1, 0.5),
+    ],
+)
+def test_the_listed_differences(name, y_true, y_pred, here, in_keras):
+    for library, expected in ((autocast.train, here), (tf_keras, in_keras)):
+        found = operator.attrgetter(name)(library)()(np.array(y_true), np.array(y_pred, "f4"))
+        assert float(found) == pytest.approx(expected, abs=1e-4)

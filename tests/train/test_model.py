@@ -349,7 +349,7 @@ def test_losses_and_metrics_that_give_a_single_value():
 
     assert identity(loss=Total("sum")).evaluate(X, X - 1, verbose=0) == 10
     masked = identity(layers.Masking(), loss=mean, metrics=[mean])
-    assert masked.evaluate(X.reshape(2, 5, 1), np.zeros((2, 5)), verbose=0) == [4.5, 4.5]
+    assert masked.evaluate(X.reshape(2, 5, 1), np.zeros((2, 5)), verbose=0) == [5, 5]
 
 
 def test_metrics_within_metrics_alike_and_with_ignored_labels():
@@ -370,7 +370,7 @@ def test_metrics_within_metrics_alike_and_with_ignored_labels():
     for _ in range(2):
         logs = model.evaluate([[0.75, 0.25]] * 2, [0, 255], verbose=0, return_dict=True)
         assert list(logs)[2:] == ["acc", "acc_1", "labels"]
-        assert list(logs.values()) == pytest.approx([-np.log(0.75)] * 2 + [0.5, 0.5, 255])
+        assert list(logs.values()) == pytest.approx([-np.log(0.75)] * 2 + [1, 1, 255])
 
 
 def test_a_monitor_that_never_comes_warns():
