@@ -1,10 +1,10 @@
 """The arguments of a layer's call: its inputs, `training` and `mask`."""
 
-import functools
 import inspect
+import weakref
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from autocast._numerics.dispatch.casting import cast
 from autocast._numerics.dispatch.operands import ARRAYS, as_plain, refuse_masked
 from autocast._numerics.dispatch.value import read
 from autocast._numerics.formats import FLOAT32, DType
-from autocast.layers._notes import mask_of, note, notes_of
+from autocast.layers._notes import mask_of, note, notes_of, with_notes_of
 
 # The `training` of the innermost call, or None outside any.
 TRAINING: ContextVar[bool | None] = context_variable("training", None)
@@ -37,22 +37,29 @@ def as_inputs(inputs: Any) -> Any:
     return _nest.rebuild(inputs, [as_inputs(inputs[key]) for key in _nest.keys(inputs)])
 
 
-@functools.lru_cache(1024)
-def places_in(call: Callable[..., Any]) -> dict[str, int | None]:
-    """Return which of ``training`` and ``mask`` a `call` takes, with their places in ``*args``."""
-    parameters = list(inspect.signature(call).parameters.values())[2:]
-    found: dict[str, int | None] = {}
-    if any(p.kind is p.VAR_KEYWORD for p in parameters):
-        found = {"training": None, "mask": None}
-    for i, p in enumerate(parameters):
-        if p.name in ("training", "mask"):
-            found[p.name] = None if p.kind is p.KEYWORD_ONLY else i
+class Parameters(NamedTuple):
+    """What a `call` takes of ``training`` and ``mask``."""
+
+    places: dict[str, int | None]  # in ``*args``, or None for one that goes by keyword
+    trains_by_default: bool
+
+
+# The keys are weak because a `call` keeps its class alive, and all that its closure holds.
+_PARAMETERS: "weakref.WeakKeyDictionary[Any, Parameters]" = weakref.WeakKeyDictionary()
+
+
+def parameters_of(call: Callable[..., Any]) -> Parameters:
+    if (found := _PARAMETERS.get(call)) is None:
+        named = inspect.signature(call).parameters
+        places: dict[str, int | None] = {}
+        if any(p.kind is p.VAR_KEYWORD for p in named.values()):
+            places = {"training": None, "mask": None}
+        for i, p in enumerate(list(named.values())[2:]):
+            if p.name in ("training", "mask"):
+                places[p.name] = None if p.kind is p.KEYWORD_ONLY else i
+        default = getattr(named.get("training"), "default", None)
+        found = _PARAMETERS[call] = Parameters(places, default is True)
     return found
-
-
-@functools.lru_cache(1024)
-def _default_training(call: Callable[..., Any]) -> bool:
-    return getattr(inspect.signature(call).parameters.get("training"), "default", None) is True
 
 
 def masks_of(inputs: Any) -> Any:
@@ -69,17 +76,17 @@ def _as_masks(mask: Any, inputs: Any) -> Any:
 
 
 def complete(
-    call: Callable[..., Any], inputs: Any, args: list[Any], kwargs: dict[str, Any]
+    parameters: Parameters, inputs: Any, args: list[Any], kwargs: dict[str, Any]
 ) -> tuple[bool, Any]:
     """Return the call's ``training`` and ``mask``, and leave in its arguments those it takes."""
-    places = places_in(call)
+    places = parameters.places
     given = {name: i for name, i in places.items() if i is not None and i < len(args)}
     training, mask = (
         args[given[name]] if name in given else kwargs.pop(name, None)
         for name in ("training", "mask")
     )
     if training is None:
-        training = _default_training(call) if TRAINING.get() is None else TRAINING.get()
+        training = parameters.trains_by_default if TRAINING.get() is None else TRAINING.get()
     chosen = {
         "training": bool(training),
         "mask": masks_of(inputs) if mask is None else _as_masks(mask, inputs),
@@ -99,15 +106,20 @@ def _is_float32(output: Any) -> bool:
 
 
 def rounded(outputs: Any, dtype: DType) -> Any:
-    """Return `outputs` with each float32 array in `dtype`, and with its mask."""
+    """Return `outputs` with each float32 array in `dtype`, but for those of `keep_wide`."""
 
     def own(output: Any) -> Any:
-        if not _is_float32(output):
+        if not _is_float32(output) or notes_of(output).get("stays_wide"):
             return output
-        note(narrow := cast(output, dtype), **notes_of(output))
-        return narrow
+        return with_notes_of(output, cast(output, dtype))
 
     return _nest.substitute(own, outputs)
+
+
+def keep_wide(outputs: Any) -> None:
+    """Note that float32 was asked for in these outputs, so no layer around is to round them."""
+    for output in _nest.leaves(outputs):
+        note(output, stays_wide=True)
 
 
 def apart_from(inputs: Any, outputs: Any) -> Any:
@@ -120,7 +132,6 @@ def apart_from(inputs: Any, outputs: Any) -> Any:
             np.may_share_memory(as_plain(value), x) for x in arrays
         ):
             return output
-        note(copy := output.copy(), **notes_of(output))
-        return copy
+        return with_notes_of(output, output.copy())
 
     return _nest.substitute(own, outputs)

@@ -96,7 +96,8 @@ class Cell(Layer):
                 counts = mask[:, t].reshape(-1, *[1] * (output.ndim - 1))
                 output = np.where(counts, output, outputs[-1])
                 new = [np.where(counts, a, b) for a, b in zip(new, states, strict=True)]
-            states, outputs = new, [*outputs, output] if sequences else [output]
+            states, outputs = new, outputs if sequences else []
+            outputs.append(output)
         return np.stack([*outputs[sequences:], *states], 1)
 
     def _run(

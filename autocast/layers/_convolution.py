@@ -48,7 +48,7 @@ class _Convolution(Windowed):
     def call(self, inputs: Any) -> Any:
         outputs = self._linear(inputs)
         outputs = outputs if self.bias is None else outputs + self.bias
-        return activations._activate(self.activation, outputs)
+        return self.activation(outputs)
 
 
 class _Conv(_Convolution):

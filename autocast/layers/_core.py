@@ -10,6 +10,8 @@ from autocast import _arguments, _nest
 from autocast._autodiff.traced import values_of
 from autocast._numerics.formats import FLOAT32, as_dtype, is_floating
 from autocast.layers import _shapes, activations, regularizers
+from autocast.layers._frames import send_outputs
+from autocast.layers._input_dtypes import output_dtype
 from autocast.layers._layer import Layer
 from autocast.layers._notes import mask_of, note, notes_of, with_masks
 from autocast.layers._precision import as_value, in_dtype
@@ -81,13 +83,13 @@ class Dense(Layer):
         self.bias = self._add_role("bias", (self.units,)) if self.use_bias else None
 
     def call(self, inputs: Any) -> Any:
-        return activations._activate(self.activation, project(inputs, self.kernel, self.bias))
+        return self.activation(project(inputs, self.kernel, self.bias))
 
 
 class Activation(Layer):
     """Applies a function from `activations`, or your own."""
 
-    supports_masking = _needs_floats = True
+    supports_masking = _needs_floats = _computes_wide = True
     _expected = (...,)
 
     def __init__(self, activation: Any, **options: Any) -> None:
@@ -95,13 +97,13 @@ class Activation(Layer):
         self.activation = activations._get(activation)
 
     def call(self, inputs: Any) -> Any:
-        return activations._activate(self.activation, inputs)
+        return self.activation(inputs)
 
 
 class Masking(Layer):
     """Masks, and sets to zero, each step whose features all equal `mask_value` before any cast."""
 
-    _needs_exact_inputs = True
+    _needs_exact_inputs = _moves_values = True
     _expected = (None, ..., None)
 
     def __init__(self, mask_value: float = 0.0, **options: Any) -> None:
@@ -115,7 +117,7 @@ class Masking(Layer):
 
     def call(self, inputs: Any) -> Any:
         kept = np.where(self.compute_mask(inputs)[..., None], inputs, 0)
-        return in_dtype(kept, self.compute_dtype)
+        return in_dtype(kept, output_dtype(self))
 
 
 class TimeDistributed(Layer):
@@ -127,6 +129,10 @@ class TimeDistributed(Layer):
         options = {"autocast": False, "dtype": layer.dtype_policy, **options}
         super().__init__(**options)
         self.layer = layer
+
+    @property
+    def _moves_values(self) -> bool:  # type: ignore[override]
+        return self.layer._moves_values and not self.layer._needs_exact_inputs
 
     def _check_input_shapes(self, shapes: Any) -> None:
         for spec in _nest.leaves(_shapes.specs_from(shapes)):
@@ -140,6 +146,7 @@ class TimeDistributed(Layer):
         mask, flat = _nest.leaves(mask)[0], _nest.map_leaves(lambda x: merged(x, 2), inputs)
         if mask is not None and (mask.ndim > 2 or self.layer.supports_masking):
             flat = with_masks(flat, merged(mask, 2))
+        send_outputs(self, None)
         outputs = self.layer(flat)
 
         def in_steps(x: Any) -> Any:
@@ -211,8 +218,11 @@ class Lambda(Layer):
     """Calls ``function(inputs, **arguments)``, with ``training`` and ``mask`` if it takes them.
 
     `mask` is the output's mask, or a function ``(inputs, mask)`` that gives it. A sample's
-    `output_shape` is checked. Variables that the function uses are not among the layer's weights.
+    `output_shape` is checked. Keep a layer or a variable that the function uses in an attribute,
+    of this layer or of the model: ``layer.dense = dense``.
     """
+
+    _moves_values = True
 
     def __init__(
         self,
@@ -247,7 +257,7 @@ class Lambda(Layer):
 class ActivityRegularization(Layer):
     """Passes its input through, and adds a penalty on it to `losses`."""
 
-    supports_masking = True
+    supports_masking = _moves_values = True
 
     def __init__(self, l1: float = 0.0, l2: float = 0.0, **options: Any) -> None:
         super().__init__(activity_regularizer=regularizers.L1L2(l1, l2), **options)

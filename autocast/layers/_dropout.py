@@ -12,6 +12,7 @@ from autocast._autodiff.recording import only, record
 from autocast._autodiff.traced import value_of
 from autocast._numerics.formats import NDArray, is_floating
 from autocast.layers import _shapes, activations
+from autocast.layers._input_dtypes import output_dtype
 from autocast.layers._layer import Layer
 from autocast.layers._precision import as_value, in_dtype, in_float32
 from autocast.layers._random import RandomStream, checked_seed
@@ -33,7 +34,7 @@ def dropped(x: Any, kept: NDArray, rate: float) -> Any:
 
 
 class _Noise(Layer):
-    supports_masking = True
+    supports_masking = _moves_values = True
     _expected: Any = (...,)
 
     def __init__(self, seed: int | None, **options: Any) -> None:
@@ -49,7 +50,7 @@ class _Noise(Layer):
     def call(self, inputs: Any, training: bool = False) -> Any:
         if not training:
             return inputs
-        floats = inputs if is_floating(inputs.dtype) else in_dtype(inputs, self.compute_dtype)
+        floats = inputs if is_floating(inputs.dtype) else in_dtype(inputs, output_dtype(self))
         return self._noisy(floats, self._random.next())
 
 

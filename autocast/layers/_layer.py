@@ -6,20 +6,19 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from autocast import _arguments, _nest
-from autocast._autodiff.traced import Traced
 from autocast._context import BEFORE_WRITE, OBSERVER, SCOPE, STRATEGY, TRACER, setting
-from autocast._numerics.dispatch.operands import dtype_of, is_float
 from autocast._numerics.dispatch.value import read
-from autocast._numerics.formats import FORMATS, storage_of
+from autocast._numerics.formats import storage_of
 from autocast._variables.scope import enable_auto_cast_variables
 from autocast.distribute._replica import REPLICA
-from autocast.layers import _calling, _shapes, regularizers
+from autocast.layers import _calling, _input_dtypes, _runtime, _shapes, _strays, regularizers
 from autocast.layers._checks import InputChecks
+from autocast.layers._frames import CALL, CallFrame, Usage
 from autocast.layers._notes import with_masks
-from autocast.layers._precision import in_dtype
 from autocast.layers._random import salted
-from autocast.layers._tokens import as_numbers
-from autocast.layers._weights import BUILDING, IN_CALL, BaseLayer, penalty
+from autocast.layers._weights import BaseLayer, penalty
+
+_NO_CONTEXT: Any = contextlib.nullcontext()
 
 
 def _built_once(build: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]:
@@ -38,7 +37,8 @@ class Layer(BaseLayer, InputChecks):
     """A function with weights, which computes in the dtype of its policy.
 
     A subclass makes its weights with `add_weight`, in ``__init__`` or in `build`, and writes `call`
-    in plain NumPy. Layers and variables in its attributes, or in nests there, are found.
+    in plain NumPy. Layers and variables in its attributes, or in lists, tuples and dicts there, are
+    found. If a call uses one that is not, listing the weights is an error.
 
     Parameters
     ----------
@@ -65,6 +65,13 @@ class Layer(BaseLayer, InputChecks):
     _needs_floats = False
     # A built-in layer sets this so that neither it nor a layer around it casts its inputs.
     _needs_exact_inputs = False
+    # A built-in layer sets this if it computes in float32, so that no layer rounds its inputs.
+    _computes_wide = False
+    # A built-in layer sets this if it only moves, picks or combines values, and so can leave them
+    # wide on their way to a layer that takes them so.
+    _moves_values = False
+    # One of those sets this if it gains from rounding its output, and not its inputs.
+    _rounds_last = False
     # A model unsets this, since its outputs go to a loss, which would widen them again.
     _rounds_outputs = True
 
@@ -154,27 +161,21 @@ class Layer(BaseLayer, InputChecks):
     def _run_build(self, shapes: Any) -> None:
         strategy, build = STRATEGY.get() or self._strategy, type(self).build
         with (
-            BUILDING,
+            _runtime.building(self),
             setting(STRATEGY, strategy),
             setting(TRACER, None),
             setting(BEFORE_WRITE, None),
             salted(OBSERVER.get() is not None),
             setting(OBSERVER, None),
-            setting(IN_CALL, False),
+            setting(CALL, None),
         ):
             if self.built:
                 return
-            before = dict(vars(self), _added=self._added.copy())
-            try:
-                getattr(build, "body", build)(self, shapes)
-                if self._first_weights is not None:
-                    self.built = True
-                    self.set_weights(self._first_weights)
-                    self._first_weights = None
-            except BaseException:
-                self.__dict__ = before
-                raise
+            getattr(build, "body", build)(self, shapes)
             self.built = True
+            if self._first_weights is not None:
+                self.set_weights(self._first_weights)
+                self._first_weights = None
 
     def compute_output_shape(self, input_shape: Any) -> Any:
         """Return the output's shape, in which None is any length. This runs the layer on zeros."""
@@ -183,33 +184,20 @@ class Layer(BaseLayer, InputChecks):
 
     # Calling
 
-    def _cast_inputs(self, inputs: Any) -> Any:
-        dtype = storage_of(self.compute_dtype)
-
-        @functools.cache
-        def casts() -> bool:
-            return not any(layer._needs_exact_inputs for _, layer in self._walk())
-
-        def convert(x: Any) -> Any:
-            if is_float(x) or isinstance(x, float | Traced):
-                same = hasattr(x, "dtype") and dtype_of(x) == dtype
-                return in_dtype(x, dtype) if same or casts() else x
-            return in_dtype(as_numbers(x), dtype) if self._needs_floats and x is not None else x
-
-        if not self._autocast or dtype.type not in FORMATS:
-            return inputs
-        return _nest.map_leaves(convert, inputs)
-
-    def _call_in_scope(self, inputs: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        """Run `call`, and round its float32 outputs if it has mixed in a plain array.
-
-        If it has not, float32 was asked for, and stays.
-        """
+    def _call_in_scope(self, frame: CallFrame, inputs: Any, args: list[Any], kwargs: Any) -> Any:
+        """Cast the inputs, run `call`, and round the outputs that have no reason to be wide."""
+        inputs, in_narrow_scope = _input_dtypes.cast_inputs(inputs, frame), SCOPE.get().narrow
         with enable_auto_cast_variables(self.compute_dtype):
             scope = SCOPE.get()
             outputs = _nest.substitute(read, self.call(inputs, *args, **kwargs))
-        if scope.was_widened and self._rounds_outputs:
+        if frame.has_wide_inputs and (self._computes_wide or self._rounds_last):
+            if not _input_dtypes.passes_wide(frame):
+                return _input_dtypes.in_compute_dtype(outputs, self)
+        elif scope.was_widened and self._rounds_outputs and not _input_dtypes.passes_wide(frame):
+            # It has mixed in a plain array. If it had not, float32 would have been asked for.
             return _calling.rounded(outputs, storage_of(self.compute_dtype))
+        elif in_narrow_scope and not scope.narrow and self._autocast:
+            _calling.keep_wide(outputs)
         return outputs
 
     def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
@@ -219,32 +207,37 @@ class Layer(BaseLayer, InputChecks):
         is by default the one that came with `inputs`.
         """
         self._require_initialised()
-        call = type(self).call
-        takes_mask = self.supports_masking or "mask" in _calling.places_in(call)
+        parameters = _calling.parameters_of(type(self).call)
+        takes_mask = self.supports_masking or "mask" in parameters.places
         if kwargs.get("mask") is not None and not takes_mask:
             raise TypeError(f"layer {self.name!r} does not use a mask: leave it out")
         inputs, others = _calling.as_inputs(inputs), list(args)
-        training, mask = _calling.complete(call, inputs, others, kwargs)
-        if _calling.TRAINING.get() is None:
+        training, mask = _calling.complete(parameters, inputs, others, kwargs)
+        if (inherited := _calling.TRAINING.get()) is None:
             self._forget_losses()
         self._build_once(specs := _shapes.specs_of(inputs))
-        observer = OBSERVER.get()
+        if (outer := CALL.get()) is None:
+            frame = CallFrame(self, None, Usage(), self, {})
+            watching = _strays.watching(self, frame.usage, (inputs, args, kwargs))
+        else:
+            frame = CallFrame(self, outer, outer.usage, self, outer.sources)
+            watching, self._runtime.watched.strays = _NO_CONTEXT, []  # That is the outermost's job.
+        frame.usage.called[id(self)], observer = self, OBSERVER.get()
         with (
-            observer.within(self.name) if observer else contextlib.nullcontext(),
-            setting(_calling.TRAINING, training),
-            setting(IN_CALL, True),
+            observer.within(self.name) if observer else _NO_CONTEXT,
+            _NO_CONTEXT if training is inherited else setting(_calling.TRAINING, training),
+            setting(CALL, frame),
+            watching,
         ):
-            cast = self._cast_inputs(inputs)
-            if mask is not None:
-                # A cast makes new arrays, and the layers within still need the masks.
-                cast = with_masks(cast, _calling.masks_of(inputs))
-            outputs = _calling.apart_from(inputs, self._call_in_scope(cast, others, kwargs))
+            outputs = self._call_in_scope(frame, inputs, others, kwargs)
+            outputs = _calling.apart_from(inputs, outputs)
             if self.activity_regularizer is not None:
                 for output in _nest.leaves(outputs):
                     self.add_loss(penalty(self.activity_regularizer, output) / max(len(output), 1))
-        if (trial := _shapes.TRIAL.get()) is not None:
-            trial[id(self)] = _shapes.specs_of(outputs)
         if self._input_specs is None:
             self._input_specs = specs
-        mask = self.compute_mask(inputs, mask)
-        return outputs if mask is None else with_masks(outputs, mask)
+        if (mask := self.compute_mask(inputs, mask)) is not None:
+            outputs = with_masks(outputs, mask)
+        if (trial := _shapes.TRIAL.get()) is not None:
+            trial[id(self)] = _shapes.masked_specs_of(outputs)
+        return outputs

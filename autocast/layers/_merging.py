@@ -9,14 +9,17 @@ from typing import Any
 import numpy as np
 
 from autocast import _arguments
+from autocast._autodiff.sums import accumulator_of
+from autocast._numerics.dispatch.operands import dtype_of
 from autocast._numerics.formats import is_floating
+from autocast.layers._input_dtypes import output_dtype
 from autocast.layers._layer import Layer
 from autocast.layers._normalization import unit_length
 from autocast.layers._precision import in_dtype, in_float32
 
 
 class _Merge(Layer):
-    supports_masking = True
+    supports_masking = _moves_values = True
     _count: int | None = None  # of the inputs, if it is fixed
 
     def _check_input_shapes(self, shapes: Any) -> None:
@@ -34,9 +37,14 @@ class _Merge(Layer):
         raise NotImplementedError
 
     def _alike(self, inputs: Sequence[Any]) -> list[Any]:
-        """Integers stay integers, unless they stand beside floats."""
-        dtype = next((x.dtype for x in inputs if is_floating(x.dtype)), None)
-        return [x if dtype is None or is_floating(x.dtype) else in_dtype(x, dtype) for x in inputs]
+        """Return the inputs in one dtype. Integers stay integers, unless they are beside floats."""
+        floats = [dtype_of(x) for x in inputs if is_floating(x.dtype)]
+        if not floats or floats.count(floats[0]) == len(inputs):
+            return list(inputs)
+        dtype = max(floats, key=lambda x: x.itemsize)
+        if len(set(floats)) > 1 or output_dtype(self) != dtype:
+            dtype = accumulator_of(dtype)
+        return [in_dtype(x, dtype) for x in inputs]
 
 
 def _agree(lengths: Any, free: tuple[Any, ...] = (None,)) -> bool:
@@ -51,6 +59,7 @@ def _with_rank(shape: tuple[Any, ...], rank: int) -> tuple[Any, ...]:
 class _Elementwise(_Merge):
     """Inputs broadcast. A step is masked if it is in any of them."""
 
+    _rounds_last = True
     _combine: Callable[..., Any]
 
     def _formula(self, *inputs: Any) -> Any:
@@ -151,7 +160,8 @@ _unit = in_float32(unit_length)
 class Dot(_Merge):
     """For each sample, the product of two inputs over `axes`. With `normalize`, their cosine."""
 
-    supports_masking, _needs_floats, _count = False, True, 2
+    supports_masking = _moves_values = False
+    _needs_floats, _count = True, 2
 
     def __init__(self, axes: Any, normalize: bool = False, **options: Any) -> None:
         super().__init__(**options)
@@ -159,7 +169,7 @@ class Dot(_Merge):
         if len(pair) != 2:
             raise ValueError(f"axes must be an integer, or one for each of two inputs, got {axes}")
         self.axes = tuple(_arguments.integer("axes", axis, -math.inf) for axis in pair)
-        self.normalize = bool(normalize)
+        self.normalize = self._computes_wide = bool(normalize)
 
     def _fault(self, shapes: Sequence[Any]) -> str | None:
         pairs = list(zip(shapes, self.axes, strict=True))

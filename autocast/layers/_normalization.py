@@ -60,7 +60,7 @@ class _Population(NamedTuple):
 
 
 class _Normalization(Layer):
-    supports_masking = _needs_floats = True
+    supports_masking = _needs_floats = _computes_wide = True
     _expected: Any = (None, ...)
     _roles: ClassVar = {"gamma": "ones", "beta": "zeros"}
 

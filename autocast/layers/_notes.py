@@ -22,6 +22,13 @@ def notes_of(value: Any) -> dict[str, Any]:
     return _NOTES.get(id(value), (None, {}))[1]
 
 
+def with_notes_of(source: Any, value: Any) -> Any:
+    """Return `value`, a copy or a cast of `source`, with what is noted of that."""
+    if value is not source:
+        note(value, **notes_of(source))
+    return value
+
+
 def mask_of(value: Any) -> Any:
     return notes_of(value).get("mask")
 

@@ -17,7 +17,7 @@ from autocast.layers._windows import Sides, Spatial, Windowed
 class _Pooling(Windowed):
     """Padding takes no part in a maximum or a mean. `strides` are by default the `pool_size`."""
 
-    _needs_floats = True
+    _needs_floats = _moves_values = True
 
     def __init__(
         self,
@@ -68,6 +68,8 @@ class _MaxPool(_Pooling):
 
 
 class _AveragePooling(_Pooling):
+    _rounds_last = True
+
     def call(self, inputs: Any) -> Any:
         shape = inputs.shape
         counts = sum(self._cells(np.ones((1, *shape[1:-1], 1), np.float32), 0))
@@ -119,11 +121,13 @@ class AveragePooling3D(_AveragePooling):
 class _GlobalPooling(Spatial):
     """Reduces over all spatial axes."""
 
+    _moves_values = True
     _reduce: Callable[..., Any]
 
     def __init__(self, data_format: str | None = None, keepdims: bool = False, **options: Any):
         super().__init__(data_format, **options)
-        self.keepdims, self._needs_floats = bool(keepdims), self._reduce is np.mean
+        self.keepdims = bool(keepdims)
+        self._needs_floats = self._rounds_last = self._reduce is np.mean
 
     def call(self, inputs: Any) -> Any:
         self._require_room(inputs.shape, (1,) * self.rank)

@@ -4,15 +4,19 @@ import math
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
+import numpy as np
+
 from autocast._arguments import integers, number
 from autocast.layers import activations
 from autocast.layers._layer import Layer
-from autocast.layers._notes import mask_of
+from autocast.layers._notes import mask_of, note
 from autocast.layers._precision import in_float32
+
+_MASKED_LOGIT = -1e9  # With -inf, a loss would multiply it by a target of zero and get NaN.
 
 
 class _Elementwise(Layer):
-    supports_masking = _needs_floats = True
+    supports_masking = _needs_floats = _computes_wide = True
     _expected: Any = (...,)
 
 
@@ -108,11 +112,13 @@ class Softmax(_Elementwise):
         if mask is not None and mask is mask_of(inputs):  # which goes with the leading axes
             is_across = any(axis % inputs.ndim < mask.ndim for axis in self.axis)
             mask = mask[(..., *[None] * (inputs.ndim - mask.ndim))] if is_across else None
-        if mask is not None:
-            mask = self._checked_mask(mask, inputs.shape, broadcasts=True)
-        elif self.axis in ((-1,), (inputs.ndim - 1,)):
-            return activations._activate(activations.softmax, inputs)
-        return activations._masked_softmax(inputs, self.axis, mask)
+        if mask is None:
+            return activations.softmax(inputs, self.axis)
+        mask = self._checked_mask(mask, inputs.shape, broadcasts=True)
+        result = activations._masked_softmax(inputs, self.axis, mask)
+        if activations._is_last(self.axis, inputs):
+            note(result, logits=(activations.softmax, np.where(mask, inputs, _MASKED_LOGIT)))
+        return result
 
     def compute_mask(self, inputs: Any, mask: Any = None) -> Any:
         return mask_of(inputs)

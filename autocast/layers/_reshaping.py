@@ -7,21 +7,36 @@ from typing import Any
 import numpy as np
 
 from autocast import _arguments
+from autocast.layers import activations
 from autocast.layers._layer import Layer
+from autocast.layers._notes import note, notes_of
 from autocast.layers._precision import in_float32
 from autocast.layers._windows import Spatial
 
 
-class Flatten(Layer):
+class _Move(Layer):
+    _moves_values = True
+
+
+def _reshaped(x: Any, shape: tuple[int, ...]) -> Any:
+    """Return `x` in `shape`, and its logits too if that leaves them the same probabilities."""
+    result = x.reshape(shape)
+    activation, logits = notes_of(x).get("logits", (None, None))
+    if activation is activations.sigmoid or (activation and shape[-1] == x.shape[-1]):
+        note(result, logits=(activation, logits.reshape(shape)))
+    return result
+
+
+class Flatten(_Move):
     """Makes one axis of all but the batch axis."""
 
     _expected = (None, ...)
 
     def call(self, inputs: Any) -> Any:
-        return inputs.reshape(len(inputs), math.prod(inputs.shape[1:]))
+        return _reshaped(inputs, (len(inputs), math.prod(inputs.shape[1:])))
 
 
-class Reshape(Layer):
+class Reshape(_Move):
     """Gives each sample `target_shape`, in which one length may be -1."""
 
     _expected = (None, ...)
@@ -40,10 +55,10 @@ class Reshape(Layer):
                 f"layer {self.name!r} expects samples that fit the shape {self.target_shape}, got "
                 f"inputs of shape {inputs.shape}"
             ) from None
-        return inputs.reshape(len(inputs), *shape)
+        return _reshaped(inputs, (len(inputs), *shape))
 
 
-class Permute(Layer):
+class Permute(_Move):
     """Reorders the axes after the batch axis. `dims` counts them from 1."""
 
     def __init__(self, dims: Sequence[int], **options: Any) -> None:
@@ -57,7 +72,7 @@ class Permute(Layer):
         return inputs.transpose(0, *self.dims)
 
 
-class RepeatVector(Layer):
+class RepeatVector(_Move):
     """Takes ``(batch, features)`` to ``(batch, n, features)``."""
 
     _expected = (None, None)
@@ -70,7 +85,7 @@ class RepeatVector(Layer):
         return np.broadcast_to(inputs[:, None], (len(inputs), self.n, inputs.shape[1])).copy()
 
 
-class _Margins(Spatial):
+class _Margins(Spatial, _Move):
     def _margins(self, name: str, value: Any) -> tuple[tuple[int, int], ...]:
         """Return a pair for each axis, of one number, one for each axis, or such pairs."""
         is_sequence = isinstance(value, tuple | list)
@@ -142,7 +157,7 @@ class ZeroPadding3D(_ZeroPadding):
     rank = 3
 
 
-class _UpSampling(Spatial):
+class _UpSampling(Spatial, _Move):
     """Repeats each value `size` times along each spatial axis."""
 
     def __init__(self, size: Any = 2, data_format: str | None = None, **options: Any) -> None:
@@ -190,7 +205,7 @@ class UpSampling2D(_UpSampling):
         self.interpolation = _arguments.choice(
             "interpolation", interpolation, ("nearest", "bilinear")
         )
-        self._needs_floats = self.interpolation == "bilinear"
+        self._needs_floats = self._rounds_last = self.interpolation == "bilinear"
 
     def call(self, inputs: Any) -> Any:
         return (

@@ -13,6 +13,7 @@ from autocast._numerics.dispatch.array import wrap
 from autocast._numerics.dispatch.operands import dtype_of
 from autocast._numerics.formats import FLOAT32, DType
 from autocast._variables.undoing import writes_undone
+from autocast.layers._notes import mask_of, note
 
 Shape = tuple[int | None, ...]
 Pattern = tuple[Any, ...]  # lengths, None for any length, and at most one ... for any axes
@@ -29,6 +30,7 @@ _TRIAL_LENGTHS = {1: (256, 384, 3360, 5040), 2: (96, 128, 480, 720), 3: (32, 48,
 class Spec:
     shape: Shape
     dtype: DType = FLOAT32
+    mask_shape: tuple[int, ...] | None = None
 
 
 def as_shape(shape: Any) -> Shape:
@@ -49,6 +51,14 @@ def specs_from(shapes: Any) -> Any:
 def specs_of(values: Any) -> Any:
     def spec(value: Any) -> Spec | None:
         return Spec(value.shape, dtype_of(value)) if hasattr(value, "dtype") else None
+
+    return _nest.map_leaves(spec, values)
+
+
+def masked_specs_of(values: Any) -> Any:
+    def spec(value: Any) -> Spec | None:
+        mask_shape = None if (mask := mask_of(value)) is None else np.shape(mask)
+        return Spec(value.shape, dtype_of(value), mask_shape) if hasattr(value, "dtype") else None
 
     return _nest.map_leaves(spec, values)
 
@@ -77,7 +87,10 @@ def _trial(call: Callable[[Any], Any], specs: Any, which: int) -> dict[int, Any]
         lengths = [
             (unknown if i else 1 + which % 2) if n is None else n for i, n in enumerate(spec.shape)
         ]
-        return wrap(np.zeros(lengths, str if spec.dtype.hasobject else spec.dtype))
+        value = wrap(np.zeros(lengths, str if spec.dtype.hasobject else spec.dtype))
+        if spec.mask_shape is not None:
+            note(value, mask=np.ones(spec.mask_shape, bool))
+        return value
 
     outputs: dict[int, Any] = {}
     with setting(TRIAL, outputs), setting(TRACER, None), writes_undone(), np.errstate(all="ignore"):
@@ -85,8 +98,8 @@ def _trial(call: Callable[[Any], Any], specs: Any, which: int) -> dict[int, Any]
     return outputs
 
 
-def output_specs(call: Callable[[Any], Any], specs: Any) -> dict[int, Any]:
-    """Return what each layer gives in a `call`, by its id. A length that varies is None."""
+def trials(call: Callable[[Any], Any], specs: Any) -> list[dict[int, Any]]:
+    """Return what each layer gives in a `call`, by its id: twice, if lengths had to be made up."""
     shapes = [spec.shape for spec in _nest.leaves(specs) if spec]
     try:
         start, first = 0, _trial(call, specs, 0)
@@ -101,8 +114,14 @@ def output_specs(call: Callable[[Any], Any], specs: Any) -> dict[int, Any]:
                 "up: give those lengths, or leave the shape out and let the first batch build it"
             ) from None
     if not any(None in shape for shape in shapes):
-        return first
-    second = _trial(call, specs, start + 1)
+        return [first]
+    return [first, _trial(call, specs, start + 1)]
+
+
+def output_specs(call: Callable[[Any], Any], specs: Any) -> dict[int, Any]:
+    """Return what each layer gives in a `call`, by its id. A length that varies is None."""
+    runs = trials(call, specs)
+    first, second = runs[0], runs[-1]
 
     def merged(one: Any, other: Any) -> Any:
         others = iter(_nest.leaves(other))

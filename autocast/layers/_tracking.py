@@ -1,12 +1,21 @@
 """Finds the layers and variables that a layer's attributes hold."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from autocast import _objects
-from autocast._autodiff.gradients import key_of
 from autocast._nest import CONTAINERS
 from autocast._variables.variable import Variable
+from autocast._variables.wrapper import unwrap
+
+Entry = tuple[str, Variable, bool]  # a path, its variable, and whether that trains now
+
+
+class Listing(NamedTuple):
+    """The layers and the weights within a layer, by their ids. A wrapper has its variable's."""
+
+    layers: dict[int, Any]
+    entries: dict[int, Entry]
 
 
 def _items(x: Any, kind: type) -> list[_objects.Member]:
@@ -16,8 +25,8 @@ def _items(x: Any, kind: type) -> list[_objects.Member]:
     """
     if isinstance(x, kind):
         return []
-    items = x.items() if isinstance(x, dict) else enumerate(x)
-    found = [(key, item, None) for key, item in items if isinstance(item, (kind, *CONTAINERS))]
+    items, kinds = x.items() if isinstance(x, dict) else enumerate(x), (kind, *CONTAINERS)
+    found = [(key, item, None) for key, item in items if issubclass(type(item), kinds)]
     return sorted(found, key=lambda member: (type(member[0]).__name__, member[0]))
 
 
@@ -32,7 +41,7 @@ class Trackable:
         for name, value in list(vars(self).items()):
             if isinstance(value, kind):
                 yield name.lstrip("_"), value
-            elif isinstance(value, CONTAINERS):
+            elif isinstance(value, CONTAINERS) and _items(value, kind):
                 for place in _objects.walk(value, lambda x: _items(x, kind)):
                     if isinstance(place.value, kind):
                         yield f"{name.lstrip('_')}.{place.path}", place.value
@@ -40,36 +49,43 @@ class Trackable:
     def _own_variables(self) -> list[tuple[str, Variable]]:
         raise NotImplementedError
 
-    def _walk(self, path: str = "", seen: set[int] | None = None) -> Iterator[tuple[str, Any]]:
+    def _walk(self) -> Iterator[tuple[str, Any]]:
         """Yield this and each Trackable in it, once, after a prefix for its members' paths."""
-        seen = set() if seen is None else seen
-        if id(self) not in seen:
-            seen.add(id(self))
-            yield path, self
-            for name, child in self._members(Trackable):
-                yield from child._walk(f"{path}{name}.", seen)
+        seen, pending = set(), [("", self)]
+        while pending:
+            path, holder = pending.pop()
+            if id(holder) not in seen:
+                seen.add(id(holder))
+                yield path, holder
+                children = [(f"{path}{name}.", x) for name, x in holder._members(Trackable)]
+                pending += reversed(children)
 
-    def _gathered(self, path: str, trainable: bool, seen: set[int]) -> list[tuple[str, Any, bool]]:
-        if id(self) in seen:
-            return []
-        seen.add(id(self))
-        trainable = trainable and self._trainable
-        own = [(path + name, v, trainable and v.trainable) for name, v in self._own_variables()]
-        children = [
-            entry
-            for name, child in self._members(Trackable)
-            for entry in child._gathered(f"{path}{name}.", trainable, seen)
-        ]
-        if self._lists_children_first:
-            return children + own
-        return sorted(own + children, key=lambda entry: not entry[2])
+    def _gather(
+        self, path: str, trains: bool, is_sorted: bool, layers: dict[int, Any], found: list[Entry]
+    ) -> None:
+        """Add to `layers` and `found`. If a layer further out sorts them, this need not."""
+        layers[id(self)], start = self, len(found)
+        trains, sorts = trains and self._trainable, not self._lists_children_first
+        own = [(path + name, v, trains and v.trainable) for name, v in self._own_variables()]
+        found += own if sorts else ()
+        for name, child in self._members(Trackable):
+            if id(child) not in layers:
+                child._gather(f"{path}{name}.", trains, is_sorted or sorts, layers, found)
+        found += () if sorts else own
+        if sorts and not is_sorted:
+            found[start:] = sorted(found[start:], key=lambda entry: not entry[2])
 
-    def _entries(self) -> list[tuple[str, Variable, bool]]:
-        """Return each variable once, in Keras's order, with its path and whether it trains now."""
-        found: dict[Any, tuple[str, Variable, bool]] = {}
-        for entry in self._gathered("", True, set()):
-            found.setdefault(key_of(entry[1]), entry)
-        return list(found.values())
+    def _listing(self) -> Listing:
+        listing = Listing({}, {})
+        found: list[Entry] = []
+        self._gather("", True, False, listing.layers, found)
+        for entry in found:
+            listing.entries.setdefault(id(unwrap(entry[1])), entry)
+        return listing
+
+    def _entries(self) -> list[Entry]:
+        """Return each variable once, in Keras's order."""
+        raise NotImplementedError
 
     @property
     def weights(self) -> list[Variable]:

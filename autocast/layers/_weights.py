@@ -12,8 +12,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from autocast import _arguments
-from autocast._autodiff.gradients import key_of
-from autocast._context import OBSERVER, STRATEGY, TRACER, context_variable, setting
+from autocast._context import OBSERVER, STRATEGY, TRACER, setting
 from autocast._numerics.dispatch.operands import dtype_of
 from autocast._numerics.dispatch.rounding import widen
 from autocast._numerics.dispatch.value import read
@@ -25,25 +24,28 @@ from autocast._variables.scope import CASTING_OFF
 from autocast._variables.undoing import assign_together
 from autocast._variables.values import replacement
 from autocast._variables.variable import Variable
-from autocast.layers import _shapes, constraints, initializers, regularizers
-from autocast.layers._tracking import Trackable
+from autocast._variables.wrapper import unwrap
+from autocast.layers import _shapes, _strays, constraints, initializers, regularizers
+from autocast.layers._frames import CALL
+from autocast.layers._runtime import ADDING, Runtime
+from autocast.layers._tracking import Entry, Trackable
 
 _COUNTERS: dict[str, "itertools.count[int]"] = collections.defaultdict(itertools.count)
-IN_CALL = context_variable("in_call", False)
 _WEIGHT_OPTIONS: dict[str, Any] = {
     "initializer": initializers,
     "regularizer": regularizers,
     "constraint": constraints,
 }
-BUILDING = threading.RLock()
 
 
-class _LatestCall(threading.local):
+class _LayersWithLosses(threading.local):
+    """While this thread has none, its calls need not look for losses to forget."""
+
     def __init__(self) -> None:
-        self.losses: weakref.WeakKeyDictionary[BaseLayer, list[Any]] = weakref.WeakKeyDictionary()
+        self.by_id: weakref.WeakValueDictionary[int, BaseLayer] = weakref.WeakValueDictionary()
 
 
-_latest = _LatestCall()
+_with_losses = _LayersWithLosses()
 
 
 @dataclasses.dataclass
@@ -81,7 +83,9 @@ class BaseLayer(Trackable):
             name = f"{stem}_{count}" if (count := next(_COUNTERS[stem])) else stem
         self._name, self._policy = _arguments.label("name", name), dtype or global_policy()
         self._trainable, self.built = bool(trainable), False
-        self._strategy, self._added = STRATEGY.get(), _Added()
+        self._strategy, self._added, self._runtime = STRATEGY.get(), _Added(), Runtime()
+        if (frame := CALL.get()) is not None:
+            frame.usage.made[id(self)] = self
 
     def _require_initialised(self) -> None:
         if "_policy" not in vars(self):
@@ -161,10 +165,10 @@ class BaseLayer(Trackable):
         if floating and autocast and experimental_autocast:
             variable._follows_audits = as_dtype(self._policy.compute_dtype) == as_dtype(self.dtype)
             variable = variable if variable._follows_audits else create_autocast_variable(variable)
-        with BUILDING:
+        with ADDING:
             weights = self._added.weights
-            # Replicas share the variable, so another one may have added it already.
-            if key_of(variable) not in map(key_of, weights.values()):
+            # Replicas make each variable together, so another one may just have added this one.
+            if not weights or unwrap(next(reversed(weights.values()))) is not unwrap(variable):
                 weights[f"{name}.{len(weights)}" if name in weights else name] = variable
                 if regularizer is not None:
                     self._added.losses.append(functools.partial(penalty, regularizer, variable))
@@ -178,9 +182,13 @@ class BaseLayer(Trackable):
     def _own_variables(self) -> list[tuple[str, Variable]]:
         self._require_initialised()
         added = self._added.weights
-        keys = {*map(key_of, added.values())}
-        others = [(path, v) for path, v in self._members(Variable) if key_of(v) not in keys]
+        keys = {id(unwrap(variable)) for variable in list(added.values())}
+        others = [(path, v) for path, v in self._members(Variable) if id(unwrap(v)) not in keys]
         return sorted([*added.items(), *others], key=lambda pair: not pair[1].trainable)
+
+    def _entries(self) -> list[Entry]:
+        _strays.refuse_strays(self, listing := self._listing())
+        return list(listing.entries.values())
 
     def count_params(self) -> int:
         """Return how many values the `weights` hold."""
@@ -241,22 +249,23 @@ class BaseLayer(Trackable):
         outside a call stays for good.
         """
         self._require_initialised()
-        if callable(loss) and not IN_CALL.get():
+        if callable(loss) and CALL.get() is None:
             self._added.losses.append(loss)
         else:
-            _latest.losses.setdefault(self, []).append(loss)
+            self._runtime.latest.losses.append(loss)
+            _with_losses.by_id[id(self)] = self
+
+    def _own_losses(self) -> list[Any]:
+        return [*self._runtime.latest.losses, *self._added.losses]
 
     @property
     def losses(self) -> list[Any]:
         """What regularizers and `add_loss` give, here and within, after this thread's last call."""
-        found = [
-            loss
-            for _, layer in self._walk()
-            for loss in (*_latest.losses.get(layer, ()), *layer._added.losses)
-        ]
+        found = [loss for _, layer in self._walk() for loss in layer._own_losses()]
         with CASTING_OFF:
             return [loss() if callable(loss) else loss for loss in found]
 
     def _forget_losses(self) -> None:
-        for _, layer in self._walk() if _latest.losses else ():
-            _latest.losses.pop(layer, None)
+        for _, layer in self._walk() if _with_losses.by_id else ():
+            if _with_losses.by_id.pop(id(layer), None) is not None:
+                layer._runtime.latest.losses = []

@@ -52,6 +52,12 @@ def _with_rule(x: Any, forward: _Function, backward: _Function) -> Any:
     return record(result, [(x, lambda g: backward(*wide(g, kept)))])
 
 
+def _noting_logits(activation: _Function, logits: Any, result: Any) -> Any:
+    """Return `result`, from which a loss or a metric can now find the logits that it came of."""
+    note(result, logits=(activation, logits))
+    return result
+
+
 def linear(x: Any) -> Any:
     """`x` itself."""
     return x
@@ -107,7 +113,7 @@ def _sigmoid_gradient(g: NDArray, x: NDArray) -> Any:
 
 def sigmoid(x: Any) -> Any:
     """``1 / (1 + exp(-x))``."""
-    return _with_rule(x, _sigmoid, _sigmoid_gradient)
+    return _noting_logits(sigmoid, x := as_floats(x), _with_rule(x, _sigmoid, _sigmoid_gradient))
 
 
 @in_float32
@@ -141,9 +147,15 @@ def _masked_softmax(x: Any, axis: Any, mask: NDArray | None) -> Any:
     return record(weights, [(x, lambda g: _softmax_gradient(g, weights, axis, mask))])
 
 
+def _is_last(axis: Any, x: Any) -> bool:
+    axes = axis if isinstance(axis, tuple | list) else [axis]
+    return list(axes) in ([-1], [x.ndim - 1])
+
+
 def softmax(x: Any, axis: Any = -1) -> Any:
     """``exp(x) / sum(exp(x), axis)``."""
-    return _masked_softmax(x, axis, None)
+    result = _masked_softmax(x := as_floats(x), axis, None)
+    return _noting_logits(softmax, x, result) if _is_last(axis, x) else result
 
 
 @in_float32
@@ -213,11 +225,3 @@ def gelu(x: Any, approximate: bool = False) -> Any:
 def _get(identifier: Any) -> _Function:
     names = {name: globals()[name] for name in __all__}
     return linear if identifier is None else _arguments.function("activation", identifier, names)
-
-
-def _activate(activation: _Function, x: Any) -> Any:
-    """Apply an activation, and let a loss on probabilities find the logits that they came from."""
-    result = activation(x)
-    if activation in (softmax, sigmoid):
-        note(result, logits=(activation, x))
-    return result
