@@ -9,7 +9,7 @@ import numpy as np
 
 from autocast._autodiff.traced import value_of
 from autocast.distribute._strategies import get_replica_context
-from autocast.layers._notes import mask_of, note, notes_of
+from autocast.layers._notes import mask_of, note, notes_of, with_notes_of
 from autocast.layers._precision import as_value, widened
 from autocast.train import losses, metrics
 from autocast.train._targets import (
@@ -92,8 +92,7 @@ class Share:
     def _arguments(self, metric: metrics.Metric, takes_weights: bool) -> tuple[Any, Any, Any]:
         y_true, y_pred = self._arrays_for_metrics
         if metric._higher_is_better is None:  # The user's code may write to its argument.
-            shared, y_pred = y_pred, y_pred.copy()
-            note(y_pred, **notes_of(shared))
+            y_pred = with_notes_of(y_pred, y_pred.copy())
         weights, counted = self._weights if takes_weights else None, notes_of(y_pred)["counted"]
         if counted is not None:
             weights = weighted(*over_samples(y_pred, counted.astype(float), weights))

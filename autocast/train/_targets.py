@@ -14,7 +14,7 @@ from autocast import _nest
 from autocast._autodiff.traced import is_live, value_of, values_of
 from autocast._numerics.dispatch.operands import dtype_of
 from autocast._numerics.formats import FLOAT32, NARROW, NDArray, is_floating
-from autocast.layers._notes import note, notes_of
+from autocast.layers._notes import note, notes_of, with_notes_of
 from autocast.layers._precision import as_floats, as_value, in_dtype, widened
 
 
@@ -59,9 +59,7 @@ def predictions(y_pred: Any) -> Any:
     elif is_live(y):
         activation, logits = notes_of(y_pred)["logits"]
         wide = activation(widened(logits))
-    if wide is not y_pred:
-        note(wide, **notes_of(y_pred))
-    return wide
+    return with_notes_of(y_pred, wide)
 
 
 def logits_of(y_pred: Any, activation: Any = None) -> Any:

@@ -139,6 +139,16 @@ def test_metrics_beside_from_logits_still_take_a_sigmoid_for_probabilities():
     assert logs == pytest.approx([np.logaddexp(-0.3, 0), *[1] * 10])
 
 
+@pytest.mark.parametrize("policy", ["float32", "mixed_float16"])
+def test_from_logits_after_a_softmax_in_a_model(policy):
+    loss = losses.SparseCategoricalCrossentropy(from_logits=True)
+    for last in (
+        layers.Softmax(dtype=policy),
+        layers.Lambda(layers.activations.softmax, dtype=policy),
+    ):
+        assert logs_of([[9, 0]], [1], loss, stack=[last]) == pytest.approx([np.logaddexp(9, 0)])
+
+
 def test_a_threshold_that_is_given_is_for_the_outputs_as_they_are():
     loss, recall = losses.BinaryCrossentropy(from_logits=True), metrics.Recall()
     chosen = [metrics.Recall(0), metrics.Recall(0.4), metrics.BinaryAccuracy(threshold=-1), recall]
