@@ -163,6 +163,14 @@ def checked_loss(loss: Any) -> Any:
     return loss
 
 
+def loss_and_aux(result: Any) -> Sequence[Any]:
+    if not (isinstance(result, tuple | list) and len(result) == 2):
+        raise TypeError(
+            f"with has_aux=True, the function must return (value, aux), got {type(result).__name__}"
+        )
+    return result
+
+
 def open_trace() -> Trace | None:
     tracer = TRACER.get()
     return tracer if isinstance(tracer, Trace) and tracer.is_open else None
@@ -242,14 +250,11 @@ def value_and_grad(
         chosen = variables_in(variables)
         with tracing(among(chosen)) as trace:
             result = fn(*args, **kwargs)
-            if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
-                raise TypeError(
-                    f"with has_aux=True, fn must return (value, aux), got {type(result).__name__}"
-                )
-            loss = read(result[0] if has_aux else result)
+            loss, aux = loss_and_aux(result) if has_aux else (result, None)
+            loss = read(loss)
             found = iter(trace.gradients(loss, chosen))
         return (
-            (value_of(loss), values_of(result[1])) if has_aux else value_of(loss),
+            (value_of(loss), values_of(aux)) if has_aux else value_of(loss),
             _nest.map_leaves(lambda x: next(found) if isinstance(x, Variable) else None, variables),
         )
 

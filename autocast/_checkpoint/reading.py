@@ -9,7 +9,7 @@ from autocast._numerics.dispatch.array import wrap
 from autocast._numerics.dispatch.operands import dtype_of, is_float
 from autocast._numerics.formats import FORMATS, DType, NDArray, as_float_dtype
 from autocast._variables.ties import source_of, viewed_as
-from autocast._variables.undoing import assign_together
+from autocast._variables.transactions import assign_together
 from autocast._variables.values import replacement
 from autocast._variables.variable import Variable
 from autocast._variables.wrapper import unwrap

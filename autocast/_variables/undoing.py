@@ -1,43 +1,59 @@
-"""Writes to several variables that can be taken back."""
+"""Writes to variables that can be taken back."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 
 from autocast._context import BEFORE_WRITE, setting
+from autocast._interrupts import uninterrupted
 from autocast._numerics.dispatch.operands import as_plain
 from autocast._numerics.formats import NDArray
 from autocast._variables.storage import Storage, commit
-from autocast._variables.updates import Update
+from autocast._variables.updates import ItemUpdate, Update
 from autocast._variables.variable import Variable
 
 
-def _undoer(variable: Variable) -> Callable[[], None]:
-    """Return a function that puts back the present masters."""
-    masters = {storage: as_plain(storage.read(None)) for storage in variable._storages()}
-    return lambda: commit({s: Update(None, master).change for s, master in masters.items()})
+def undoer(variable: Variable, rows: NDArray | None = None) -> Callable[[], None]:
+    """Return a function that puts back the present masters, or their `rows` alone."""
+
+    def rewrite(storage: Storage) -> Update:
+        if rows is None:
+            return Update(None, as_plain(storage.read(None)))
+        return ItemUpdate(None, as_plain(storage.select(lambda x: x[rows], None)), rows)
+
+    changes = {storage: rewrite(storage).change for storage in variable._storages()}
+    return lambda: commit(changes)
 
 
-def assign_together(pairs: Iterable[tuple[Variable, NDArray]]) -> None:
-    """Assign to every variable, or, if one refuses, to none."""
-    with contextlib.ExitStack() as undo:
-        for variable, value in pairs:
-            undo.callback(_undoer(variable))
-            variable.assign(value)
-        undo.pop_all()
+class UndoLog:
+    """Remembers what each variable held before its first write. Replicas can share one."""
+
+    def __init__(self) -> None:
+        self._undoers: dict[Storage, Callable[[], None]] = {}
+
+    def recording(self) -> contextlib.AbstractContextManager[None]:
+        """Return a context whose writes `undo` takes back."""
+        outer = BEFORE_WRITE.get()
+
+        def note(variable: Variable) -> None:
+            if outer is not None:
+                outer(variable)
+            if (key := variable._storages()[0]) not in self._undoers:
+                self._undoers.setdefault(key, undoer(variable))
+
+        return setting(BEFORE_WRITE, note)
+
+    def undo(self) -> None:
+        with uninterrupted():
+            while self._undoers:
+                self._undoers.popitem()[1]()
 
 
 @contextlib.contextmanager
 def writes_undone() -> Iterator[None]:
     """Return a context at whose end each variable written in it is as it was before."""
-    undoers: dict[Storage, Callable[[], None]] = {}
-
-    def note(variable: Variable) -> None:
-        if (key := variable._storages()[0]) not in undoers:
-            undoers.setdefault(key, _undoer(variable))
-
+    log = UndoLog()
     try:
-        with setting(BEFORE_WRITE, note):
+        with log.recording():
             yield
     finally:
-        for undo in reversed(undoers.values()):
-            undo()
+        log.undo()

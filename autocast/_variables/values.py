@@ -77,14 +77,10 @@ def _in_dtype(array: NDArray, leaves: list[Any], dtype: DType, purpose: str) -> 
 
 
 def initial_array(value: Any, dtype: Any, purpose: str) -> NDArray:
-    """Return `value` in `dtype`, or in its own: for Python's numbers, float32 or int32."""
+    """Return `value` in `dtype`, or in its own: for Python's numbers, float32 or int64."""
     array, leaves = _numbers(value, purpose)
     if dtype is None:
-        dtype = array.dtype
-        if _is_python(leaves) and dtype.kind == "f":
-            dtype = FLOAT32
-        elif _is_python(leaves) and dtype.kind == "i" and (array.astype(np.int32) == array).all():
-            dtype = np.int32
+        dtype = FLOAT32 if _is_python(leaves) and array.dtype.kind == "f" else array.dtype
     return _in_dtype(array, leaves, storable_dtype(dtype), purpose)
 
 
@@ -114,7 +110,7 @@ def convert_to_array(x: Any, dtype: Any = None) -> NDArray:
     """Return `x` as an array, never changing the dtype that it reads as.
 
     A variable gives what it reads as now. Python's numbers and lists of them have no dtype of their
-    own: they take `dtype`, or else float32 or int32.
+    own: they take `dtype`, or else float32 or int64.
 
     Raises
     ------

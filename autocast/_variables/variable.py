@@ -70,7 +70,7 @@ class Variable(Viewable):
     initial_value
         An array or numbers, which are copied, or a function that returns them.
     dtype
-        By default an array's own, float32 for Python floats and int32 for Python integers.
+        By default an array's own, float32 for Python floats and int64 for Python integers.
     name
         For messages and reports.
     trainable
@@ -147,17 +147,12 @@ class Variable(Viewable):
     def _apply(self, update: updates.Update) -> None:
         commit(dict.fromkeys(self._storages(), update.change))
 
-    def _replace(self, compute: Callable[[NDArray], NDArray]) -> None:
-        """Make ``compute(master)``, a new array, a plain variable's master, with no copy."""
-
-        def change(master: NDArray) -> tuple[Any, NDArray]:
-            new = compute(master)
-            assert (new.dtype, new.shape) == (master.dtype, master.shape) and new is not master
-            return WHOLE, new
-
+    def _replace(self, new: NDArray) -> None:
+        """Make an array that nobody else holds a plain variable's master, with no copy."""
+        assert (new.dtype, new.shape) == (self._storage.dtype, self.shape)
         if (before_write := BEFORE_WRITE.get()) is not None:
             before_write(self)
-        commit({self._storage: change})
+        commit({self._storage: lambda _: (WHOLE, new)})
 
     def clear_cache(self) -> None:
         """Free the cached casts. The next read in a scope makes its cast again."""

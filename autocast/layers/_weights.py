@@ -21,7 +21,7 @@ from autocast._variables.factory import create_autocast_variable
 from autocast._variables.full_precision import full_precision
 from autocast._variables.policy import Policy, global_policy
 from autocast._variables.scope import CASTING_OFF
-from autocast._variables.undoing import assign_together
+from autocast._variables.transactions import assign_together
 from autocast._variables.values import replacement
 from autocast._variables.variable import Variable
 from autocast._variables.wrapper import unwrap

@@ -11,8 +11,8 @@ import numpy as np
 from autocast import _arguments, _nest
 from autocast._numerics.dispatch.operands import ARRAYS
 from autocast._numerics.formats import NDArray
+from autocast._variables.state import StateVariable
 from autocast.layers._calling import as_inputs
-from autocast.train._base_optimizer import state_variable
 from autocast.train._targets import spread
 
 Batch = tuple[Any, Any, Any]
@@ -100,7 +100,7 @@ class Shuffler:
     """Derives each pass's order from a seed and a count, so that every rank gets the same one."""
 
     def __init__(self) -> None:
-        self.passes = state_variable(np.int64(0), "passes")
+        self.passes = StateVariable(0, "data.passes")
 
     def order(self, seed: int, length: int, is_new: bool) -> NDArray:
         self.passes.assign_add(is_new)
@@ -112,7 +112,8 @@ class Batches:
 
     With `steps`, an epoch goes on where the last one stopped, and the data starts again when it
     ends, if it can. `order` gives the order of the rows of arrays for a pass, given whether that
-    pass is new or resumed.
+    pass is new or resumed. With `steps` and no `batch_size`, arrays are cut so that the steps cover
+    all their rows, unless later epochs go on to the rest, as they do in training.
     """
 
     def __init__(
@@ -139,9 +140,17 @@ class Batches:
             self._per_pass = len(self._source) if isinstance(self._source, Sized) else None
         else:
             self._arrays = unpacked(data)
+            length = max(_length(self._arrays), 1)
+            if batch_size is None and self._steps and steps_name != "steps_per_epoch":
+                batch_size, self._steps = -(-length // self._steps), None
             self._size = _arguments.integer("batch_size", 32 if batch_size is None else batch_size)
-            self._per_pass = max(1, -(-_length(self._arrays) // self._size))
+            self._per_pass = -(-length // self._size)
         self.steps = self._steps or self._per_pass  # This is None if the length is unknown.
+
+    @property
+    def is_in_memory(self) -> bool:
+        """Whether no code of the user's runs to make the batches."""
+        return self._arrays is not None or type(self._source) is list
 
     def require(self, count: int) -> None:
         """Check that there is data for `count` epochs."""

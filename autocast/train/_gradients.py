@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from autocast._autodiff.gradients import key_of
+from autocast import _nest
+from autocast._autodiff.gradients import key_of, variables_in
 from autocast._autodiff.sums import accumulator_of
 from autocast._numerics.dispatch.fusing import fused
-from autocast._numerics.dispatch.operands import dtype_of
+from autocast._numerics.dispatch.operands import dtype_of, is_float
 from autocast._numerics.dispatch.rounding import round_to, widen
 from autocast._numerics.formats import FLOAT32, NDArray, is_floating
 from autocast._variables.scope import CASTING_OFF
@@ -19,6 +20,7 @@ from autocast._variables.values import operand
 from autocast._variables.variable import Reference, Variable
 from autocast.distribute._collectives import describe
 from autocast.distribute._group import ReplicaGroup
+from autocast.layers._precision import widened
 
 # A checked gradient is float32 or wider. If it is sparse, no row appears in it twice.
 Gradient = NDArray | IndexedSlices
@@ -35,6 +37,23 @@ def changed(gradient: Any, change: Callable[[NDArray], NDArray]) -> Any:
     return None if gradient is None else change(gradient)
 
 
+def is_finite(gradient: Any) -> bool:
+    return gradient is None or bool(np.isfinite(values_in(gradient)).all())
+
+
+def divided(gradients: Any, scale: float) -> Any:
+    """Return a nest of gradients divided by a loss scale, in float32 or wider."""
+    divisor = np.float32(scale)
+
+    def divide(x: Any) -> Any:
+        is_single = is_float(x) and dtype_of(x).itemsize <= 4
+        parts = is_single and fused("the step", lambda x: [x / divisor], [x], [FLOAT32])
+        return parts[0] if parts else widened(x) / divisor
+
+    with CASTING_OFF, np.errstate(all="ignore"):
+        return _nest.map_leaves(lambda gradient: changed(gradient, divide), gradients)
+
+
 def in_one_pass(formula: Callable[..., Any], operands: list[Any], results: int) -> list[NDArray]:
     """Return the `results` of a formula of ufuncs, in float32 unless the first operand is wider."""
     dtype = accumulator_of(operands[0].dtype)
@@ -48,7 +67,9 @@ def _checked(gradient: Any, variable: Variable) -> Gradient | None:
         return None
     if not is_floating(variable.dtype):
         raise TypeError(f"cannot train {variable.name!r}, which is {variable.dtype}: leave it out")
-    with CASTING_OFF:
+    if not variable.trainable:
+        return None
+    with CASTING_OFF, np.errstate(over="ignore"):  # An overflow shows as a skipped step.
         gradient = changed(gradient, lambda x: operand(x, dtype_of(variable), variable.name))
     if isinstance(gradient, IndexedSlices) and gradient.dense_shape in (None, variable.shape):
         return IndexedSlices(*distinct_rows(gradient, variable.shape), variable.shape)
@@ -60,6 +81,29 @@ def _checked(gradient: Any, variable: Variable) -> Gradient | None:
     return gradient  # type: ignore[no-any-return]
 
 
+def by_path(nest: Any) -> dict[str, Variable]:
+    """Return the variables of a nest by their dotted paths."""
+    variables_in(nest)
+    found: dict[str, Variable] = {}
+    for path, leaf in _nest.leaves_with_paths(nest):
+        if isinstance(leaf, Variable) and found.setdefault(path, leaf) is not leaf:
+            raise ValueError(f"two variables have the dotted path {path!r}: rename one of them")
+    return found
+
+
+def matched(gradients: Any, variables: Any) -> Pairs:
+    """Return each variable of a nest with the gradient that has its path in another."""
+    named, found = by_path(variables), dict(_nest.leaves_with_paths(gradients))
+    faults = [f"{path!r} has no gradient" for path in named if path not in found]
+    faults += [f"{k!r} has no variable" for k, g in found.items() if not (g is None or k in named)]
+    if faults:
+        raise ValueError(
+            f"the gradients' paths differ from the variables' ({faults[0]}): pass nests of one "
+            "form, with None for a variable that is to stay as it is"
+        )
+    return [(found[path], variable) for path, variable in named.items()]
+
+
 def checked_pairs(grads_and_vars: Any) -> Pairs:
     """Return each variable once, with its gradient in float32 or wider."""
     found: dict[Reference, tuple[Any, Variable]] = {}
@@ -69,7 +113,7 @@ def checked_pairs(grads_and_vars: Any) -> Pairs:
         ):
             raise TypeError(
                 f"expected pairs of a gradient and a variable, got {pair!r:.80}: pass "
-                "zip(gradients, variables) of two flat lists"
+                "the nest of gradients and the nest of variables as two arguments"
             )
         gradient, variable = _checked(*pair), pair[1]
         first = found.get(key_of(variable), (None,))[0]
@@ -126,7 +170,7 @@ def norm(gradient: Gradient) -> float:
 
 def within_norm(gradients: list[Gradient], limit: float) -> list[Gradient]:
     """Return the gradients scaled so that their joint norm is at most `limit`."""
-    total = math.hypot(*map(norm, gradients))
+    total = math.hypot(*sorted(map(norm, gradients)))  # Their order must not change its last bit.
     if total <= limit:
         return gradients
     return [changed(gradient, lambda x: x * (limit / total)) for gradient in gradients]

@@ -35,6 +35,9 @@ class Loop:
                 raise TypeError(f"expected a callback, got {callback!r:.60}: subclass Callback")
         if verbose not in ("auto", 0, 1, 2):
             raise ValueError(f"verbose must be 0, 1 (a bar), 2 (a line) or 'auto', got {verbose!r}")
+        self.has_users_callbacks = any(
+            type(callback).__module__ != Callback.__module__ for callback in self.callbacks
+        )
         self._model, self._strategy = model, strategy
         self._params = params | {"verbose": 1 if verbose == "auto" else int(verbose)}
         self._stack = contextlib.ExitStack()

@@ -1,24 +1,22 @@
 """A loss scale: its state, and how it grows and shrinks."""
 
-from collections.abc import Iterable, Iterator, MappingView
+from collections.abc import Iterator, MappingView
 from typing import Any
 
 import numpy as np
 
 from autocast import _arguments, _nest
-from autocast._numerics.dispatch.fusing import fused
-from autocast._numerics.dispatch.operands import dtype_of, is_float
-from autocast._numerics.formats import FLOAT32
-from autocast._variables.scope import CASTING_OFF
+from autocast._interrupts import uninterrupted
+from autocast._variables.state import StateVariable
+from autocast._variables.transactions import claiming
 from autocast._variables.variable import Variable
 from autocast.distribute._replica import REPLICA
-from autocast.layers._precision import widened
-from autocast.train._base_optimizer import state_variable
-from autocast.train._gradients import changed, values_in
+from autocast.train._gradients import divided, is_finite
 
 _PATIENCE = 100  # This many skipped steps in a row at the lowest scale raise an error.
 _LARGEST = float(np.finfo(np.float32).max)
 _SCALES = "[1.2e-38, 3.4e38]"
+_LIMITS = {"scale": "(0, inf)", "min_scale": "(0, inf)", "growth_steps": "[1, inf)"}
 
 
 class BaseLossScale:
@@ -57,13 +55,18 @@ class BaseLossScale:
         floor = (min(1.0, scale) if dynamic else scale) if min_scale is None else min_scale
         floor = _arguments.number("min_scale", floor, f"[1.2e-38, {scale}]")
         growth = 2000 if dynamic_growth_steps is None else dynamic_growth_steps
+        if isinstance(growth, float | np.floating) and float(growth).is_integer():
+            growth = int(growth)  # Keras takes 2e3.
         counts = {
             "growth_steps": _arguments.integer("dynamic_growth_steps", growth),
             **dict.fromkeys(("good_steps", "skipped_steps", "skipped_at_floor"), 0),
         }
         state = {"scale": np.float32(scale), "min_scale": np.float32(floor)}
         state |= {name: np.int64(count) for name, count in counts.items()}  # type: ignore[misc]
-        self._state = {name: state_variable(value, name) for name, value in state.items()}
+        self._state = {
+            name: StateVariable(value, f"loss_scale.{name}", _LIMITS.get(name, "[0, inf)"))
+            for name, value in state.items()
+        }
         self._dynamic, self._initial_scale = dynamic, scale
 
     @property
@@ -77,7 +80,14 @@ class BaseLossScale:
     @property
     def loss_scale(self) -> np.float32:
         """What to multiply the next loss by."""
-        return self._state["scale"].numpy()[()]  # type: ignore[return-value]
+        return np.float32(self._scale)
+
+    @property
+    def _scale(self) -> float:
+        return float(self._state["scale"])
+
+    def _count(self, name: str) -> int:
+        return int(self._state[name])
 
     @property
     def min_scale(self) -> float:
@@ -85,59 +95,71 @@ class BaseLossScale:
 
     @property
     def dynamic_growth_steps(self) -> int | None:
-        return int(self._state["growth_steps"]) if self._dynamic else None
+        return self._count("growth_steps") if self._dynamic else None
 
     @property
     def dynamic_counter(self) -> int | None:
         """The good steps since the last skip or the last growth."""
-        return int(self._state["good_steps"]) if self._dynamic else None
+        return self._count("good_steps") if self._dynamic else None
 
     @property
     def skipped_steps(self) -> int:
-        """How many steps so far had gradients that were not finite."""
-        return int(self._state["skipped_steps"])
+        """How many steps so far were not finite, and so were not applied."""
+        return self._count("skipped_steps")
 
     @property
     def variables(self) -> list[Variable]:
         """The state, for `autocast.save` and `autocast.restore`. A fixed scale has only counts."""
-        return [x for name, x in self._state.items() if self._dynamic or "skipped" in name]
+        return list(self._progress().values())
 
-    def _unscaled(self, gradients: Any) -> Any:
-        scale = self.loss_scale
+    def _progress(self) -> dict[str, Variable]:
+        return {name: x for name, x in self._state.items() if self._dynamic or "skipped" in name}
 
-        def divided(x: Any) -> Any:
-            is_single = is_float(x) and dtype_of(x).itemsize <= 4
-            parts = is_single and fused("the step", lambda x: [x / scale], [x], [FLOAT32])
-            return parts[0] if parts else widened(x) / scale
+    def _scales(self) -> list[float]:
+        """Return the scale, and what it would be after each halving."""
+        scales, floor = [self._scale], self.min_scale
+        while self._dynamic and scales[-1] > floor:
+            scales.append(max(scales[-1] / 2, floor))
+        return scales
 
-        with CASTING_OFF, np.errstate(all="ignore"):
-            return _nest.map_leaves(lambda gradient: changed(gradient, divided), gradients)
+    def _record(self, culprit: str | None, scale: float | None) -> None:
+        """Count a step that was applied, or that `culprit` prevented.
 
-    def _first_not_finite(self, named: Iterable[tuple[str, Any]]) -> str | None:
-        faulty = (x for x, g in named if g is not None and not np.isfinite(values_in(g)).all())
-        return next(faulty, None)
-
-    def _count_good_step(self) -> None:
-        state, scale = self._state, float(self.loss_scale)
-        state["skipped_at_floor"].assign(0)
-        if self._dynamic and state["good_steps"].assign_add(1) >= state["growth_steps"]:
-            state["good_steps"].assign(0)
-            state["scale"].assign(2 * scale if 2 * scale <= _LARGEST else scale)
-
-    def _count_skipped_step(self, culprit: str) -> None:
-        state, scale = self._state, float(self.loss_scale)
-        state["good_steps"].assign(0)
+        `scale` is that of its gradients, or None if the scale had no part in the outcome.
+        """
+        state = self._state
+        if culprit is None:
+            if self._count("skipped_at_floor"):
+                state["skipped_at_floor"].assign(0)
+            if self._dynamic and scale is not None:
+                self._grow_from(min(self._scale, scale))
+            return
+        moves = self._dynamic and scale is not None
         state["skipped_steps"].assign_add(1)
-        if self._dynamic and scale > self.min_scale:
-            state["scale"].assign(max(scale / 2, self.min_scale))
+        if moves:
+            state["good_steps"].assign(0)
+        if moves and self._scale > self.min_scale:
+            state["scale"].assign(self._scales()[1])
         elif state["skipped_at_floor"].assign_add(1) >= _PATIENCE:
-            example = f" (as that of {culprit!r})" if culprit else ""
-            raise FloatingPointError(
-                f"{_PATIENCE} steps in a row had gradients that were not finite{example} at the "
-                f"lowest loss scale, {scale:g}. The weights are unharmed. Look for NaN in the data "
-                "or an overflow in the forward pass, lower min_scale or a fixed scale, or use "
-                "bfloat16."
-            )
+            raise not_training(f"{_PATIENCE} steps in a row", culprit, scale)
+
+    def _grow_from(self, scale: float) -> None:
+        good = 1 + (self._count("good_steps") if scale == self._scale else 0)
+        if good >= self._count("growth_steps"):
+            good, scale = 0, 2 * scale if 2 * scale <= _LARGEST else scale
+        self._state["good_steps"].assign(good)
+        if scale != self._scale:
+            self._state["scale"].assign(scale)
+
+
+def not_training(steps: str, culprit: str, scale: float | None) -> FloatingPointError:
+    example = f" (as for {culprit!r})" if culprit else ""
+    where = "" if scale is None else f", even at the lowest loss scale, {scale:g}"
+    return FloatingPointError(
+        f"{steps} were skipped because they were not finite{example}{where}. The weights are "
+        "unharmed. Look for NaN, inf or huge values in the data, or lower the learning rate. For "
+        "float16, use bfloat16, or a LossScaleOptimizer with a lower min_scale."
+    )
 
 
 class LossScale(BaseLossScale):
@@ -155,8 +177,8 @@ class LossScale(BaseLossScale):
     def unscale_and_update(self, grads: Any) -> Any:
         """Return a nest of gradients divided by the scale, or None if the step is to be skipped.
 
-        It also moves the scale, so call it once for each step, from one thread, with all the
-        gradients, and before any clipping.
+        It also moves the scale, so call it once for each step, with all the gradients, and before
+        any clipping.
         """
         if (replica := REPLICA.get()) is not None and replica.num_replicas_in_sync > 1:
             raise ValueError(
@@ -167,9 +189,13 @@ class LossScale(BaseLossScale):
             raise TypeError(f"expected a nest of gradients, got {grads!r:.60}: make a list of it")
         if all(leaf is None for leaf in _nest.leaves(grads)):
             raise ValueError(f"got no gradient in {grads!r:.60}: pass those of the whole step")
-        unscaled = self._unscaled(grads)
-        if (culprit := self._first_not_finite(_nest.leaves_with_paths(unscaled))) is not None:
-            self._count_skipped_step(culprit)
-            return None
-        self._count_good_step()
-        return unscaled
+        unscaled = divided(grads, scale := self._scale)
+        faulty = (path for path, g in _nest.leaves_with_paths(unscaled) if not is_finite(g))
+        culprit = next(faulty, None)
+
+        def record() -> None:
+            with uninterrupted():
+                self._record(culprit, scale)
+
+        claiming(self._state.values(), record, writes=True)
+        return unscaled if culprit is None else None

@@ -1,29 +1,37 @@
 """`Model`."""
 
 import contextlib
+import copy
 import functools
 import os
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from autocast import _arguments, _nest
-from autocast._autodiff.gradients import trainable_but
+from autocast._autodiff.gradients import trainable_but, without_warnings
 from autocast._context import STRATEGY, setting
+from autocast._numerics.dispatch.operands import is_narrow
+from autocast._variables.transactions import claiming
+from autocast._variables.undoing import UndoLog, writes_undone
+from autocast._variables.variable import Variable
 from autocast.distribute._strategies import _default_strategy
 from autocast.distribute._strategy import Strategy
 from autocast.distribute._strategy_variables import SyncOnReadVariable
 from autocast.layers import _shapes
 from autocast.layers._layer import Layer
-from autocast.train import _data, _optimizers, _overview, _weights_file
+from autocast.train import _data, _optimizers, _overview, _skips, _targets, _weights_file
 from autocast.train._loop import Loop
 from autocast.train._objective import Objective
 from autocast.train._optimizer import Optimizer
+from autocast.train._saved_optimizer import SavedOptimizer
 from autocast.train._scaled_optimizer import LossScaleOptimizer
-from autocast.train.callbacks import Callback, History
+from autocast.train.callbacks import Callback, History, _Run
 
 _Path = str | os.PathLike[str]
+
+_IN_USE: dict[int, object] = {}  # This has the ids of the objectives that are keeping a run's logs.
 
 
 class Model(Layer):
@@ -46,6 +54,8 @@ class Model(Layer):
         self._objective: Objective | None = None
         self._steps_per_execution = 1
         self._shuffler = _data.Shuffler()
+        self._saved_optimizer: SavedOptimizer | None = None  # It waits here for `compile`.
+        self._loaded_from: str | None = None
 
     def call(self, inputs: Any, /, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError(f"{type(self).__name__} must define call(self, inputs)")
@@ -138,6 +148,9 @@ class Model(Layer):
         for metric in objective.given_metrics:
             if strategy._as_current or metric._strategy:
                 _require_made_under(strategy, f"metric {metric.name!r}", metric._strategy)
+        if (saved := self._saved_optimizer) is not None and saved.fits(optimizer):
+            saved.restore(optimizer, [], keeps_new_rate=True)
+            self._saved_optimizer = None
         self.optimizer, self._objective, self._steps_per_execution = optimizer, objective, steps
         self._strategy = strategy._as_current
         self._add_loss_scale()
@@ -145,7 +158,9 @@ class Model(Layer):
     def _add_loss_scale(self) -> None:
         narrow = any(layer.dtype_policy.compute_dtype == np.float16 for _, layer in self._walk())
         if narrow and isinstance(self.optimizer, Optimizer):
-            self.optimizer = self.optimizer._wrapper or LossScaleOptimizer(self.optimizer)
+            scaling = self.optimizer._scaling
+            is_wrapped = isinstance(scaling, LossScaleOptimizer)
+            self.optimizer = scaling if is_wrapped else LossScaleOptimizer(self.optimizer)
 
     def _compiled(self) -> tuple[Objective, Strategy]:
         if self._objective is None:
@@ -162,21 +177,68 @@ class Model(Layer):
         """The names of what `evaluate` returns, once a batch has been seen."""
         return ["loss", *self._objective.trackers()] if self._objective else []
 
-    # One replica's share of a step
+    # Steps
 
-    def _share_of_loss(self, x: Any, y: Any, weights: Any, training: bool = False) -> Any:
-        outputs = self(x, training=training)
-        return self._objective.loss(x, y, weights, outputs, self.losses)  # type: ignore[union-attr]
+    def _all_state(self) -> list[Variable]:
+        """Return what to claim for a step. An optimizer's count stands for all of its state."""
+        counts = [] if self.optimizer is None else [self.optimizer._iterations]
+        return [*self.weights, self._shuffler.passes, *counts]
 
-    def _train_step(self, x: Any, y: Any, weights: Any, class_weight: Any) -> None:
-        if class_weight is not None:
-            weights = _data.class_weighted(y, weights, class_weight)
-        self.optimizer._minimize(
-            functools.partial(self._share_of_loss, x, y, weights, training=True),
+    def _train_step(self, loop: Loop, objective: Objective, class_weight: Any, batch: Any) -> bool:
+        """Take a step, and return whether it was applied.
+
+        If it was not, or has failed, what its forward pass wrote is undone: moving statistics,
+        recurrent states and the counts of random draws.
+        """
+        writes = UndoLog()
+
+        def on_share(x: Any, y: Any, weights: Any) -> None:
+            if class_weight is not None:
+                weights = _data.class_weighted(y, weights, class_weight)
+
+            def loss() -> Any:
+                with writes.recording():
+                    outputs = self(x, training=True)
+                return objective.loss(x, y, weights, outputs, self.losses)
+
             # The trainable weights cannot be listed yet, because this step may build more of them.
-            trainable_but(self.non_trainable_weights),
-            lambda: self.trainable_weights,
-        )
+            watches = trainable_but(self.non_trainable_weights)
+            with without_warnings():  # What is not finite shows as a skipped step.
+                self.optimizer._minimize(loss, watches, lambda: self.trainable_weights)
+
+        def step() -> bool:
+            before = self.optimizer.iterations
+            try:
+                loop.run(on_share, batch)
+            finally:
+                if not (applied := self.optimizer.iterations != before):
+                    writes.undo()
+            return applied
+
+        was_built = self._is_complete()
+        applied = claiming(self._all_state(), step, writes=True)
+        if not was_built:  # Building may have added layers.
+            self._add_loss_scale()
+        return applied
+
+    @contextlib.contextmanager
+    def _own_objective(self, objective: Objective) -> Iterator[Objective]:
+        """Yield `objective`; or a copy while another run, as of a callback or a thread, has it."""
+        run = object()
+        try:
+            is_free = _IN_USE.setdefault(id(objective), run) is run
+            yield (
+                objective
+                if is_free
+                else claiming(
+                    self._all_state(),
+                    lambda: copy.deepcopy(objective, {id(self): self}),
+                    writes=False,
+                )
+            )
+        finally:
+            if _IN_USE.get(id(objective)) is run:
+                del _IN_USE[id(objective)]
 
     def _share_statistics(self) -> None:
         """Give all replicas the mean of their moving statistics, as a saved file would."""
@@ -193,13 +255,47 @@ class Model(Layer):
         is_batched = _data.is_dataset(data[0], self._takes_one_array() and data[1] is None)
         return _data.Batches(data, is_batched, *args)
 
+    def _read_only_epoch(
+        self, loop: Loop, mode: str, batches: _data.Batches, step: Any, logs: Any
+    ) -> None:
+        """Run an epoch in which each batch sees the weights of a whole step of any other thread.
+
+        All see the same step, unless callbacks or a generator run in between, and might wait for
+        that thread.
+        """
+        state = self._all_state()
+
+        def claimed(batch: _data.Batch) -> None:
+            claiming(state, lambda: step(batch), writes=False)
+
+        def epoch() -> None:
+            loop.epoch(mode, batches.epoch(False), claimed, logs, self._steps_per_execution)
+
+        is_unbroken = batches.is_in_memory and not loop.has_users_callbacks
+        claiming(state, epoch, writes=False) if is_unbroken else epoch()
+
     def _run_test(self, loop: Loop, objective: Objective, batches: _data.Batches) -> dict[str, Any]:
+        def on_share(x: Any, y: Any, weights: Any) -> None:
+            objective.loss(x, y, weights, self(x, training=False), self.losses)
+
         objective.reset()
         loop.call("test_begin", {})
-        step = functools.partial(loop.run, self._share_of_loss)
-        loop.epoch("test", batches.epoch(False), step, objective.logs, self._steps_per_execution)
+        step = functools.partial(loop.run, on_share)
+        self._read_only_epoch(loop, "test", batches, step, objective.logs)
         loop.call("test_end", logs := objective.logs())
         return logs
+
+    def _logs_of_file(self, path: str, batches: _data.Batches) -> dict[str, Any]:
+        """Return what `evaluate` gives with the weights of a file, and leave the model as it is."""
+        objective, strategy = self._compiled()
+        loop = Loop(self, strategy, [], 0)
+
+        def measure() -> dict[str, Any]:
+            with self._own_objective(objective) as own, loop, writes_undone():
+                _weights_file.read(self, path, False)
+                return self._run_test(loop, own, batches)
+
+        return claiming(self._all_state(), measure, writes=True)
 
     def fit(
         self,
@@ -229,6 +325,8 @@ class Model(Layer):
         """
         objective, strategy = self._compiled()
         first = _arguments.integer("initial_epoch", initial_epoch, 0)
+        if self._saved_optimizer is not None and first:
+            self._saved_optimizer.require_fit(self.optimizer)
         todo = range(first, _arguments.integer("epochs", epochs, 0))
         data, held_out = (x, y, sample_weight), _data.validation_of(validation_data)
         if validation_split and held_out is None:
@@ -250,18 +348,27 @@ class Model(Layer):
             if y is not None and not _data.is_dataset(held_out[0]) and held_out[1] is None:
                 raise ValueError("validation_data has no targets: pass (x, y)")
 
+        def logs_of_file(path: str, is_validation: bool) -> dict[str, Any]:
+            if is_validation:
+                validation.require(2)
+                return self._logs_of_file(path, validation)
+            unshuffled = self._make_batches(data, batch_size, steps_per_epoch, "steps_per_epoch")
+            unshuffled.require(2)
+            return self._logs_of_file(path, unshuffled)
+
         loop = Loop(self, strategy, callbacks, verbose, epochs=epochs, steps=batches.steps)
         self.history, self.stop_training, logs = History(), False, {}
         loop.callbacks.append(self.history)
-        train_step = functools.partial(self._train_step, class_weight=class_weight)
+        skips = _skips.Skips(self, loop)
 
         def step(batch: _data.Batch) -> None:
-            was_built = self._is_complete()
-            loop.run(train_step, batch)
-            if not was_built:  # building may have added layers
-                self._add_loss_scale()
+            skips.note(self._train_step(loop, objective, class_weight, batch), batch)
 
-        with loop:
+        with self._own_objective(objective) as objective, loop:
+            run = _Run(first, bool(validated) or loop.has_users_callbacks, objective, logs_of_file)
+            for callback in loop.callbacks:
+                callback._begin_fit(run)
+            self._saved_optimizer = None
             loop.call("train_begin", {})
             for epoch in todo:
                 objective.reset()
@@ -272,7 +379,7 @@ class Model(Layer):
                 ):
                     break
                 self._share_statistics()
-                logs = objective.logs()
+                skips.note_loss((logs := objective.logs())["loss"])
                 self._skipped_validation = bool(validated) and epoch not in validated
                 if epoch in validated:
                     results = self._run_test(loop, objective, validation)
@@ -283,6 +390,7 @@ class Model(Layer):
                 if self.stop_training or batches.is_exhausted:
                     break
             loop.call("train_end", logs)
+        skips.require_progress()
         return self.history
 
     def evaluate(
@@ -301,8 +409,9 @@ class Model(Layer):
         objective, strategy = self._compiled()
         batches = self._make_batches((x, y, sample_weight), batch_size, steps)
         batches.require(1)
-        with Loop(self, strategy, callbacks, verbose, epochs=1, steps=batches.steps) as loop:
-            logs = self._run_test(loop, objective, batches)
+        loop = Loop(self, strategy, callbacks, verbose, epochs=1, steps=batches.steps)
+        with self._own_objective(objective) as own, loop:
+            logs = self._run_test(loop, own, batches)
         return logs if return_dict else list(logs.values()) if len(logs) > 1 else logs["loss"]
 
     def predict(
@@ -313,13 +422,21 @@ class Model(Layer):
         steps: int | None = None,
         callbacks: Sequence[Callback] | None = None,
     ) -> Any:
-        """Return the outputs for all of `x`, in the dtype that the model gives them."""
+        """Return the outputs for all of `x`, with narrow ones in float32.
+
+        A final softmax or sigmoid is not rounded at all, so that close scores keep their order.
+        """
         strategy = self._current_strategy()
         batches = self._make_batches((x, None, None), batch_size, steps)
         parts: list[Any] = []
 
+        def on_share(x: Any, *_: Any) -> Any:
+            return _nest.map_leaves(
+                lambda y: _targets.predictions(y) if is_narrow(y) else y, self(x, training=False)
+            )
+
         def step(batch: _data.Batch) -> None:
-            outputs = loop.run(lambda x, *_: self(x, training=False), batch)
+            outputs = loop.run(on_share, batch)
             # The outputs are copied because they may view a buffer that the next batch reuses.
             parts.append(_nest.map_leaves(np.copy, strategy.gather(outputs, 0)))
 
@@ -328,7 +445,7 @@ class Model(Layer):
 
         with Loop(self, strategy, callbacks, verbose, epochs=1, steps=batches.steps) as loop:
             loop.call("predict_begin", {})
-            loop.epoch("predict", batches.epoch(False), step, latest, self._steps_per_execution)
+            self._read_only_epoch(loop, "predict", batches, step, latest)
             loop.call("predict_end", {})
         joined = map(np.concatenate, zip(*map(_nest.leaves, parts), strict=True))
         return _nest.map_leaves(lambda _: next(joined), parts[0])
@@ -350,12 +467,12 @@ class Model(Layer):
     def load_weights(self, filepath: _Path, *, include_optimizer: bool | None = None) -> None:
         """Read a file of `save_weights`, from any policy or strategy: all of it, or nothing.
 
-        By default the training state is restored too, if the file has it and the model is compiled.
+        By default the training state is restored too, if the file has it. A model that is not
+        compiled keeps it for `compile`.
         """
-        if include_optimizer:
-            self._compiled()
         self._add_loss_scale()
-        _weights_file.read(self, filepath, include_optimizer)
+        self._saved_optimizer = _weights_file.read(self, filepath, include_optimizer)
+        self._loaded_from = os.path.abspath(_arguments.path("filepath", filepath))
 
 
 def _require_made_under(strategy: Strategy, what: str, owner: Any) -> None:

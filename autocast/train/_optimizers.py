@@ -1,13 +1,14 @@
 """The optimizers, with Keras's formulas. `g` is a gradient, and `w` its variable."""
 
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
-from autocast._arguments import number
 from autocast._numerics.formats import NDArray
-from autocast.train._optimizer import LearningRate, Optimizer, Slots
+from autocast.train._optimizer import Check, LearningRate, Optimizer, Slots, flag, within
+
+_SHARE, _DECAY, _EPSILON = within("[0, 1]"), within("[0, 1)"), within("[1e-37, inf)")
 
 
 def _towards(average: NDArray, value: NDArray, kept: float) -> Any:
@@ -20,6 +21,8 @@ class SGD(Optimizer):
     With `nesterov`, ``w -= momentum * velocity + rate * g``.
     """
 
+    _checks: ClassVar[dict[str, Check]] = Optimizer._checks | {"momentum": _SHARE, "nesterov": flag}
+
     def __init__(
         self,
         learning_rate: LearningRate = 0.01,
@@ -28,7 +31,7 @@ class SGD(Optimizer):
         **options: Any,
     ) -> None:
         super().__init__(learning_rate, **options)
-        self.momentum, self.nesterov = number("momentum", momentum, "[0, 1]"), bool(nesterov)
+        self.momentum, self.nesterov = momentum, nesterov
 
     def _slot_names(self) -> list[str]:
         return ["velocity"] if self.momentum else []
@@ -46,6 +49,13 @@ class RMSprop(Optimizer):
     `centered` takes the square of g's own average off that. With `momentum`, the steps add up.
     """
 
+    _checks: ClassVar[dict[str, Check]] = Optimizer._checks | {
+        "rho": _DECAY,
+        "momentum": _SHARE,
+        "epsilon": _EPSILON,
+        "centered": flag,
+    }
+
     def __init__(
         self,
         learning_rate: LearningRate = 0.001,
@@ -56,9 +66,9 @@ class RMSprop(Optimizer):
         **options: Any,
     ) -> None:
         super().__init__(learning_rate, **options)
-        self.rho = number("rho", rho, "[0, 1)")
-        self.momentum = number("momentum", momentum, "[0, 1]")
-        self.epsilon, self.centered = number("epsilon", epsilon, "[1e-37, inf)"), bool(centered)
+        self.rho = rho
+        self.momentum = momentum
+        self.epsilon, self.centered = epsilon, centered
 
     def _slot_names(self) -> list[str]:
         return ["square", *["mean"] * self.centered, *["velocity"] * bool(self.momentum)]
@@ -80,6 +90,13 @@ class Adam(Optimizer):
     The rate is corrected for their start at zero. `amsgrad` uses the largest `square` so far.
     """
 
+    _checks: ClassVar[dict[str, Check]] = Optimizer._checks | {
+        "beta_1": _DECAY,
+        "beta_2": _DECAY,
+        "epsilon": _EPSILON,
+        "amsgrad": flag,
+    }
+
     def __init__(
         self,
         learning_rate: LearningRate = 0.001,
@@ -90,9 +107,9 @@ class Adam(Optimizer):
         **options: Any,
     ) -> None:
         super().__init__(learning_rate, **options)
-        self.beta_1 = number("beta_1", beta_1, "[0, 1)")
-        self.beta_2 = number("beta_2", beta_2, "[0, 1)")
-        self.epsilon, self.amsgrad = number("epsilon", epsilon, "[1e-37, inf)"), bool(amsgrad)
+        self.beta_1 = beta_1
+        self.beta_2 = beta_2
+        self.epsilon, self.amsgrad = epsilon, amsgrad
 
     def _slot_names(self) -> list[str]:
         return ["mean", "square", *["largest_square"] * self.amsgrad]

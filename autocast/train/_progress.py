@@ -1,11 +1,26 @@
 """The progress bar."""
 
 import contextlib
+import functools
+import os
 import sys
+import threading
 from typing import Any
 
 from autocast.train._scaled_optimizer import LossScaleOptimizer
-from autocast.train.callbacks import Callback
+from autocast.train.callbacks import Callback, _numbers_in
+
+
+@functools.cache
+def _bar_class() -> Any:
+    """Return a tqdm that starts no thread, and whose lock does not fix multiprocessing's method."""
+    from tqdm import tqdm
+
+    return type("tqdm", (tqdm,), {"monitor_interval": 0, "_lock": threading.RLock()})
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_bar_class.cache_clear)  # Another thread may hold its lock.
 
 
 class Progress(Callback):
@@ -19,21 +34,20 @@ class Progress(Callback):
         stack.callback(lambda: None if self._bar is None else self._bar.close())
 
     def _describe(self, logs: Any) -> str:
-        parts = [
-            f"{name}={x:.4g}" for name, x in (logs or {}).items() if isinstance(x, int | float)
-        ]
-        if self._is_training and isinstance(optimizer := self.model.optimizer, LossScaleOptimizer):
-            parts += [f"loss_scale={optimizer.loss_scale:g}", f"skipped={optimizer.skipped_steps}"]
+        parts = [f"{name}={x:.4g}" for name, x in _numbers_in(logs).items()]
+        if self._is_training:
+            optimizer = self.model.optimizer
+            if is_scaled := isinstance(optimizer, LossScaleOptimizer):
+                parts.append(f"loss_scale={optimizer._scale:g}")
+            if is_scaled or optimizer.skipped_steps:
+                parts.append(f"skipped={optimizer.skipped_steps}")
         return ", ".join(parts)
 
     def _begin(self, title: str) -> None:
         self._title = title
         if self._has_bar:
-            from tqdm import tqdm
-
-            unwatched = type("tqdm", (tqdm,), {"monitor_interval": 0})  # which starts no thread
             form = "{desc}: {n_fmt}/{total_fmt} |{bar:10}| {elapsed}<{remaining}{postfix}"
-            self._bar = unwatched(
+            self._bar = _bar_class()(
                 desc=title, total=self.params["steps"], file=sys.stdout, bar_format=form
             )
 

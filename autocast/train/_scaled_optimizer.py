@@ -5,21 +5,22 @@ from typing import Any
 
 import numpy as np
 
-from autocast._autodiff.gradients import checked_loss, without_warnings
+from autocast._autodiff.gradients import Trace, without_warnings
 from autocast._variables.scope import CASTING_OFF
 from autocast._variables.variable import Variable
 from autocast.layers._precision import widened
 from autocast.train._base_optimizer import BaseOptimizer
-from autocast.train._gradients import Pairs
+from autocast.train._gradients import Pairs, divided
 from autocast.train._loss_scale import BaseLossScale
 from autocast.train._optimizer import Optimizer
+from autocast.train._pairing import Pairing
 
 
 class LossScaleOptimizer(BaseLossScale, BaseOptimizer):
     """Wraps an optimizer, so that small float16 gradients do not vanish.
 
     The loss is multiplied by a scale, and the gradients are divided by it in float32. A step whose
-    gradients are not all finite is skipped: it changes no weight, no state and not `iterations`.
+    gradients overflow is skipped, and halves the scale.
     """
 
     def __init__(
@@ -36,7 +37,7 @@ class LossScaleOptimizer(BaseLossScale, BaseOptimizer):
                 f"expected an optimizer with no loss scale, such as train.Adam(), got "
                 f"{inner_optimizer!r:.60}"
             )
-        if inner_optimizer._wrapper is not None:
+        if isinstance(inner_optimizer._scaling, LossScaleOptimizer):
             raise ValueError(
                 "this optimizer is already wrapped: use that wrapper, or a new optimizer"
             )
@@ -46,8 +47,19 @@ class LossScaleOptimizer(BaseLossScale, BaseOptimizer):
             dynamic_growth_steps=dynamic_growth_steps,
             min_scale=min_scale,
         )
-        self._inner, self._awaits_unscaling = inner_optimizer, False
-        inner_optimizer._wrapper = self
+        # The inner optimizer's state stays, so that wrapping it loses nothing that was restored.
+        state = inner_optimizer._scaling._state
+        given = {
+            "scale": initial_scale,
+            "min_scale": min_scale or initial_scale,
+            "growth_steps": dynamic_growth_steps,
+        }
+        for name, setting in given.items():
+            if setting is not None:
+                state[name].assign(self._state[name])
+        self._state, self._inner, self._pairing = state, inner_optimizer, Pairing()
+        self._scaling = inner_optimizer._scaling = self
+        self._iterations = inner_optimizer._iterations
 
     @property
     def inner_optimizer(self) -> Optimizer:
@@ -58,6 +70,11 @@ class LossScaleOptimizer(BaseLossScale, BaseOptimizer):
         """The state of the scale, and then the inner optimizer's state."""
         return [*super().variables, *self._inner.variables]
 
+    @property
+    def loss_scale(self) -> np.float32:
+        """What to multiply the next loss by, or the first gradient of your own backward pass."""
+        return np.float32(self._pairing.show(self._scale))
+
     def __getattr__(self, name: str) -> Any:
         """All else, such as `iterations` and `learning_rate`, is the inner optimizer's."""
         if name.startswith("_"):
@@ -66,46 +83,46 @@ class LossScaleOptimizer(BaseLossScale, BaseOptimizer):
 
     def __setattr__(self, name: str, value: Any) -> None:
         is_own = name.startswith("_") or hasattr(type(self), name)
-        object.__setattr__(self if is_own else self._inner, name, value)
+        object.__setattr__(self, name, value) if is_own else setattr(self._inner, name, value)
 
     def _errstate(self) -> contextlib.AbstractContextManager[Any]:
         return np.errstate(all="ignore")  # An overflow shows as a skipped step, not as a warning.
 
-    def _times_scale(self, loss: Any) -> Any:
-        with CASTING_OFF, without_warnings():
-            return widened(loss) * self.loss_scale
-
-    def _scaled(self, loss: Any) -> Any:
-        return self._times_scale(checked_loss(loss))
-
     def get_scaled_loss(self, loss: Any) -> Any:
-        """Return `loss` times the scale, in float32; or for a function, a function of that."""
+        """Return `loss` times the scale, in float32; or for a function, a function of that.
+
+        Raises
+        ------
+        RuntimeError
+            If `loss` has been scaled already.
+        """
         if callable(loss):
             return lambda *args, **kwargs: self.get_scaled_loss(loss(*args, **kwargs))
-        scaled, self._awaits_unscaling = self._times_scale(loss), True
-        return scaled
+        with CASTING_OFF, without_warnings():
+            return self._pairing.scale(loss, self._scale, lambda x: widened(loss) * np.float32(x))
 
     def get_unscaled_gradients(self, grads: Any) -> Any:
-        """Return a nest of gradients divided by the scale, in float32 or wider."""
-        unscaled, self._awaits_unscaling = self._unscaled(grads), False
-        return unscaled
+        """Return a nest of gradients divided by the scale, in float32 or wider.
 
-    def _minimize(self, *args: Any) -> bool:
-        self._awaits_unscaling = False
-        return super()._minimize(*args)
+        Raises
+        ------
+        RuntimeError
+            If no loss was scaled, or the gradients have been unscaled already.
+        """
+        return self._pairing.unscale(grads, self._scale, lambda scale: divided(grads, scale))
 
     def _settings(self) -> str:
-        return f"{self._inner._settings()} at scale {self.loss_scale}"
+        return self._inner._settings()
 
-    def _step(self, pairs: Pairs) -> bool:
-        if self._awaits_unscaling:
-            raise RuntimeError(
-                "the loss was scaled, but these gradients were not unscaled: pass them through "
-                "get_unscaled_gradients, or give minimize the loss unscaled"
-            )
-        if (culprit := self._first_not_finite((v.name, g) for g, v in pairs)) is not None:
-            self._count_skipped_step(culprit)
-            return False
-        self._inner._step(pairs)
-        self._count_good_step()
-        return True
+    def _update(self, pairs: Pairs) -> Variable | None:
+        return self._inner._update(pairs)
+
+    def _scaled_step(self, pairs: Pairs) -> bool:
+        return self._step(pairs, lambda culprit: self._record(culprit, self._scale))
+
+    def _apply(self, pairs: Pairs) -> bool:
+        return self._pairing.apply(pairs, lambda: self._scaled_step(pairs))
+
+    def _descend(self, trace: Trace, loss: Any, variables: list[Variable]) -> bool:
+        self._pairing.require_unscaled(loss)
+        return self._scaled_step(self._backward(trace, loss, variables, self._scale))

@@ -2,23 +2,28 @@
 
 import contextlib
 import os
+from collections.abc import Iterable
+from contextvars import ContextVar
 from typing import Any
 
-from autocast import _arguments
-from autocast._autodiff.gradients import key_of
 from autocast._checkpoint import model_files
 from autocast._checkpoint.reading import read_into
 from autocast._checkpoint.writing import save
 from autocast._interrupts import uninterrupted
-from autocast._variables.undoing import assign_together
+from autocast._numerics.formats import NDArray
+from autocast._variables.scope import CASTING_OFF
+from autocast._variables.transactions import assign_together, claiming
 from autocast._variables.variable import Variable
 from autocast.layers._layer import Layer
 from autocast.layers._random import RandomStream
-from autocast.train._optimizer import Optimizer
-from autocast.train._scaled_optimizer import LossScaleOptimizer
+from autocast.train import _saved_optimizer
+from autocast.train._saved_optimizer import SavedOptimizer
 
 VERSION = 1
 _VERSION_KEY = "autocast_weights_version"
+
+# This is more metadata for the file, which `ModelCheckpoint` passes through `save_weights`.
+NOTES: ContextVar[dict[str, str] | None] = ContextVar("autocast_file_notes", default=None)
 
 
 def _weights(model: Layer) -> dict[str, Variable]:
@@ -29,49 +34,33 @@ def _weights(model: Layer) -> dict[str, Variable]:
     return found
 
 
-def _progress(model: Any, optimizer: Optimizer) -> dict[str, Variable]:
-    """Return the counters that every run has, by their names in the file."""
+def _progress(model: Any) -> dict[str, Variable]:
+    """Return the model's own counters, by their names in the file."""
     streams = {
         f"random.{prefix}{path}": stream.state
         for prefix, layer in model._walk()
         for path, stream in layer._members(RandomStream)
     }
-    return streams | {
-        "optimizer.iterations": optimizer._iterations,
-        "data.passes": model._shuffler.passes,
-    }
-
-
-def _optimizers(model: Any) -> tuple[Optimizer, dict[str, Variable]]:
-    """Return the inner optimizer, and the state of any loss scale by its names in the file."""
-    if isinstance(outer := model.optimizer, LossScaleOptimizer):
-        return outer.inner_optimizer, {f"loss_scale.{k}": x for k, x in outer._state.items()}
-    return outer, {}
-
-
-def _describe_optimizer(optimizer: Optimizer) -> str:
-    return f"{type(optimizer).__name__}({', '.join(optimizer._slot_names())})"
+    return streams | {"data.passes": model._shuffler.passes}
 
 
 def write(model: Any, path: str | os.PathLike[str], include_optimizer: bool) -> None:
-    weights = _weights(model)
-    arrays: dict[str, Any] = {f"weights.{name}": variable for name, variable in weights.items()}
-    for prefix, layer in model._walk():
-        arrays |= {f"tables.{prefix}{name}": table for name, table in layer._tables().items()}
-    metadata = {_VERSION_KEY: str(VERSION)}
-    if include_optimizer:
-        optimizer, scale = _optimizers(model)
-        arrays |= _progress(model, optimizer) | scale
-        for name, variable in weights.items():
-            if key_of(variable) in optimizer._slots:
-                slots = optimizer._slots_of(variable)
-                arrays |= {f"optimizer.{slot}.{name}": x for slot, x in slots.items()}
-        metadata["optimizer"] = _describe_optimizer(optimizer)
-        if not callable(optimizer._rate):
-            metadata["learning_rate"] = repr(optimizer.learning_rate)
-        if scale:
-            metadata["loss_scale"] = "dynamic" if model.optimizer.dynamic else "fixed"
-    save(path, arrays, metadata=metadata)
+    metadata = {_VERSION_KEY: str(VERSION), **(NOTES.get() or {})}
+
+    def snapshot() -> dict[str, NDArray]:
+        weights = _weights(model)
+        variables = {f"weights.{name}": variable for name, variable in weights.items()}
+        if include_optimizer:
+            state, notes = _saved_optimizer.contents(model.optimizer, weights)
+            variables |= _progress(model) | state
+            metadata.update(notes)
+        with CASTING_OFF:
+            arrays = {name: variable.read_value() for name, variable in variables.items()}
+        for prefix, layer in model._walk():
+            arrays |= {f"tables.{prefix}{name}": table for name, table in layer._tables().items()}
+        return arrays
+
+    save(path, claiming(model._all_state(), snapshot, writes=False), metadata=metadata)
 
 
 def _check_version(path: Any, metadata: dict[str, str]) -> None:
@@ -87,56 +76,9 @@ def _check_version(path: Any, metadata: dict[str, str]) -> None:
         )
 
 
-class _TrainingState:
-    """The variables that a file's training state goes to, and what else changes with them."""
-
-    def __init__(self, model: Any, file: model_files.Checkpoint, path: Any) -> None:
-        self._optimizer, scale = optimizer, _ = _optimizers(model)
-        saved, own = file.metadata.get("optimizer"), _describe_optimizer(optimizer)
-        if saved != own:
-            raise ValueError(
-                f"'{path}' has the optimizer state {saved!r:.80}, but the "
-                f"model has {own!r}: compile it alike, or pass include_optimizer=False"
-            )
-        self.variables = {
-            name: variable
-            for name, variable in _progress(model, optimizer).items()
-            if name in file.files or not name.startswith("random.")  # a layer may have been added
-        }
-        if scale and file.metadata.get("loss_scale") == "dynamic" and model.optimizer.dynamic:
-            self.variables |= scale
-        elif scale and "loss_scale" in file.metadata:  # a fixed scale is a setting, not progress
-            self.variables["loss_scale.skipped_steps"] = scale["loss_scale.skipped_steps"]
-        self._slots, names = {}, optimizer._slot_names()
-        for name, variable in _weights(model).items():
-            if any(f"optimizer.{slot}.{name}" in file.files for slot in names):
-                slots = self._slots[key_of(variable)] = optimizer._new_slots(variable, names)
-                self.variables |= {f"optimizer.{slot}.{name}": x for slot, x in slots.items()}
-        self._rate = None
-        if "learning_rate" in file.metadata:
-            try:
-                rate = float(file.metadata["learning_rate"])
-            except ValueError as error:
-                raise ValueError(f"'{path}' is damaged: {error}") from None
-            self._rate = _arguments.number(f"the learning rate in '{path}'", rate, "[0, inf)")
-
-    def finish(self) -> None:
-        optimizer = self._optimizer
-        optimizer._slots = self._slots
-        if self._rate is not None and isinstance(optimizer._rate, Variable):
-            optimizer._rate.assign(self._rate)
-        elif self._rate is not None:
-            optimizer.learning_rate = self._rate
-
-
-def _check_counters(path: Any, named: dict[str, Any]) -> None:
-    for name, value in named.items():
-        positive = name in ("loss_scale.scale", "loss_scale.min_scale", "loss_scale.growth_steps")
-        is_counter = name.startswith(("loss_scale.", "random.", "data.", "optimizer.iterations"))
-        if (
-            is_counter
-            and not ((value > 0 if positive else value >= 0) & (value < float("inf"))).all()
-        ):
+def _check_counters(path: Any, names: Iterable[str], arrays: Iterable[NDArray]) -> None:
+    for name, value in zip(names, arrays, strict=True):
+        if name.startswith("random.") and (value < 0).any():
             raise ValueError(f"'{path}' is damaged: its {name!r} is {value}")
 
 
@@ -163,11 +105,15 @@ def _read_tables(
         model._build_for(model._input_specs)
 
 
-def read(model: Any, path: str | os.PathLike[str], include_optimizer: bool | None) -> None:
+def read(
+    model: Any, path: str | os.PathLike[str], include_optimizer: bool | None
+) -> SavedOptimizer | None:
+    """Restore the model. Return the file's optimizer, if the model has none yet to restore."""
     with model_files.open_checkpoint(path) as file, contextlib.ExitStack() as undo:
         _check_version(path, file.metadata)
         _read_tables(model, file, path, undo)
-        variables = {f"weights.{name}": variable for name, variable in _weights(model).items()}
+        weights = _weights(model)
+        variables = {f"weights.{name}": variable for name, variable in weights.items()}
         if extra := [x for x in file.files if x.startswith("weights.") and x not in variables]:
             model._require_built("load weights")
             raise ValueError(
@@ -175,13 +121,21 @@ def read(model: Any, path: str | os.PathLike[str], include_optimizer: bool | Non
                 "a model like the one that was saved"
             )
         if include_optimizer is None:
-            include_optimizer = "optimizer" in file.metadata and model.optimizer is not None
-        state = _TrainingState(model, file, path) if include_optimizer else None
-        variables |= state.variables if state else {}
+            include_optimizer = "optimizer" in file.metadata
+        for name, variable in _progress(model).items() if include_optimizer else ():
+            if name in file.files:  # A random layer may have been added since.
+                variables[name] = variable
         pairs = read_into(file, path, variables, partial=True)
-        _check_counters(path, {name: x for name, (_, x) in zip(variables, pairs, strict=True)})
-        with uninterrupted():
-            assign_together(pairs)
-            undo.pop_all()
-            if state:
-                state.finish()
+        _check_counters(path, variables, (array for _, array in pairs))
+        saved = SavedOptimizer(file, path, weights) if include_optimizer else None
+
+        def assign() -> None:
+            with uninterrupted():
+                if saved is None or model.optimizer is None:
+                    assign_together(pairs)
+                else:
+                    saved.restore(model.optimizer, pairs)
+                undo.pop_all()
+
+        claiming(model._all_state(), assign, writes=True)
+        return saved if model.optimizer is None else None

@@ -3,19 +3,48 @@
 import contextlib
 import math
 import os
-import warnings
-from typing import Any
+import string
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from autocast import _arguments
+from autocast._checkpoint.reading import load_metadata
+from autocast._context import setting
+from autocast._numerics.formats import is_floating
 from autocast.distribute._replica import is_first
-from autocast.train import summary
+from autocast.distribute._strategies import get_strategy
+from autocast.train import _directions, summary
+from autocast.train._objective import Objective
 from autocast.train._scaled_optimizer import LossScaleOptimizer
 from autocast.train._summary_writer import import_tensorboardx
+from autocast.train._weights_file import NOTES
 
 __all__ = ["Callback", "EarlyStopping", "History", "ModelCheckpoint", "TensorBoard"]
 
 _Logs = dict[str, Any] | None
-_RISING = ("acc", "accuracy", "auc", "precision", "recall", "cosine_similarity")
+
+
+class _Run(NamedTuple):
+    """What the built-in callbacks need to know about a call of `fit`."""
+
+    initial_epoch: int
+    may_validate: bool  # whether the logs can get names that start with "val_"
+    objective: Objective
+    # It takes a path, and whether to use the validation data, and evaluates that file's weights.
+    logs_of_file: Callable[[str, bool], dict[str, Any]]
+
+
+def _numbers_in(logs: _Logs) -> dict[str, float]:
+    """Return the logs that are single real numbers, Python's or NumPy's."""
+
+    def is_number(x: Any) -> bool:
+        if getattr(x, "shape", None) == ():
+            return is_floating(x.dtype) or np.dtype(x.dtype).kind in "biu"
+        return isinstance(x, int | float)
+
+    return {name: float(x) for name, x in (logs or {}).items() if is_number(x)}
 
 
 class Callback:
@@ -58,6 +87,9 @@ class Callback:
     def _open(self, stack: contextlib.ExitStack) -> None:
         """Take what must be given back however the run ends."""
 
+    def _begin_fit(self, run: _Run) -> None:
+        """Refuse a run before it has changed anything, or take note of it."""
+
 
 class History(Callback):
     """What `fit` returns. `history` has a list for each name in the logs, by `epoch`."""
@@ -73,28 +105,46 @@ class History(Callback):
 
 
 class _Monitor(Callback):
-    """Follows one name in the logs. "auto" takes accuracies to rise, and losses to fall."""
+    """Follows one name in the logs. With mode "auto", its metric or words say what is better."""
 
     def __init__(self, monitor: str, mode: str, verbose: int) -> None:
         self.monitor, self.verbose = _arguments.label("monitor", monitor), verbose
-        mode = _arguments.choice("mode", mode, ("auto", "min", "max"))
-        rises = mode == "max" or (mode == "auto" and monitor.lower().endswith(_RISING))
-        self._sign = -1 if rises else 1
-        self.best = self._sign * math.inf
+        self.mode = _arguments.choice("mode", mode, ("auto", "min", "max"))
+        self.best = math.nan  # Any number beats this.
+        self._run: _Run | None = None
+
+    def _begin_fit(self, run: _Run) -> None:
+        if self.monitor.startswith("val_") and not run.may_validate:
+            raise ValueError(
+                f"{type(self).__name__} monitors {self.monitor!r}, but this fit never validates: "
+                f"pass validation_data, or monitor={self.monitor[4:]!r}"
+            )
+        self._run = run
+
+    def _rises(self) -> bool:
+        if self.mode != "auto":
+            return self.mode == "max"
+        metrics = self._run.objective.trackers() if self._run else {}
+        if (rises := _directions.higher_is_better(self.monitor, metrics)) is None:
+            raise ValueError(
+                f"{type(self).__name__} cannot tell whether a higher {self.monitor!r} is better: "
+                "pass mode='max' if it is, and mode='min' if not"
+            )
+        return rises
 
     def _current(self, logs: _Logs) -> float | None:
         if logs and self.monitor in logs:
             return float(logs[self.monitor])
-        if not (self.monitor.startswith("val_") and self.model._skipped_validation):
-            warnings.warn(
-                f"{type(self).__name__} does nothing, since the logs have no {self.monitor!r}: "
-                f"monitor one of {list(logs or ())}",
-                stacklevel=2,
-            )
-        return None
+        if self.monitor.startswith("val_") and self.model._skipped_validation:
+            return None
+        raise ValueError(
+            f"{type(self).__name__} monitors {self.monitor!r}, which the logs lack: monitor one of "
+            f"{list(logs or ())}, or put the callback that logs it first"
+        )
 
     def _beats(self, value: float, other: float, margin: float = 0) -> bool:
-        return self._sign * value + margin < self._sign * other
+        sign = -1 if self._rises() else 1
+        return sign * value + margin < (math.inf if math.isnan(other) else sign * other)
 
     def _say(self, text: str) -> None:
         if self.verbose and is_first():
@@ -128,7 +178,7 @@ class EarlyStopping(_Monitor):
 
     def _reset(self) -> None:
         self.wait = self.stopped_epoch = self.best_epoch = 0
-        self.best, self.best_weights = self._sign * math.inf, None
+        self.best, self.best_weights = math.nan, None
 
     def on_train_begin(self, logs: _Logs = None) -> None:
         self._reset()
@@ -156,6 +206,9 @@ class ModelCheckpoint(_Monitor):
 
     `filepath` may name the epoch, from 1, and the logs, as in ``"{epoch:02d}-{val_loss:.2f}"``.
     The file also has all that is needed to resume, unless `save_weights_only`.
+
+    With `save_best_only`, a run that goes on from earlier training or from that file must beat the
+    file. A run that starts afresh replaces it.
     """
 
     def __init__(
@@ -170,12 +223,49 @@ class ModelCheckpoint(_Monitor):
         initial_value_threshold: float | None = None,
     ) -> None:
         super().__init__(monitor, mode, verbose)
-        self.filepath = os.fspath(filepath)
+        self.filepath = _arguments.path("filepath", filepath)
         self.save_best_only, self.save_weights_only = save_best_only, save_weights_only
         self.save_freq = _frequency("save_freq", save_freq)
+        if save_best_only and self.save_freq != "epoch" and monitor.startswith("val_"):
+            raise ValueError(
+                f"a batch's logs have no {monitor!r}, so nothing would be saved: pass "
+                f"save_freq='epoch', or monitor={monitor[4:]!r}"
+            )
         if initial_value_threshold is not None:
             self.best = _arguments.number("initial_value_threshold", initial_value_threshold)
         self._epoch = self._last_batch = self._unsaved = 0
+
+    def _begin_fit(self, run: _Run) -> None:
+        if not self.save_best_only:
+            return
+        super()._begin_fit(run)
+        if math.isnan(self.best):
+            self.best = self._best_so_far(run)
+
+    def _best_so_far(self, run: _Run) -> float:
+        """Return the monitored value of the file that a resumed run has to beat, or NaN."""
+        loaded = self.model._loaded_from
+        if any(field is not None for _, field, _, _ in string.Formatter().parse(self.filepath)):
+            path, may_be_replaced = loaded if run.initial_epoch else None, False
+        else:
+            path, may_be_replaced = os.path.abspath(self.filepath.format()), True
+            if not (run.initial_epoch or self.model.optimizer.iterations or path == loaded):
+                path = None
+        # Rank 0 decides for all, since the file may be on its host alone.
+        notes = load_metadata(path) if path and is_first() and os.path.isfile(path) else None
+        notes = get_strategy()._group.collectives.broadcast("ModelCheckpoint", [[]], notes)
+        try:
+            if notes and notes.get("monitor") == self.monitor:
+                return float(notes["monitored_value"])
+            if notes is None or not may_be_replaced:
+                return math.nan
+            name = self.monitor.removeprefix("val_")
+            return float(run.logs_of_file(path, name != self.monitor)[name])
+        except (KeyError, ValueError) as error:
+            raise ValueError(
+                f"ModelCheckpoint would replace '{path}', but cannot find its {self.monitor!r} "
+                f"({error!r}): pass that as initial_value_threshold, or name another file"
+            ) from None
 
     def on_epoch_begin(self, epoch: int, logs: _Logs = None) -> None:
         self._epoch, self._last_batch = epoch, -1
@@ -191,17 +281,21 @@ class ModelCheckpoint(_Monitor):
             self._save(logs)
 
     def _save(self, logs: _Logs) -> None:
+        notes = {}
         if self.save_best_only:
             if (value := self._current(logs)) is None or not self._beats(value, self.best):
                 return
-            self.best = value
+            notes = {"monitor": self.monitor, "monitored_value": repr(value)}
         fields = {**(logs or {}), "epoch": self._epoch + 1, "batch": self._last_batch + 1}
         try:
             path = self.filepath.format_map(fields)
         except KeyError as error:
             raise ValueError(f"the filepath names {error}: use one of {list(fields)}") from None
         os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
-        self.model.save_weights(path, include_optimizer=not self.save_weights_only)
+        with setting(NOTES, notes):
+            self.model.save_weights(path, include_optimizer=not self.save_weights_only)
+        if notes:  # This comes last, so that a save that fails leaves the value to beat.
+            self.best = float(notes["monitored_value"])
         self._say(f"Epoch {self._epoch + 1}: saved {path!r}")
 
 
@@ -222,7 +316,8 @@ class TensorBoard(Callback):
         self, log_dir: str | os.PathLike[str] = "logs", *, update_freq: int | str = "epoch"
     ) -> None:
         import_tensorboardx("event_file_writer")
-        self.log_dir, self.update_freq = os.fspath(log_dir), _frequency("update_freq", update_freq)
+        self.log_dir = _arguments.path("log_dir", log_dir)
+        self.update_freq = _frequency("update_freq", update_freq)
         self._writers: dict[str, summary.SummaryWriter] = {}
         self._is_training = False
 
@@ -238,13 +333,12 @@ class TensorBoard(Callback):
     def _write(self, name: str, prefix: str, logs: dict[str, Any], step: int) -> None:
         if logs:
             with self._writer(name).as_default(step), summary.record_if(True):
-                for key, value in logs.items():
-                    if isinstance(value, int | float):
-                        summary.scalar(prefix + key, value)
+                for key, value in _numbers_in(logs).items():
+                    summary.scalar(prefix + key, value)
 
     def _steps_taken(self) -> int:
         optimizer = self.model.optimizer
-        return optimizer.iterations + getattr(optimizer, "skipped_steps", 0)  # type: ignore[no-any-return]
+        return optimizer.iterations + optimizer.skipped_steps  # type: ignore[no-any-return]
 
     def on_train_begin(self, logs: _Logs = None) -> None:
         self._is_training, self._step, self._due = True, self._steps_taken(), False
@@ -267,11 +361,10 @@ class TensorBoard(Callback):
         optimizer, logs = self.model.optimizer, logs or {}
         own = {name: x for name, x in logs.items() if not name.startswith("val_")}
         own["learning_rate"] = optimizer.learning_rate
-        if isinstance(optimizer, LossScaleOptimizer):
-            own |= {
-                "loss_scale": float(optimizer.loss_scale),
-                "skipped_steps": optimizer.skipped_steps,
-            }
+        if is_scaled := isinstance(optimizer, LossScaleOptimizer):
+            own["loss_scale"] = optimizer._scale
+        if is_scaled or optimizer.skipped_steps:
+            own["skipped_steps"] = optimizer.skipped_steps
         self._write("train", "epoch_", own, epoch)
         held_out = {name[4:]: x for name, x in logs.items() if name.startswith("val_")}
         self._write("validation", "epoch_", held_out, epoch)

@@ -140,7 +140,7 @@ def test_a_bad_step_changes_nothing():
         (IndexError, "out of bounds", (IndexedSlices([1.0], [2]), other)),
         (ValueError, "twice", ([2.0], v)),
         (TypeError, "pairs", (other, np.ones(2))),
-        (TypeError, "int32", (1, Variable(1))),
+        (TypeError, "int64", (1, Variable(1))),
         (TypeError, "real", ([1j, 1j], other)),
     ]:
         with pytest.raises(error, match=text):
@@ -312,13 +312,14 @@ def fitted(w, optimizer, dtype, size):
 
 
 def test_gradients_vanish_without_loss_scaling():
-    assert fitted(wrapper(1.0), SGD(1e8), F16, 1e-9) == 1
+    assert fitted(wrapper(1.0), LossScaleOptimizer(SGD(1e8), False, 1), F16, 1e-9) == 1
+    assert fitted(wrapper(1.0), SGD(1e8), F16, 1e-9) == pytest.approx(2, 1e-3)
     assert fitted(wrapper(1.0), LossScaleOptimizer(SGD(1e8)), F16, 1e-9) == pytest.approx(2, 1e-3)
 
 
 @pytest.mark.parametrize("dtype", [F16, BF16], ids=str)
 def test_small_updates_vanish_without_masters(dtype):
-    assert fitted(Variable(1.0, dtype=dtype), SGD(2e-4), dtype, 1) == 1
+    assert fitted(Variable(1.0, dtype=dtype), SGD(2e-4, rounding="nearest"), dtype, 1) == 1
     assert fitted(wrapper(1.0), SGD(2e-4), dtype, 1) == pytest.approx(2 - 0.9996**200, 1e-3)
 
 
@@ -343,8 +344,8 @@ def test_stochastic_rounding_keeps_small_updates_on_average(sparse):
             optimizer.apply_gradients([(IndexedSlices(ones, 1) if sparse else [0 * ones, ones], v)])
         return v.numpy().astype(float)
 
-    found = trained(rounding="stochastic")
-    assert (trained() == 1).all() and (found[0] == 1).all()
+    found = trained()
+    assert (trained(rounding="nearest") == 1).all() and (found[0] == 1).all()
     assert found[1].mean() == pytest.approx(0.9, abs=1e-3)
     assert (found == trained(rounding="stochastic")).all()
     assert (found != trained(rounding="stochastic", seed=1)).any()
@@ -364,8 +365,8 @@ def test_pure_bfloat16_trains_on_digits_only_with_stochastic_rounding():
                 optimizer.minimize(lambda rows=rows: crossentropy(y[rows], x[rows] @ w), w)
             return np.mean((x[:1500] @ w).argmax(1) == y[:1500])
 
-    assert accuracy(BF16) < 0.3
-    assert accuracy(BF16, rounding="stochastic") == pytest.approx(accuracy(F32), abs=0.01)
+    assert accuracy(BF16, rounding="nearest") < 0.3
+    assert accuracy(BF16) == pytest.approx(accuracy(F32), abs=0.01)
 
 
 @pytest.mark.parametrize("size", [4, 40_000])

@@ -1,0 +1,71 @@
+"""Keeps `fit` from returning as if it had trained, when its steps were skipped for good."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from autocast import _nest
+from autocast._numerics.dispatch.operands import ARRAYS
+from autocast._variables.transactions import claiming
+from autocast._variables.undoing import writes_undone
+from autocast.train._data import Batch
+from autocast.train._loop import Loop
+from autocast.train._loss_scale import not_training
+
+_FLOAT16_MAX = float(np.finfo(np.float16).max)
+_TOO_MANY = 10  # Fewer steps may all be skipped for one bad batch, or while the scale is found.
+
+
+class Skips:
+    """Watches the steps of one call of `fit`."""
+
+    def __init__(self, model: Any, loop: Loop) -> None:
+        self._model, self._loop = model, loop
+        self._skipped, self._has_applied, self._is_loss_finite = 0, False, True
+
+    def note(self, applied: bool, batch: Batch) -> None:
+        self._has_applied |= applied
+        if not applied:
+            self._skipped += 1
+            self._refuse_large_inputs(batch)
+
+    def note_loss(self, loss: float) -> None:
+        self._is_loss_finite = math.isfinite(loss)
+
+    def _refuse_large_inputs(self, batch: Batch) -> None:
+        """A batch that overflows on its way in would be skipped at any loss scale."""
+        for path, x in _nest.leaves_with_paths({"x": batch[0]}):
+            if not isinstance(x, ARRAYS) or x.dtype.kind not in "fiu" or not x.size:
+                continue
+            sizes = np.nan_to_num(np.abs(np.asarray(x, float)), posinf=0)
+            place = tuple(map(int, np.unravel_index(sizes.argmax(), x.shape)))
+            if sizes[place] > _FLOAT16_MAX and self._overflows(batch):
+                feature = ", ".join([":", *map(str, place[1:])])
+                raise FloatingPointError(
+                    f"the input {path}[{feature}] has the value {float(x[place]):g}, which "
+                    f"overflows float16, whose range ends at {_FLOAT16_MAX:g}: standardise that "
+                    "feature, or use the policy 'mixed_bfloat16'"
+                )
+
+    def _overflows(self, batch: Batch) -> bool:
+        model = self._model
+        if all(layer.dtype_policy.compute_dtype != np.float16 for _, layer in model._walk()):
+            return False
+
+        def forward() -> None:
+            with writes_undone(), np.errstate(over="raise", invalid="ignore"):
+                self._loop.run(lambda x, *_: model(x, training=True), batch)
+
+        try:
+            claiming(model._all_state(), forward, writes=True)
+        except FloatingPointError:
+            return True
+        return False
+
+    def require_progress(self) -> None:
+        """Raise if all steps were skipped, and a lower scale would not change that."""
+        is_stuck = self._model.optimizer._scaling._count("skipped_at_floor") > 0
+        is_hopeless = is_stuck or not self._is_loss_finite
+        if not self._has_applied and self._skipped >= _TOO_MANY and is_hopeless:
+            raise not_training(f"all {self._skipped} steps of this fit", "", None)
