@@ -25,7 +25,7 @@ def _notes(leaves: Mapping[str, Any]) -> dict[str, _Note]:
     variables = {path: x for path, x in leaves.items() if isinstance(x, Variable)}
     paths = {id(unwrap(variables[path])): path for path in sorted(variables)}
     return {
-        path: _Note(x.role, x.weight and paths.get(id(x.weight())), x.name)
+        path: _Note(x.role, paths.get(id(x.weight())) if x.weight else None, x.name)
         for path, x in variables.items()
         if isinstance(x, StateVariable) and x.role not in path
     }
@@ -79,7 +79,7 @@ def rearranged(
         return leaves
     try:
         stored = _by_list({k: _Note(*x) for k, x in json.loads(metadata.get(KEY, "{}")).items()})
-        places = {}
+        places: dict[str, str] = {}
         for prefix, own in lists.items():
             places |= _places(own, stored.get(prefix, {}))
     except (TypeError, AttributeError, RecursionError, json.JSONDecodeError) as error:

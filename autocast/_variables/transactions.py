@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from typing import NamedTuple, TypeVar
 
+from autocast._context import context_variable
 from autocast._interrupts import uninterrupted
 from autocast._numerics.formats import NDArray
 from autocast._variables.undoing import undoer
@@ -33,7 +34,7 @@ class _Claim(NamedTuple):
 
 _queue: list[_Claim] = []
 _queueing = threading.Lock()
-_LATEST: ContextVar[_Claim | None] = ContextVar("autocast_claim", default=None)
+_LATEST: ContextVar[_Claim | None] = context_variable("claim", None)
 
 
 def claiming(variables: Iterable[Variable], action: Callable[[], T], *, writes: bool) -> T:

@@ -21,7 +21,7 @@ from autocast._variables.factory import create_autocast_variable
 from autocast._variables.full_precision import full_precision
 from autocast._variables.policy import Policy, global_policy
 from autocast._variables.scope import CASTING_OFF
-from autocast._variables.transactions import assign_together
+from autocast._variables.transactions import assign_together, claiming
 from autocast._variables.values import replacement
 from autocast._variables.variable import Variable
 from autocast._variables.wrapper import unwrap
@@ -207,8 +207,9 @@ class BaseLayer(Trackable):
 
     def get_weights(self) -> list[NDArray]:
         """Return a copy of each weight's master."""
+        weights = self.weights
         with setting(TRACER, None):
-            return [variable.numpy() for variable in self.weights]
+            return claiming(weights, lambda: [v.numpy() for v in weights], writes=False)
 
     def set_weights(self, weights: Sequence[Any]) -> None:
         """Assign a list like that of `get_weights`: all of it, or none."""

@@ -28,8 +28,6 @@ from autocast.train import _gradients
 from autocast.train._gradients import Pairs
 from autocast.train._loss_scale import BaseLossScale
 
-_NOT_GIVEN: Any = object()
-
 
 class BaseOptimizer:
     """Turns a loss or gradients into one step, which is applied whole or not at all."""
@@ -71,7 +69,7 @@ class BaseOptimizer:
         """Return `grads`."""
         return grads
 
-    def apply_gradients(self, grads_and_vars: Any, variables: Any = _NOT_GIVEN) -> bool:
+    def apply_gradients(self, grads_and_vars: Any, variables: Any = None) -> bool:
         """Take one step, and return whether it was applied.
 
         A step that is not finite, or would make the weights or the state so, changes neither.
@@ -90,7 +88,7 @@ class BaseOptimizer:
         FloatingPointError
             At the hundredth skipped step in a row, unless a loss scale can still fall.
         """
-        if variables is not _NOT_GIVEN:
+        if variables is not None:
             grads_and_vars = _gradients.matched(grads_and_vars, variables)
         return self._apply(_gradients.checked_pairs(grads_and_vars))
 

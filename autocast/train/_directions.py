@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 
+from autocast import _arguments
 from autocast.train.metrics import Metric
 
 _WORDS = {
@@ -21,5 +22,6 @@ def higher_is_better(name: str, metrics: Mapping[str, Metric]) -> bool | None:
     metric = metrics.get(name, metrics.get(name.removeprefix("val_")))
     if metric is not None and metric._higher_is_better is not None:
         return metric._higher_is_better
-    words = set(re.findall("[fr][12]|[a-z]+", name.lower()))
+    # Both spellings count, since "macroF1" has two words and "mIoU" one.
+    words = set(re.findall("[fr][12]|[a-z]+", f"{_arguments.snake_case(name)} {name.lower()}"))
     return next((rises for rises, known in _WORDS.items() if words & set(known.split())), None)

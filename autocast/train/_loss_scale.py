@@ -1,5 +1,7 @@
 """A loss scale: its state, and how it grows and shrinks."""
 
+import functools
+import threading
 from collections.abc import Iterator, MappingView
 from typing import Any
 
@@ -76,11 +78,6 @@ class BaseLossScale:
     @property
     def initial_scale(self) -> float:
         return self._initial_scale
-
-    @property
-    def loss_scale(self) -> np.float32:
-        """What to multiply the next loss by."""
-        return np.float32(self._scale)
 
     @property
     def _scale(self) -> float:
@@ -174,6 +171,17 @@ class LossScale(BaseLossScale):
     (512.0, 1)
     """
 
+    @functools.cached_property
+    def _shown(self) -> dict[int, float]:
+        """The scale that each thread has last read, since another's step may move it meanwhile."""
+        return {}
+
+    @property
+    def loss_scale(self) -> np.float32:
+        """What to multiply the next loss by."""
+        scale = self._shown[threading.get_ident()] = self._scale
+        return np.float32(scale)
+
     def unscale_and_update(self, grads: Any) -> Any:
         """Return a nest of gradients divided by the scale, or None if the step is to be skipped.
 
@@ -189,13 +197,13 @@ class LossScale(BaseLossScale):
             raise TypeError(f"expected a nest of gradients, got {grads!r:.60}: make a list of it")
         if all(leaf is None for leaf in _nest.leaves(grads)):
             raise ValueError(f"got no gradient in {grads!r:.60}: pass those of the whole step")
-        unscaled = divided(grads, scale := self._scale)
+        unscaled = divided(grads, self._shown.pop(threading.get_ident(), self._scale))
         faulty = (path for path, g in _nest.leaves_with_paths(unscaled) if not is_finite(g))
         culprit = next(faulty, None)
 
         def record() -> None:
             with uninterrupted():
-                self._record(culprit, scale)
+                self._record(culprit, self._scale)
 
         claiming(self._state.values(), record, writes=True)
         return unscaled if culprit is None else None

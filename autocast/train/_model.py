@@ -213,7 +213,7 @@ class Model(Layer):
             finally:
                 if not (applied := self.optimizer.iterations != before):
                     writes.undo()
-            return applied
+            return bool(applied)
 
         was_built = self._is_complete()
         applied = claiming(self._all_state(), step, writes=True)

@@ -39,7 +39,7 @@ def _row_shape(gradient: Any) -> tuple[int, ...]:
     """Return what a gradient's dense and sparse forms have in common, to count gradients by."""
     if isinstance(gradient, IndexedSlices):
         return as_plain(gradient.values).shape[np.ndim(gradient.indices) :]
-    return np.shape(gradient)[1:]
+    return tuple(np.shape(gradient)[1:])
 
 
 class Pairing:

@@ -42,7 +42,8 @@ def contents(
     metadata = {"optimizer": _described(optimizer)}
     if not callable(optimizer._rate):
         metadata["learning_rate"] = repr(optimizer.learning_rate)
-        metadata["first_learning_rate"] = optimizer._first_rate
+        if optimizer._first_rate != metadata["learning_rate"]:
+            metadata["first_learning_rate"] = optimizer._first_rate
     if isinstance(outer, LossScaleOptimizer):
         metadata["loss_scale"] = "dynamic" if scale.dynamic else "fixed"
     names = scale._state if "loss_scale" in metadata else _SKIPS
@@ -59,9 +60,10 @@ class SavedOptimizer:
                 f"'{path}' has no optimizer state: save it with include_optimizer=True, or load it "
                 "without that"
             )
-        self._first_rate, self._rate = file.metadata.get("first_learning_rate"), None
+        rate, self._rate = file.metadata.get("learning_rate"), None
+        self._first_rate = file.metadata.get("first_learning_rate", rate or "schedule")
         try:
-            if (rate := file.metadata.get("learning_rate")) is not None:
+            if rate is not None:
                 self._rate = _arguments.number("its learning rate", float(rate), "[0, inf)")
         except ValueError as error:
             raise ValueError(f"'{path}' is damaged: {error}") from None
@@ -128,5 +130,6 @@ class SavedOptimizer:
                     optimizer._slots.put(weight, slots)
                 if sets_rate:
                     optimizer._rate = optimizer._rate_variable
+                    optimizer._first_rate = self._first_rate
 
         claiming([optimizer._iterations, *(w for w, _ in self._slots)], assign, writes=True)

@@ -9,6 +9,7 @@ from typing import Any
 from autocast._checkpoint import model_files
 from autocast._checkpoint.reading import read_into
 from autocast._checkpoint.writing import save
+from autocast._context import context_variable
 from autocast._interrupts import uninterrupted
 from autocast._numerics.formats import NDArray
 from autocast._variables.scope import CASTING_OFF
@@ -23,7 +24,7 @@ VERSION = 1
 _VERSION_KEY = "autocast_weights_version"
 
 # This is more metadata for the file, which `ModelCheckpoint` passes through `save_weights`.
-NOTES: ContextVar[dict[str, str] | None] = ContextVar("autocast_file_notes", default=None)
+NOTES: ContextVar[dict[str, str] | None] = context_variable("file_notes", None)
 
 
 def _weights(model: Layer) -> dict[str, Variable]:

@@ -257,7 +257,7 @@ class ModelCheckpoint(_Monitor):
         try:
             if notes and notes.get("monitor") == self.monitor:
                 return float(notes["monitored_value"])
-            if notes is None or not may_be_replaced:
+            if path is None or notes is None or not may_be_replaced:
                 return math.nan
             name = self.monitor.removeprefix("val_")
             return float(run.logs_of_file(path, name != self.monitor)[name])

@@ -29,9 +29,9 @@ def test_public_names_and_signatures():
 def test_the_order_of_an_optimizers_state(optimizer, slots):
     """`autocast.save` names the items of a list by their places."""
     optimizer = train.LossScaleOptimizer(optimizer)
-    optimizer.build(autocast.as_variables({"w": np.ones(1), "b": np.ones(1)}))
+    optimizer.build(weights := autocast.as_variables({"w": np.ones(1), "b": np.ones(1)}))
     scale = "scale min_scale growth_steps good_steps skipped_steps skipped_at_floor".split()
-    state = [f"{name}.{slot}" for name in "wb" for slot in slots.split()]
+    state = [f"{name}.{slot}" for name in weights for slot in slots.split()]
     assert [x.name for x in optimizer.variables] == [*scale, "iterations", *state]
     assert [x.name for x in train.LossScale().variables] == scale
     fixed = train.LossScale(dynamic=False, initial_scale=8)

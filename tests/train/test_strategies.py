@@ -8,7 +8,7 @@ import os
 import numpy as np
 import pytest
 from finite_differences import assert_slopes
-from support import BF16, F16, as_array, assert_same, scope, wrapper
+from support import BF16, as_array, assert_same, scope, wrapper
 
 import autocast
 from autocast import distribute, layers, train, value_and_grad
@@ -333,7 +333,7 @@ def test_mixed_float16_finds_its_scale(strategy):
         model.compile(SGD(0.1), "mse")
     model.fit(np.ones((4, 1)), np.full(4, 20), epochs=30, verbose=0)
     assert 0 < model.optimizer.skipped_steps < 10
-    assert_same(model.predict(np.ones((1, 1)), verbose=0), np.full((1, 1), 20, F16))
+    assert_same(model.predict(np.ones((1, 1)), verbose=0), np.full((1, 1), 20, np.float32))
 
 
 @on_several

@@ -31,7 +31,7 @@ from autocast import AutoCastVariable, Variable, as_variables, create_autocast_v
     [
         (1.0, "float32"),
         ([1, 2.5], "float32"),
-        (1, "int32"),
+        (1, "int64"),
         ([2**31], "int64"),
         (True, "bool"),
         (np.float64(1), "float64"),

@@ -222,7 +222,7 @@ def test_a_write_that_fails_changes_nothing(error, write):
 
 
 def test_integer_variables_lose_nothing_silently():
-    v = Variable([1, 2])
+    v = Variable([1, 2], dtype="int32")
     v.assign(np.array([3.0, 4.0])).assign_add([True, 1])
     v <<= 1
     for error, write in [
@@ -238,6 +238,10 @@ def test_integer_variables_lose_nothing_silently():
         with pytest.raises(error):
             write()
     assert_same(v.numpy(), np.array([8, 10], np.int32))
+
+
+def test_a_counter_passes_two_to_the_31():
+    assert int(Variable(0).assign_add(2**31 - 1).assign_add(2)) == 2**31 + 1
 
 
 def test_a_variable_can_be_written_from_itself():
