@@ -470,9 +470,10 @@ class Model(Layer):
         By default the training state is restored too, if the file has it. A model that is not
         compiled keeps it for `compile`.
         """
+        path = _arguments.path("filepath", filepath)
         self._add_loss_scale()
-        self._saved_optimizer = _weights_file.read(self, filepath, include_optimizer)
-        self._loaded_from = os.path.abspath(_arguments.path("filepath", filepath))
+        self._saved_optimizer = _weights_file.read(self, path, include_optimizer)
+        self._loaded_from = os.path.abspath(path)
 
 
 def _require_made_under(strategy: Strategy, what: str, owner: Any) -> None:

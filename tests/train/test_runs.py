@@ -304,6 +304,7 @@ def test_a_monitor_knows_what_is_better(name, best):
 def test_a_monitor_that_could_not_work_is_an_error(kind, tmp_path):
     def fit(monitor, mode="auto", first=(), **options):
         more = {"filepath": tmp_path / "best", "save_best_only": True}
+        more["filepath"].unlink(missing_ok=True)
         callback = kind(monitor=monitor, mode=mode, **(more if kind is ModelCheckpoint else {}))
         model.fit(X, Y, epochs=2, callbacks=[*first, callback], **options, **QUIET)
         return callback.best
@@ -317,7 +318,6 @@ def test_a_monitor_that_could_not_work_is_an_error(kind, tmp_path):
         fit("score")
     with pytest.raises(ValueError, match="pass mode='max'"):
         fit("score", first=scoring)
-    (tmp_path / "best").unlink(missing_ok=True)
     assert fit("score", "max", scoring) == 1
 
 
