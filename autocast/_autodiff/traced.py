@@ -66,10 +66,11 @@ def would_drop(what: str, advice: str = "") -> TypeError:
     )
 
 
-def no_rule(name: str) -> TypeError:
+def no_rule(name: str, advice: str = "") -> TypeError:
     return would_drop(
         f"{name} has no derivative rule, and",
-        "Write it with other NumPy functions, or give it a rule with autocast.custom_gradient.",
+        advice
+        or "Write it with other NumPy functions, or give it a rule with autocast.custom_gradient.",
     )
 
 

@@ -2,18 +2,33 @@
 
 import functools
 import operator
+import sys
 
 import numpy as np
 import pytest
 import scipy.special
-from finite_differences import check_gradients, traced_gradients
+from finite_differences import check_gradients, traced_gradients, weighted_sum
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
-from support import BF16, F16, F32, as_array, assert_rounded, astype, seeds, uses_fix
+from support import (
+    BF16,
+    F16,
+    F32,
+    as_array,
+    assert_rounded,
+    assert_same,
+    astype,
+    quiet,
+    scope,
+    seeds,
+    uses_fix,
+    wrapper,
+)
 from test_tracer import writing_functions
 
 import autocast
+from autocast import _nest
 from autocast._autodiff import traced
 from autocast._autodiff.rules import elementwise
 
@@ -167,7 +182,7 @@ def norm(d):
     shape = d.shape(2)
     axis, order = d.of(
         (d.axis(shape), d.of(None, 1, 2, 3, np.inf, -np.inf, 0)),
-        (d.of((0, -1), (-1, 0)), d.of("fro", 1, -1, np.inf)),
+        (d.of((0, -1), (-1, 0)), d.of("fro", 1, -1, np.inf, 2, -2, "nuc")),
         (None, None),
     )
     return bound(np.linalg.norm, order, axis, keepdims=d.of(False, True)), shape
@@ -175,6 +190,71 @@ def norm(d):
 
 def regular(a):
     return a / 8 + np.eye(3)
+
+
+def of_positive(function, option, *choices):
+    """The matrices are positive definite by either triangle, with eigenvalues well apart."""
+
+    def case(d):
+        options = {option: d.of(*choices)}
+        return lambda x: function(x / 8 + np.diag([1, 3, 5]), **options), (2, 3, 3)
+
+    return case
+
+
+def holed(case):
+    """Return a case whose operand has NaNs, but two other values in every slice."""
+
+    def with_holes(d):
+        function, shape = case(d)
+        grown = tuple(n + 2 for n in shape)
+        holes = np.where(np.indices(grown).sum(0) % 3 == 0, np.nan, 0)
+        return lambda x: function(x + holes), grown
+
+    return with_holes
+
+
+def quantile(function, top):
+    def case(d):
+        shape = d.shape()
+        q = np.multiply(top, d.of(0.3, 0, 1, [0.1, 0.5], [[0.9], [0.25]]))
+        method = d.of("linear", "lower", "midpoint", "nearest", "hazen", "inverted_cdf")
+        return bound(function, q, d.axes(shape), method=method, keepdims=d.of(False, True)), shape
+
+    return case
+
+
+def sliding(function):
+    def case(d):
+        mode = d.of("full", "same", "valid")
+        return functools.partial(function, mode=mode), *((d.of(*range(1, 7)),) for _ in "av")
+
+    return case
+
+
+def windows(d):
+    shape = d.of((4, 5), (4, 4, 6))
+    lengths, axis = d.of((3, -1), (4, 0), (1, 1), ((2, 3), (1, 0)), ((2, 2), (0, 0)), (None, None))
+    return bound(sliding_window_view, lengths or (2,) * len(shape), axis), shape
+
+
+def splitting(d):
+    shape = d.shape()
+    places = d.of(3, [1], [2, 1, 9], [-1], [])
+    return bound(np.array_split, places, d.axis(shape)), shape
+
+
+def putting(function, *args):
+    def written(x, y):
+        x = x.copy()
+        function(x, args[0], y, *args[1:])
+        return x
+
+    return lambda d: (written, (2, 3), (2,))
+
+
+def since(version, cases):
+    return cases if np.lib.NumpyVersion(np.__version__) >= f"{version}.0a1" else {}
 
 
 def masked_division(x, y):
@@ -185,8 +265,56 @@ CASES = {
     **{
         name: reduction(operator.attrgetter(name)(np))
         for name in """sum mean prod max amax min amin ptp nansum nanmean average add.reduce
-        multiply.reduce maximum.reduce minimum.reduce logaddexp.reduce""".split()
+        multiply.reduce maximum.reduce minimum.reduce logaddexp.reduce median
+        logaddexp2.reduce fmax.reduce fmin.reduce""".split()
     },
+    **{
+        f"{name}, with NaNs": holed(reduction(getattr(np, name), 2))
+        for name in "nansum nanmean nanprod nanmax nanmin nanvar nanstd nanmedian".split()
+    },
+    "nanvar, ddof": holed(reduction(np.nanvar, 2, ddof=1)),
+    "nancumsum": holed(along(np.nancumsum)),
+    "nancumprod": holed(along(np.nancumprod)),
+    "quantile": quantile(np.quantile, 1),
+    "percentile": quantile(np.percentile, 100),
+    "nanquantile": holed(along(np.nanquantile, [0.2, 0.7])),
+    "nanpercentile": holed(along(np.nanpercentile, 40)),
+    "hypot.reduce": along(np.hypot.reduce, side=2),
+    "logaddexp.reduce, where": masked(np.logaddexp.reduce, initial=0.5),
+    **{
+        f"{f.__name__}.accumulate": lambda d, f=f: (f.accumulate, (d.of(1, 2, 7), 2))
+        for f in (np.maximum, np.minimum, np.fmax, np.fmin, np.logaddexp, np.logaddexp2)
+    },
+    "add.reduceat": on((2, 6), np.add.reduceat, [0, 3, 1, 1, 4], -1),
+    "cov": lambda d: (
+        functools.partial(np.cov, rowvar=d.of(True, False), **d.of({}, {"bias": 1}, {"ddof": 2})),
+        *d.of([(3, 4)], [(4,), (4,)], [(3, 3), (3, 3)]),
+    ),
+    "corrcoef": lambda d: (np.corrcoef, (2, 5), (5,)),
+    "ediff1d": lambda d: (np.ediff1d, (2, 2), (), (2,)),
+    "trapezoid": lambda d: (
+        functools.partial(np.trapezoid, dx=0.5, axis=0),
+        (3, 2),
+        *d.of([], [(3,)], [(3, 2)]),
+    ),
+    **since(
+        "2.1",
+        {
+            f"{name}{flag}": lambda d, name=name, flag=flag: (
+                bound(getattr(np, name), axis=d.of(0, -1), include_initial=bool(flag)),
+                d.shape(),
+            )
+            for name in ("cumulative_sum", "cumulative_prod")
+            for flag in ("", ", with the initial value")
+        },
+    ),
+    **since(
+        "2.6",
+        {
+            "minmax": lambda d: reduction(np.minmax, **d.of({}, {"initial": (0.1, -0.1)}))(d),
+            "top_k": along(lambda x, axis: np.top_k(x, 2, axis=axis, mode="smallest"), side=2),
+        },
+    ),
     "var": reduction(np.var),
     "std": reduction(np.std, 2),
     "var, ddof": reduction(np.var, 2, ddof=1),
@@ -218,6 +346,20 @@ CASES = {
     "clip": lambda d: (np.clip, *d.broadcasting(3)),
     "clip, one side": on((4, 3), lambda x: x.clip(max=0.2) * np.clip(x, -0.4, None)),
     "out and where": lambda d: (masked_division, (3, 4), (4,)),
+    "select": lambda d: (
+        lambda c, x, y: np.select([c > 1, c > 0], [x, 2 * c], y),
+        *d.broadcasting(3),
+    ),
+    "choose": lambda d: (lambda x, y: np.choose([0, 4, 2], [x, y, 1], mode="wrap"), (2, 1), (3,)),
+    "interp": lambda d: (
+        lambda x, xp, *rest: np.interp(x, xp / 8 + [-1, 0, 1], *rest),
+        *[(2, 4), (3,), (3,), (), ()][: d.of(3, 5)],
+    ),
+    "linspace": lambda d: (
+        functools.partial(np.linspace, num=4, endpoint=d.of(True, False), axis=d.of(0, -1)),
+        *d.broadcasting(2),
+    ),
+    "polyval": lambda d: (np.polyval, (3,), d.shape(0)),
     "steps": on((5,), lambda x: x * (np.round(x, 1) + np.around(x) + np.fix(x))),
     "nan_to_num": on((3,), lambda x: np.nan_to_num(x + np.array([0, np.nan, 0]), nan=1)),
     "copies": on((3,), lambda x: np.real(np.copy(x.astype("f8"))) + np.astype(x, "f8")),
@@ -239,6 +381,13 @@ CASES = {
     "dot": lambda d: (np.dot, d.of((), (3,), (2, 3), (2, 1, 3)), d.of((), (3,), (3, 2), (4, 3, 2))),
     "inner": lambda d: (np.inner, d.of((), (3,), (2, 3)), d.of((), (3,), (4, 2, 3))),
     "outer": lambda d: (np.outer, d.shape(0), d.shape(0)),
+    "linalg.outer": lambda d: (np.linalg.outer, (2,), (3,)),
+    "linalg.trace": on((2, 3, 4), np.linalg.trace, offset=1),
+    "kron": lambda d: (np.kron, d.shape(0), d.shape(0)),
+    "cross": lambda d: (functools.partial(np.cross, axisa=0, axisc=d.of(0, 1)), (3, 2), (3,)),
+    "linalg.cross": product(np.linalg.cross, "(3),(3)->(3)"),
+    "convolve": sliding(np.convolve),
+    "correlate": sliding(np.correlate),
     "vdot": lambda d: (np.vdot, (2, 3), (3, 2)),
     "tensordot": lambda d: (
         functools.partial(np.tensordot, axes=d.of(0, 2, (1, 0), ([-1, 0], [1, -1]))),
@@ -259,7 +408,28 @@ CASES = {
         d.of((3, 3), (2, 3, 3)),
         d.of((3,), (3, 2), (2, 3, 1)),
     ),
+    "det": lambda d: (np.linalg.det, d.of((1, 1), (3, 3), (2, 4, 4))),
+    "matrix_power": of_positive(np.linalg.matrix_power, "n", -2, 0, 1, 5),
+    "cholesky": of_positive(np.linalg.cholesky, "upper", False, True),
+    "eigh": of_positive(np.linalg.eigh, "UPLO", "L", "U"),
+    "eigvalsh": of_positive(np.linalg.eigvalsh, "UPLO", "L", "U"),
+    "svd": lambda d: (
+        bound(np.linalg.svd, False, d.of(True, True, False)),
+        d.of((3, 3), (2, 4, 2), (2, 3)),
+    ),
+    "svdvals": lambda d: (np.linalg.svdvals, d.shape(2)),
+    "qr": lambda d: (np.linalg.qr, d.of((3, 3), (2, 4, 2))),
     # Moves
+    "compress": on((3, 2), lambda x: (x.compress([1, 0, 1], 0), np.extract(x > 0, x))),
+    "partition": along(np.partition, 1, side=2),
+    "meshgrid": lambda d: (
+        functools.partial(np.meshgrid, sparse=d.of(False, True), indexing=d.of("xy", "ij")),
+        *[(2,), (3,), (2, 2)][: d.of(2, 3)],
+    ),
+    "fftshift": on((3, 4), lambda x: (np.fft.fftshift(x), np.fft.ifftshift(x, 0))),
+    "put": putting(np.put, [7, 0, 1], "wrap"),
+    "putmask": putting(np.putmask, np.eye(2, 3) == 0),
+    "place": putting(np.place, np.eye(2, 3) == 0),
     "index": indexing,
     "setitem": setting,
     "add.at": adding_at,
@@ -278,7 +448,7 @@ CASES = {
     "insert": lambda d: (lambda x, y: np.insert(x, [0, 2], y, -1), (2, 3), (2, 1)),
     "delete": along(np.delete, 0),
     "split": on((2, 6), np.split, 3, -1),
-    "array_split": along(np.array_split, 3, flat=False),
+    "array_split": splitting,
     **{f.__name__: on((2, 2, 4), f, 2) for f in (np.hsplit, np.vsplit, np.dsplit)},
     "unstack": on((2, 3), getattr(np, "unstack", tuple)),  # since NumPy 2.1
     "iteration": on((3, 2), list),
@@ -311,7 +481,7 @@ CASES = {
     "diag": lambda d: (bound(np.diag, d.of(-1, 0, 1)), d.shape(1, 2)),
     "diagonal": on((2, 3, 4), lambda x: (x.diagonal(1, -2, -1), np.linalg.diagonal(x))),
     "resize": on((2, 3), np.resize, (4, 4)),
-    "windows": on((2, 5), sliding_window_view, 3, -1),
+    "windows": windows,
 }
 
 # Operands lie between -2 and 2, and these are taken to where the function is smooth and real.
@@ -364,7 +534,21 @@ def test_function(name, data):
     check_gradients(function, *arrays)
 
 
-@pytest.mark.parametrize("name", ["einsum", "matmul", "index", "setitem", "dot", "pad", "norm"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "einsum",
+        "matmul",
+        "index",
+        "setitem",
+        "dot",
+        "pad",
+        "norm",
+        "convolve",
+        "correlate",
+        "quantile",
+    ],
+)
 @settings(max_examples=4 * settings().max_examples)
 @given(data=st.data())
 def test_a_function_with_many_forms(name, data):
@@ -418,6 +602,7 @@ def test_the_checker_rejects_a_wrong_rule(wrong):
 SINGLE = """
     sum mean prod max var std cumsum cumprod norm where clip matmul vecdot dot tensordot einsum
     outer index concatenate broadcast_to repeat tile pad windows trace nanmean logaddexp.reduce
+    median select convolve det
 """.split()
 
 
@@ -433,6 +618,21 @@ def test_a_narrow_gradient_is_rounded_once(name, data, dtype):
     for gradient, expected in zip(traced_gradients(function, arrays)[1], exact, strict=True):
         slack = 2e-6 * (1 + np.max(abs(expected), initial=0))
         assert_rounded(as_array(gradient, dtype), expected, dtype, slack)
+
+
+@pytest.mark.parametrize("name", CASES)
+@uses_fix
+@settings(max_examples=2)
+@given(data=st.data())
+def test_in_a_scope_a_traced_call_gives_what_a_plain_one_does(name, data):
+    function, arrays = other_case(name, Draws(data))
+    variables = [wrapper(array, F32) for array in arrays]
+
+    def loss():
+        return weighted_sum(function(*(v.read_value() for v in variables)))
+
+    with scope(F16), np.errstate(all="ignore"):
+        assert_same(autocast.value_and_grad(loss, variables)()[0], loss())
 
 
 @pytest.mark.parametrize("name", ["max", "mean", "clip", "norm", "repeat", "einsum"])
@@ -469,6 +669,16 @@ def test_float32_gradients_stay_float32(name, data):
             [1, 1],
             [0.5] * 2,
         ),
+        (np.logaddexp.reduce, [-1e19] * 4, [0.25] * 4),
+        (np.logaddexp2.reduce, [1e19] * 4, [0.25] * 4),
+        (np.logaddexp.reduce, [-np.inf] * 2, [0.5] * 2),
+        (np.logaddexp.reduce, [np.inf, 0], [1, 0]),
+        (np.logaddexp.accumulate, [-1e19] * 2, [1.5, 0.5]),
+        (np.linalg.det, [[1, 2], [2, 4]], [[4, -2], [-2, 1]]),
+        (np.linalg.eigvalsh, np.eye(2), np.eye(2)),
+        (lambda x: np.linalg.eigh(x)[0], np.eye(2), np.eye(2)),
+        (np.median, [1, 9, 2, np.inf], [0, 0.5, 0.5, 0]),
+        (np.nanmax, [3, np.nan, 3], [0.5, 0, 0.5]),
         (np.tanh, [-1000, 20], [0, 4 * np.exp(-40)]),
         (scipy.special.expit, [-1000, 1000], [0, 0]),
         (lambda x: np.fmax(x, np.nan), [1], [1]),
@@ -480,3 +690,52 @@ def test_corners(function, x, expected):
     v = autocast.Variable(np.array(x, np.float64))
     gradient = autocast.value_and_grad(lambda: function(v.read_value()).sum(), v)()[1]
     np.testing.assert_allclose(np.asarray(gradient), expected, rtol=1e-12)
+
+
+@pytest.mark.parametrize("dtype", [None, BF16], ids=str)
+def test_masked_logits_share_a_gradient_of_one(dtype):
+    v = wrapper(np.full(4, -1e9, F32))
+    with scope(dtype):
+        gradient = autocast.value_and_grad(lambda: np.logaddexp.reduce(v), v)()[1]
+    assert gradient.tolist() == [0.25] * 4
+
+
+@quiet
+def test_a_determinant_that_is_nan_has_a_gradient_that_is():
+    v = autocast.Variable(np.stack([np.eye(2), np.full((2, 2), np.nan)]))
+    gradient = autocast.value_and_grad(lambda: np.linalg.det(v).sum(), v)()[1]
+    np.testing.assert_allclose(gradient, v.numpy(), atol=1e-15)
+
+
+@uses_fix
+def test_numpy_s_own_code_never_gets_a_traced_value():
+    """How it treats what is not an ndarray changes between releases."""
+    found = set()
+
+    def watch(frame, event, _):
+        module, name = frame.f_globals.get("__name__", ""), frame.f_code.co_name
+        if event == "call" and module.startswith("numpy."):
+            # A dispatcher only lists the arguments. Some are in C, and have these for a signature.
+            is_dispatcher = "dispatcher" in name or module.endswith("multiarray")
+            given = _nest.leaves([*frame.f_locals.values()])
+            if not is_dispatcher and traced.Traced in map(type, given):
+                found.add(name)
+
+    def run(function, arrays):
+        sys.setprofile(watch)
+        try:
+            traced_gradients(function, arrays)
+        finally:
+            sys.setprofile(None)
+
+    @settings(max_examples=1)
+    @given(st.data())
+    def run_case(name, data):
+        run(*other_case(name, Draws(data)))
+
+    for name in CASES:
+        run_case(name)
+    run(writing_functions, [np.ones((2, 3)), np.ones(3)])
+    assert found == set()
+    run(lambda x: np.iterable(x) * x, [np.ones(2)])
+    assert found == {"iterable"}

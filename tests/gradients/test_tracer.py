@@ -306,7 +306,7 @@ def assign_item(x):
         np.asarray,
         np.array,
         np.float32,
-        np.median,
+        np.unique,
         np.fft.fft,
         np.modf,
         np.histogram,
@@ -464,6 +464,28 @@ def test_a_batched_product_builds_one_weight_gradient():
     w, x = Variable(normal(256, 256)), normal(64, 2, 256)
     for fn in (lambda: (x @ w).sum(), lambda: (w @ x.mT).sum(), lambda: np.dot(x, w).sum()):
         assert peak_bytes(lambda fn=fn: gradient(fn, w)) < 5 * w.nbytes
+
+
+@pytest.mark.parametrize("dtype", [None, BF16], ids=str)
+@pytest.mark.parametrize(
+    ("use", "most"),
+    [
+        (lambda x: x.sum(), 4),
+        (lambda x: x.mean(-1).sum() * 16, 5),
+        (lambda x: (x @ np.ones(16, F32)).sum(), 16 + 5),  # whose own gradient is the windows'
+    ],
+)
+def test_the_gradient_of_windows_takes_little_memory(use, most, dtype):
+    w, found = wrapper(np.ones((10_000, 64), F32)), []
+
+    def fn():
+        loss = use(np.lib.stride_tricks.sliding_window_view(w, 16, 0))
+        tracemalloc.reset_peak()
+        return loss
+
+    with scope(dtype):
+        assert peak_bytes(lambda: found.append(gradient(fn, w))) < most * w.nbytes
+    assert_same(found[0][:, 0], np.convolve(np.ones(9985, F32), np.ones(16, F32)))
 
 
 def test_filling_a_buffer_does_not_keep_each_version():

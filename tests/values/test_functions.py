@@ -61,11 +61,11 @@ CALLS = {
         all amax amin angle any argmax argmin argsort argwhere around atleast_1d atleast_2d
         atleast_3d average copy count_nonzero cumprod cumsum cumulative_prod cumulative_sum diag
         diagflat diff ediff1d fix flatnonzero flip gradient i0 imag iscomplex iscomplexobj
-        isneginf isposinf isreal isrealobj max mean median min ndim nonzero ones_like poly polyder
-        polyint prod ptp ravel real real_if_close roots round shape sinc size sort_complex squeeze
-        std sum trapezoid trim_zeros unique unique_all unique_counts unique_inverse unique_values
-        unwrap vander var zeros_like fft.fft fft.fftshift fft.hfft fft.ifft fft.ifftshift
-        fft.ihfft fft.irfft fft.rfft linalg.norm linalg.vector_norm lib.scimath.arccos
+        isneginf isposinf isreal isrealobj max mean median min minmax ndim nonzero ones_like poly
+        polyder polyint prod ptp ravel real real_if_close roots round shape sinc size sort_complex
+        squeeze std sum trapezoid trim_zeros unique unique_all unique_counts unique_inverse
+        unique_values unwrap vander var zeros_like fft.fft fft.fftshift fft.hfft fft.ifft
+        fft.ifftshift fft.ihfft fft.irfft fft.rfft linalg.norm linalg.vector_norm lib.scimath.arccos
         lib.scimath.arcsin lib.scimath.log lib.scimath.log10 lib.scimath.log2 lib.scimath.sqrt
     """,
     "w / 8": "lib.scimath.arctanh",
@@ -96,7 +96,7 @@ CALLS = {
     "m, v": "linalg.solve linalg.lstsq linalg.matmul linalg.tensorsolve",
     "m, m": "tensordot linalg.tensordot",
     "m, 1": "linalg.tensorinv",
-    "m, 2": "linalg.matrix_power",
+    "m, 2": "linalg.matrix_power top_k",
     "v, 1": """
         argpartition array_split delete expand_dims full_like pad partition quantile roll take tile
     """,

@@ -7,6 +7,7 @@ import operator
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
 
 from autocast import _nest
 from autocast._autodiff.recording import (
@@ -21,9 +22,11 @@ from autocast._autodiff.recording import (
     shared,
     wide,
 )
-from autocast._autodiff.sums import Patch
-from autocast._autodiff.traced import Traced, is_live, live_in, no_rule, values_of
-from autocast._numerics.dispatch.function_table import arguments_of, implementation_of
+from autocast._autodiff.sums import Patch, accumulator_of
+from autocast._autodiff.traced import Traced, is_live, live_in, no_rule, value_of, values_of
+from autocast._numerics.dispatch.function_table import arguments_of
+from autocast._numerics.dispatch.operands import as_plain
+from autocast._numerics.dispatch.rounding import widen
 from autocast._numerics.dispatch.value import Function
 from autocast._numerics.formats import NDArray
 from autocast._variables.updates import Shape
@@ -141,7 +144,7 @@ _SEQUENCES = (np.hstack, np.vstack, np.dstack, np.column_stack, np.block)
     *_SEQUENCES,
     *(np.repeat, np.tile, np.roll, np.rot90, np.fliplr, np.flipud, np.delete, np.resize),
     *(np.diag, np.diagflat, np.diagonal, np.linalg.diagonal, np.tril, np.triu),
-    np.lib.stride_tricks.sliding_window_view,
+    *(np.fft.fftshift, np.fft.ifftshift),
 )
 def _by_position(function: Function, /, *args: Any, **kwargs: Any) -> Any:
     """Trace any move: the same call on the numbers of the values shows where each one went."""
@@ -171,11 +174,41 @@ def _by_position(function: Function, /, *args: Any, **kwargs: Any) -> Any:
     )
 
 
+@rule_for(np.lib.stride_tricks.sliding_window_view)
+def _windows(x: Any, window_shape: Any, axis: Any = None, subok: bool = False) -> Pairs:
+    """The windows' gradient is many times the operand's size, so it goes a slice at a time."""
+    axes = range(x.ndim) if axis is None else normalize_axis_tuple(axis, x.ndim, None, True)
+
+    def folded(g: NDArray, axis: int) -> NDArray:
+        """Add the last axis of `g`, which runs through a window, into `axis`."""
+        g = np.moveaxis(g, axis, 0)
+        if g.shape[-1] > len(g):  # The two axes are alike, so the loop takes the shorter.
+            g = g.swapaxes(0, -1)
+        total = np.zeros((len(g) + g.shape[-1] - 1, *g.shape[1:-1]), accumulator_of(g.dtype))
+        for i in range(g.shape[-1]):
+            total[i : i + len(g)] += widen(g[..., i])
+        return np.moveaxis(total, 0, axis)
+
+    def pullback(g: NDArray) -> NDArray:
+        return functools.reduce(folded, axes[::-1], as_plain(g))
+
+    return [(x, pullback)]
+
+
+def _key_along(shape: Shape, indices: Any, axis: int) -> tuple[Any, ...]:
+    """Return the index that `np.take_along_axis` stands for."""
+    key = [*np.indices(shape, sparse=True)]
+    key[axis] = indices
+    return tuple(key)
+
+
 @handles(np.take_along_axis)
 def _take_along_axis(function: Function, arr: Any, indices: Any, axis: Any = -1) -> Any:
-    return _through(
-        function, *((arr.ravel(), indices, 0) if axis is None else (arr, indices, axis))
-    )
+    def rule(arr: Any, indices: Any, axis: int) -> Pairs:
+        return _getitem(arr, _key_along(arr.shape, indices, axis))
+
+    arr, axis = (np.ravel(arr), 0) if axis is None else (arr, axis)
+    return apply_rule(rule, function, arr, indices, axis)
 
 
 @handles(np.sort)
@@ -185,6 +218,22 @@ def _sort(function: Function, a: Traced, axis: Any = -1, *args: Any, **kwargs: A
     a, axis = (a.ravel(), 0) if axis is None else (a, axis)
     taken = np.take_along_axis(a, np.argsort(a, axis, *args, **kwargs), axis)
     return record(value, [(taken, lambda g: g)], "sort")
+
+
+@handles(np.partition)
+def _partition(
+    function: Function, a: Traced, kth: Any, axis: Any = -1, *args: Any, **kw: Any
+) -> Any:
+    # `argpartition` may arrange the values in another way, so their ranks show where each went.
+    value, along = function(a._value, kth, axis, *args, **kw), axis or 0
+    ranks = np.argsort(np.argsort(value, along), along)
+    taken = np.take_along_axis(np.sort(a, axis), ranks, along)
+    return record(value, [(taken, lambda g: g)], "partition")
+
+
+def _top_k(function: Function, a: Any, k: int, axis: Any = -1, **options: Any) -> Any:
+    indices = function(a._value, k, axis=axis, **options)[1]
+    return np.take_along_axis(a, indices, axis), indices
 
 
 @handles(np.atleast_1d, np.atleast_2d, np.atleast_3d)
@@ -202,11 +251,35 @@ def _broadcast_arrays(function: Function, *arrays: Any, subok: bool = False) -> 
     return tuple(np.broadcast_to(array, shape) for array in arrays)
 
 
-@handles(
-    *(np.split, np.array_split, np.hsplit, np.vsplit, np.dsplit),
-    *([np.unstack] if hasattr(np, "unstack") else []),  # since NumPy 2.1
-    *(np.moveaxis, np.rollaxis, np.flip, np.put_along_axis),
-)
-def _through(function: Function, /, *args: Any, **kwargs: Any) -> Any:
-    """NumPy's own code for these only indexes and transposes."""
-    return implementation_of(function)(*args, **kwargs)
+@handles(np.meshgrid)
+def _meshgrid(
+    function: Function, *xi: Any, copy: bool = True, sparse: bool = False, indexing: str = "xy"
+) -> Any:
+    lines = function(*values_of(xi), copy=False, sparse=True, indexing=indexing)
+    grids = tuple(np.reshape(x, line.shape) for x, line in zip(xi, lines, strict=True))
+    grids = grids if sparse else np.broadcast_arrays(*grids)
+    return tuple(x.copy() for x in grids) if copy else grids
+
+
+@handles(np.split, np.array_split, np.hsplit, np.vsplit, np.dsplit)
+def _split(function: Function, ary: Any, indices_or_sections: Any, *args: Any, **kw: Any) -> Any:
+    function(value_of(ary), indices_or_sections, *args, **kw)  # which checks the arguments
+    own = {np.hsplit: min(1, ary.ndim - 1), np.vsplit: 0, np.dsplit: 2}
+    axis = own.get(function, args[0] if args else kw.get("axis", 0)) % ary.ndim
+    runs = np.array_split(np.arange(ary.shape[axis]), indices_or_sections)
+    before = (slice(None),) * axis
+    return [ary[(*before, slice(x[0], x[-1] + 1) if x.size else slice(0))] for x in runs]
+
+
+@handles(np.moveaxis, np.rollaxis)
+def _move_axes(function: Function, a: Traced, *args: Any, **kwargs: Any) -> Any:
+    # NumPy reads the arguments, on an empty array whose lengths are the numbers of its axes.
+    return a.transpose(function(np.empty(range(a.ndim)), *args, **kwargs).shape)
+
+
+rule_for(np.flip)(lambda m, axis=None: [(m, lambda g: np.flip(g, axis))])
+
+if hasattr(np, "unstack"):  # since NumPy 2.1
+    handles(np.unstack)(lambda function, x, axis=0: tuple(np.moveaxis(x, axis, 0)))
+if hasattr(np, "top_k"):  # since NumPy 2.6
+    handles(np.top_k)(_top_k)

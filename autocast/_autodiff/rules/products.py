@@ -1,4 +1,4 @@
-"""The derivative rules of products, and of linear algebra."""
+"""The derivative rules of products."""
 
 import functools
 import math
@@ -7,22 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from autocast._autodiff.recording import (
-    Pairs,
-    handles,
-    keep,
-    record,
-    rounded_dtype,
-    rule_for,
-    shape_of,
-    wide,
-)
+from autocast._autodiff.recording import Pairs, keep, rounded_dtype, rule_for, shape_of, wide
 from autocast._autodiff.sums import accumulator_of
-from autocast._autodiff.traced import is_live, value_of
+from autocast._autodiff.traced import is_live
 from autocast._numerics.dispatch.labels import Labels, einsum_arguments, of_einsum, of_tensordot
 from autocast._numerics.dispatch.operands import as_plain
 from autocast._numerics.dispatch.products import contract, matmul
-from autocast._numerics.dispatch.value import Function
 from autocast._numerics.formats import DType, NDArray
 from autocast._variables.updates import Shape
 
@@ -142,39 +132,24 @@ rule_for("matvec")(lambda a, b, dtype=None: _einsum("...ij,...j->...i", a, b))
 rule_for("vecmat")(lambda a, b, dtype=None: _einsum("...i,...ij->...j", a, b))
 
 
-@rule_for(np.linalg.inv)
-def _inv(a: Any) -> Pairs:
-    kept = keep(a)
+def _sliding_product(is_convolution: bool, a: Any, v: Any, mode: Any = None) -> Pairs:
+    """Every mode gives the middle of the full convolution, or of that with `v` reversed."""
+    lengths = [math.prod(shape_of(x)) for x in (a, v)]
+    step = 1 if is_convolution else -1
+    is_late = not is_convolution and lengths[0] < lengths[1]  # where the middle is between values
 
-    def pullback(g: NDArray) -> Any:
-        g, x = wide(g, kept)
-        inverse = np.linalg.inv(x).mT
-        return -inverse @ g @ inverse
+    def pullback(kept: Any, own_step: int, other_step: int, g: NDArray) -> Any:
+        g, other = wide(g, kept)
+        missing = sum(lengths) - 1 - len(g)
+        before = (missing + is_late) // 2
+        full = np.pad(g, (before, missing - before))
+        return np.correlate(full, np.ravel(other)[::other_step], "valid")[::own_step]
 
-    return [(a, pullback)]
-
-
-@rule_for(np.linalg.solve)
-def _solve(a: Any, b: Any) -> Pairs:
-    kept = keep(a), keep(b)
-
-    def pullback(of_matrix: bool, g: NDArray) -> Any:
-        g, matrix, right = wide(g, *kept)
-        vector = right.ndim == 1
-        part = np.linalg.solve(matrix.mT, g[..., None] if vector else g)
-        if of_matrix:
-            return -part @ np.linalg.solve(matrix, right[:, None] if vector else right).mT
-        return part[..., 0] if vector else part
-
-    return [(a, functools.partial(pullback, True)), (b, functools.partial(pullback, False))]
+    if is_live(a):
+        yield a, functools.partial(pullback, keep(v), 1, step)
+    if is_live(v):
+        yield v, functools.partial(pullback, keep(a), step, 1)
 
 
-@handles(np.linalg.slogdet)
-def _slogdet(function: Function, a: Any) -> Any:
-    result, kept = function(value_of(a)), keep(a)
-
-    def pullback(g: NDArray) -> Any:
-        g, x = wide(g, kept)
-        return g[..., None, None] * np.linalg.inv(x).mT
-
-    return result._replace(logabsdet=record(result.logabsdet, [(a, pullback)]))
+rule_for(np.convolve)(functools.partial(_sliding_product, True))
+rule_for(np.correlate)(functools.partial(_sliding_product, False))

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from autocast._autodiff.recording import Pairs, Rule, keep, only, rule_for, shape_of, wide
+from autocast._autodiff.recording import Pairs, Rule, handles, keep, only, rule_for, shape_of, wide
 from autocast._autodiff.rules.elementwise import lead
 from autocast._autodiff.traced import no_rule
 from autocast._numerics.dispatch.value import Function
@@ -76,13 +76,16 @@ def _products_before(x: NDArray) -> NDArray:
     return products
 
 
+def products_of_others(rows: NDArray) -> Any:
+    """Return the product of the rest of each value's row, with no division: some may be zero."""
+    return _products_before(rows) * _products_before(rows[..., ::-1])[..., ::-1]
+
+
 def _prod(g: NDArray, x: NDArray, axes: Axes, where: Any, initial: Any = 1) -> Any:
-    """The product of all other values, found with no division, since some may be zero."""
     last = range(-len(axes), 0)
     moved = np.moveaxis(np.where(where, x, 1), axes, last)
     rows = moved.reshape(*moved.shape[: x.ndim - len(axes)], _count(True, x.shape, axes, None))
-    others = _products_before(rows) * _products_before(rows[..., ::-1])[..., ::-1]
-    return g * initial * np.moveaxis(others.reshape(moved.shape), last, axes)
+    return g * initial * np.moveaxis(products_of_others(rows).reshape(moved.shape), last, axes)
 
 
 def _var(g: NDArray, x: NDArray, axes: Axes, where: Any, ddof: Any = 0, correction: Any = 0) -> Any:
@@ -99,8 +102,13 @@ def _std(g: NDArray, x: NDArray, axes: Axes, where: Any, **options: Any) -> Any:
     return g * only(twice != 0, slopes / twice)
 
 
-def _logsumexp(g: NDArray, x: NDArray, axes: Axes, where: Any, **start: Any) -> Any:
-    return g * np.exp(lead(x, np.logaddexp.reduce(x, axes, keepdims=True, where=where, **start)))
+def _logsumexp(g: NDArray, x: NDArray, axes: Axes, where: Any, initial: Any = None) -> Any:
+    """A softmax, taken from the largest value. Far from zero, the result has lost the rest."""
+    start: Any = -np.inf if initial is None else initial
+    largest = x.max(axes, keepdims=True, where=where, initial=start)
+    shares = np.exp(lead(x, largest))
+    total = shares.sum(axes, keepdims=True, where=where)
+    return shares * (g / (total if initial is None else total + np.exp(lead(start, largest))))
 
 
 def _enter(derivative: Function, needs_values: bool, *keys: Any) -> None:
@@ -121,6 +129,20 @@ _enter(functools.partial(_extreme, np.minimum), True, np.min, np.amin, "minimum.
 _enter(_logsumexp, True, "logaddexp.reduce")
 _enter(_var, True, np.var)
 _enter(_std, True, np.std)
+
+
+def _minmax(function: Function, a: Any, axis: Any = None, **options: Any) -> Any:
+    starts = options.pop("initial", None)
+    pairs = zip(
+        (np.min, np.max), starts if isinstance(starts, tuple) else [starts] * 2, strict=True
+    )
+    return tuple(
+        reduce(a, axis, **options, **({} if x is None else {"initial": x})) for reduce, x in pairs
+    )
+
+
+if hasattr(np, "minmax"):  # since NumPy 2.6
+    handles(np.minmax)(_minmax)
 
 
 @rule_for(np.cumsum)

@@ -16,6 +16,7 @@ from autocast._autodiff.rules.moves import kept_key
 from autocast._autodiff.sums import may_repeat
 from autocast._autodiff.traced import Traced, is_live, origin_in, value_of, values_of, would_drop
 from autocast._numerics.dispatch.array import new_array, wrap
+from autocast._numerics.dispatch.function_table import arguments_of
 from autocast._numerics.dispatch.operands import as_plain, is_float, is_narrow
 from autocast._numerics.dispatch.plan import require_writeable
 from autocast._numerics.dispatch.rounding import widen
@@ -148,6 +149,24 @@ def _fill_diagonal(function: Function, a: Traced, val: Any, wrap: bool = False) 
     places = np.zeros(a.shape, bool)
     function(places, True, wrap)
     a[places] = np.resize(val, places.sum())
+
+
+@handles(np.put_along_axis)
+def _put_along_axis(function: Function, arr: Traced, indices: Any, values: Any, axis: Any) -> None:
+    _require_target(arr)
+    shape, along = ((arr.size,), 0) if axis is None else (arr.shape, axis)
+    places = np.take_along_axis(np.arange(arr.size).reshape(shape), indices, along)
+    arr[np.unravel_index(places, arr.shape)] = values
+
+
+@handles(np.put, np.putmask, np.place)
+def _put(function: Function, /, *args: Any, **kwargs: Any) -> None:
+    """The same call with the numbers of the values shows where each one goes."""
+    target, where, values, *mode = arguments_of(function, args, kwargs).values()
+    _require_target(target)
+    numbers = np.full(target.shape, -1)
+    function(numbers, value_of(where), np.arange(np.size(values)), *mode)
+    target[numbers >= 0] = np.ravel(values)[numbers[numbers >= 0]]
 
 
 @handles(np.zeros_like, np.ones_like, np.empty_like)

@@ -12,6 +12,8 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 
 class Kind(enum.Enum):
     __hash__ = object.__hash__  # Enum's own is written in Python
@@ -39,10 +41,10 @@ _TABLE = {
             angle apply_along_axis apply_over_axes around average bincount choose convolve corrcoef
             correlate cov cross cumprod cumsum cumulative_prod cumulative_sum diff ediff1d fix
             geomspace gradient i0 insert interp intersect1d kron linspace logspace mean median
-            nancumprod nancumsum nanmax nanmean nanmedian nanmin nanpercentile nanprod nanquantile
-            nanstd nansum nanvar outer pad partition percentile piecewise poly polyadd polyder
-            polydiv polyfit polyint polymul polysub polyval ptp quantile roots round select
-            setdiff1d setxor1d sinc sort sort_complex std trace trapezoid trapz union1d unique
+            minmax nancumprod nancumsum nanmax nanmean nanmedian nanmin nanpercentile nanprod
+            nanquantile nanstd nansum nanvar outer pad partition percentile piecewise poly polyadd
+            polyder polydiv polyfit polyint polymul polysub polyval ptp quantile roots round select
+            setdiff1d setxor1d sinc sort sort_complex std top_k trace trapezoid trapz union1d unique
             unique_all unique_counts unique_inverse unique_values unwrap vander var
 
             arange full
@@ -182,12 +184,15 @@ def settings_of(function: Callable[..., Any]) -> frozenset[str | int]:
 @functools.cache
 def takes_like(function: Callable[..., Any]) -> bool:
     """Return whether `function` makes an array, and dispatches on ``like=`` alone."""
-    return key_of(function)[0].startswith("numpy") and not hasattr(function, "_implementation")
+    return key_of(function)[0].startswith("numpy") and type(function) is not type(np.sum)
 
 
 @functools.cache
 def implementation_of(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Return NumPy's own code for a function, which does not dispatch again."""
+    """Return NumPy's own code for a function, which does not dispatch again.
+
+    It is for plain arrays alone: how that code treats any other argument changes between releases.
+    """
     return getattr(function, "__wrapped__", function)
 
 

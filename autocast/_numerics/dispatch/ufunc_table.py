@@ -25,15 +25,15 @@ _TABLE = {
         absolute add arccos arccosh arcsin arcsinh arctan arctan2 arctanh cbrt ceil clip conjugate
         copysign cos cosh deg2rad degrees divide divmod exp exp2 expm1 fabs floor floor_divide fmax
         fmin fmod frexp heaviside hypot log log10 log1p log2 logaddexp logaddexp2 maximum minimum
-        modf multiply negative positive power rad2deg radians reciprocal remainder rint sign sin
-        sinh sqrt square subtract tan tanh trunc _ones_like
+        minimummaximum modf multiply negative positive power rad2deg radians reciprocal remainder
+        rint sign sin sinh sqrt square subtract tan tanh trunc _ones_like
     """,
     Role.PREDICATE: """
         isfinite isinf isnan logical_and logical_not logical_or logical_xor signbit
     """,
     Role.COMPARISON: "equal greater greater_equal less less_equal not_equal",
     Role.PRODUCT: "matmul matvec vecdot vecmat",
-    Role.MIXED: "ldexp",
+    Role.MIXED: "ldexp _unwrap",
     Role.STEP: "nextafter spacing",
     Role.WIDE: "float_power",
     Role.NOT_FOR_FLOATS: """
