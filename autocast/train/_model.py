@@ -199,7 +199,7 @@ class Model(Layer):
             def loss() -> Any:
                 with writes.recording():
                     outputs = self(x, training=True)
-                return objective.loss(x, y, weights, outputs, self.losses)
+                return objective.loss(x, y, weights, outputs, self)
 
             # The trainable weights cannot be listed yet, because this step may build more of them.
             watches = trainable_but(self.non_trainable_weights)
@@ -276,7 +276,7 @@ class Model(Layer):
 
     def _run_test(self, loop: Loop, objective: Objective, batches: _data.Batches) -> dict[str, Any]:
         def on_share(x: Any, y: Any, weights: Any) -> None:
-            objective.loss(x, y, weights, self(x, training=False), self.losses)
+            objective.loss(x, y, weights, self(x, training=False), self)
 
         objective.reset()
         loop.call("test_begin", {})

@@ -2,12 +2,12 @@
 
 import copy
 import itertools
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from autocast import _arguments, _nest
+from autocast._autodiff.traced import values_of
 from autocast._context import TRACER, setting
 from autocast._numerics.dispatch.operands import as_plain
 from autocast._numerics.dispatch.rounding import widen
@@ -15,7 +15,7 @@ from autocast._variables.scope import CASTING_OFF
 from autocast.distribute._replica import once
 from autocast.distribute._strategies import get_replica_context
 from autocast.layers._precision import widened
-from autocast.train import losses, metrics
+from autocast.train import _added_losses, losses, metrics
 from autocast.train._output import Output, Share
 
 
@@ -63,6 +63,7 @@ class Objective:
         self._added = metrics.Mean("added_losses")
         self._outputs: list[Output] = []
         self._is_named = False
+        self._checked = 0  # the most added losses that were not zero when they were checked
 
     def _prepare(self, outputs: Any) -> None:
         if len(_nest.leaves(outputs)) != len(_per_output("losses", None, outputs)):
@@ -89,14 +90,20 @@ class Objective:
             raise ValueError("got one metric object twice, so its values would mix: make two")
         self._outputs, self._is_named = made, isinstance(outputs, dict)
 
-    def loss(self, x: Any, y: Any, weights: Any, outputs: Any, added: Sequence[Any]) -> Any:
+    def loss(self, x: Any, y: Any, weights: Any, outputs: Any, model: Any) -> Any:
         """Note a share of a batch, and return its part of the whole batch's loss.
 
         The parts of all replicas add up to what one replica would find for the whole batch.
         """
         if not self._outputs:
             once("the making of metrics", lambda: self._prepare(outputs))
-        rows = len(_nest.leaves(x)[0])
+        replica: Any = get_replica_context()
+        rows, added = len(_nest.leaves(x)[0]), model.losses
+        # A term that is zero cannot be checked until a later step. Each replica reads the count
+        # before the all-reduce, and they all write the same after it.
+        checked, nonzero = self._checked, 0
+        if rows and replica.num_replicas_in_sync > 1:
+            nonzero = sum(bool(np.any(loss)) for loss in values_of(added))
         arrays = zip(
             self._outputs,
             _per_output("targets", y, outputs, shared=False),
@@ -108,12 +115,15 @@ class Objective:
             shares = [Share(*own, rows) for own in arrays]
             if not added and all(output.loss is None for output in self._outputs):
                 raise ValueError("the model has no loss: give one to compile, or use add_loss")
-            replica: Any = get_replica_context()
             with setting(TRACER, None):
                 # One array is quicker to add up than a nest of them.
-                counts = np.array([rows, *(n for share in shares for n in share.counts)])
+                counts = np.array([rows, nonzero, *(n for share in shares for n in share.counts)])
                 totals = iter(replica.all_reduce("sum", counts).tolist())
-            all_rows = next(totals)
+            all_rows, nonzero = next(totals), next(totals)
+        if nonzero > checked:
+            _added_losses.require_means(model, x, len(added))
+            self._checked = nonzero
+        with CASTING_OFF:
             total: Any = 0.0
             for share in shares:
                 total = total + share.finish(all_rows, [next(totals) for _ in share.counts])
