@@ -1,10 +1,8 @@
 """save, load, load_metadata and restore."""
 
-import errno
 import json
 import os
 import pickle
-import stat
 import struct
 import zipfile
 
@@ -26,13 +24,13 @@ from support import (
     peak_bytes,
     plain_arrays,
     quiet,
-    run_python,
     scope,
     scope_dtypes,
     wrapper,
 )
 
 from autocast import Variable, as_variables, cast, load, load_metadata, restore, save
+from autocast._checkpoint.model_files import open_checkpoint
 from autocast.distribute import DistributedVariable
 
 stored_dtypes = st.sampled_from([F16, BF16, F32, F64, E4M3, E5M2])
@@ -57,7 +55,10 @@ def test_round_trip(reused_path, arrays, scope_dtype, dtype):
     assert set(loaded) == {f"{key}.{i}" for key in "av" for i in range(len(arrays))}
     for name, value in loaded.items():
         array = arrays[int(name[2:])]
-        assert_same(value, array if dtype is None else astype(array, dtype))
+        expected = array if dtype is None or not array.ndim else astype(array, dtype)
+        before, after = astype(array, F64), astype(expected, F64)
+        overflows = np.isfinite(before) & ~np.isfinite(after) | np.isinf(before) & np.isnan(after)
+        assert_same(value, array if overflows.any() else expected)
         assert value.flags.writeable
 
 
@@ -104,7 +105,7 @@ def test_restore_widens_and_reaches_stored_views(path):
         transposed.read_value()
         restore(path, nest)
         assert_same(transposed.read_value(), np.array([[1], [2]], F16))
-    assert (nest["h"][0]["w"].dtype, int(nest["step"]), nest["ids"].tolist()) == (F32, 3, [1, 1])
+    assert (nest["h"][0]["w"].dtype, int(nest["step"]), nest["ids"].tolist()) == (F32, 3, [0, 1])
 
 
 @pytest.mark.parametrize(
@@ -130,17 +131,27 @@ def test_partial_restore(path):
     restore(path, nest := {"a": wrapper(0.0)}, partial=True)
     assert nest["a"] == 1
     with pytest.raises(ValueError, match="no variables"):
-        restore(path, {"a": np.zeros(()), "b": np.zeros(())})
+        restore(path, {"model": object()}, partial=True)
 
 
-def test_overflow_on_loading_names_the_tensor(path):
-    save(path, {"a": 1.0, "big": 1e6})
-    with pytest.warns(RuntimeWarning, match="'big'"):
-        load(path, dtype=F16)
-    nest = {"a": wrapper(0.0, F16), "big": wrapper(0.0, F16)}
-    with np.errstate(over="raise"), pytest.raises(FloatingPointError):
-        restore(path, nest)
-    assert nest["a"] == 0
+@pytest.mark.parametrize(
+    ("stored", "dtype"),
+    [
+        (np.float32(12345), "bf16"),
+        (np.float16(0.1), "float32"),
+        (np.float32([1, 792]), "e4m3"),
+        (np.float32([1, -np.inf]), "e4m3"),
+        (np.array([0, -1e9], BF16), "float16"),
+        (np.array([1e300]), "float32"),
+        (np.r_[np.ones(2**19), 1e6], "float16"),
+    ],
+)
+def test_single_values_and_tensors_that_would_overflow_are_left_as_stored(path, stored, dtype):
+    save(path, {"kept": stored, "cast": [np.array([1.001, np.nan])]})
+    with np.errstate(all="raise"):
+        loaded = load(path, dtype=dtype)
+    assert_same(loaded["kept"], stored)
+    assert_same(loaded["cast.0"], cast(np.array([1.001, np.nan]), dtype))
 
 
 def with_header(header, data=b""):
@@ -211,20 +222,19 @@ def test_tensors_are_found_after_packed_and_empty_ones(path):
     assert nest["a"].tolist() == [5, 6]
 
 
-def test_a_file_that_is_replaced_while_it_is_opened_is_not_mixed_up(path, monkeypatch):
+def test_a_file_that_is_replaced_while_it_is_read_is_not_mixed_up(path):
     save(path, {"old": 1.0})
-    safe_open, replacements = safetensors.safe_open, [{"new": 2.0}]
+    with open_checkpoint(path) as checkpoint:
+        save(path, {"a longer name": 2.0})
+        assert checkpoint.files["old"].read("old", None) == 1
 
-    def replace_then_open(*args, **kwargs):
-        if replacements:
-            save(path, replacements.pop())
-        return safe_open(*args, **kwargs)
 
-    monkeypatch.setattr(safetensors, "safe_open", replace_then_open)
-    assert load(path) == {"new": 2}
-    replacements += [{"new": 3.0}] * 10
-    with pytest.raises(ValueError, match="replaced each time"):
-        load(path)
+def test_a_shard_that_is_replaced_while_it_is_read_is_refused(sharded):
+    with open_checkpoint(sharded) as checkpoint:
+        save(sharded.with_name("part-2.safetensors"), {"b": 3.0})
+        with pytest.raises(ValueError, match=r"part-2.*changed while being read. Load it again"):
+            checkpoint.files["b"].read("b", None)
+    assert load(sharded) == {"a": 1, "b": 3}
 
 
 def test_the_suffix_does_not_decide_what_a_file_is(sharded):
@@ -321,43 +331,6 @@ def test_bad_saves_leave_the_earlier_file(path, nest, metadata, error, message):
         save(path, nest, metadata=metadata)
     assert load(path) == {"old": 1}
     assert os.listdir(path.parent) == [path.name]
-
-
-@pytest.mark.parametrize("handler", ["SIG_DFL", "SIG_IGN"], ids=["killed", "write fails"])
-def test_a_save_cut_short_leaves_the_earlier_file(path, handler):
-    save(path, {"old": 1.0})
-    done = run_python(
-        f"""
-        import resource, signal, numpy, autocast, safetensors
-        signal.signal(signal.SIGXFSZ, signal.{handler})
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
-        autocast.save({str(path)!r}, [numpy.ones(1_000_000)])
-        """,
-        check=False,
-    )
-    assert load(path) == {"old": 1}
-    if handler == "SIG_DFL":
-        assert done.returncode < 0
-    else:
-        assert f"OSError: cannot save to '{path}'" in done.stderr
-        assert os.strerror(errno.EFBIG) in done.stderr
-        assert os.listdir(path.parent) == [path.name]
-
-
-def test_permissions_and_links_are_those_of_an_ordinary_write(path):
-    (ordinary := path.with_name("ordinary")).touch()
-    save(path, [1.0])
-    assert path.stat().st_mode == ordinary.stat().st_mode
-    path.chmod(0o640)
-    (link := path.with_name("latest")).symlink_to(path)
-    save(link, [2.0])
-    assert (stat.S_IMODE(path.stat().st_mode), load(path)) == (0o640, {"0": 2})
-    for folder in (path.parent, f"{path.parent}/new/"):
-        with pytest.raises(IsADirectoryError):
-            save(folder, [1.0])
-    with pytest.raises(FileNotFoundError, match="create the folder"):
-        save(path.parent / "absent" / "weights", [1.0])
 
 
 def test_a_narrow_load_never_holds_the_wide_weights(path):

@@ -25,9 +25,8 @@ DTYPES: dict[str, DType] = {
     }.items()
 }
 
-# These are the sizes in a file. The 6-bit floats cannot be read, but must be skipped over.
-BITS = {code: 8 * dtype.itemsize for code, dtype in DTYPES.items()}
-BITS |= {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
+BITS = {code: 8 * dtype.itemsize for code, dtype in DTYPES.items()} | {"F4": 4}  # in a file
+FLOAT8 = ("F8_E4M3", "F8_E4M3FNUZ", "F8_E5M2", "F8_E5M2FNUZ")
 
 
 def pack_float4(array: NDArray) -> NDArray:

@@ -1,20 +1,31 @@
 """`save`."""
 
-import contextlib
+import errno
 import os
-import stat
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from autocast import _nest
+from autocast import _arguments, _nest
 from autocast._checkpoint.dtypes import DTYPES, FLOAT4, pack_float4
+from autocast._checkpoint.header import METADATA, sort_metadata
+from autocast._checkpoint.replacing import replacing
 from autocast._context import STRATEGY
+from autocast._numerics.dispatch.casting import imported
 from autocast._numerics.dispatch.operands import as_plain, refuse_masked
 from autocast._numerics.formats import NDArray, as_dtype
 from autocast._variables.scope import CASTING_OFF
+
+_ADVICE = {
+    **dict.fromkeys((errno.ENOSPC, errno.EDQUOT), "Free some space, or save elsewhere"),
+    **dict.fromkeys((errno.EISDIR, errno.EINVAL), "Name a file"),
+    errno.EACCES: "Make it and its folder writeable, or save elsewhere",
+    errno.ENOENT: "Check the path, or create the folder first",
+    errno.ENAMETOOLONG: "Use a shorter name",
+}
 
 
 def named_leaves(nest: Any) -> dict[str, Any]:
@@ -29,8 +40,8 @@ def named_leaves(nest: Any) -> dict[str, Any]:
     for name, leaf in _nest.leaves_with_paths(nest):
         if name in named:
             raise ValueError(f"two entries have the dotted path {name!r}: rename one of them")
-        if name == "__metadata__":
-            raise ValueError("the name '__metadata__' is reserved in safetensors: rename the entry")
+        if name == METADATA:
+            raise ValueError(f"the name {METADATA!r} is reserved in safetensors: rename the entry")
         if leaf is not None:
             named[name] = leaf
     return named
@@ -38,9 +49,12 @@ def named_leaves(nest: Any) -> dict[str, Any]:
 
 def _as_stored(name: str, leaf: Any) -> NDArray:
     """Return a leaf as a contiguous little-endian array."""
-    refuse_masked(leaf)
-    with CASTING_OFF:
-        array = as_plain(leaf)
+    try:
+        refuse_masked(leaf)
+        with CASTING_OFF:
+            array = as_plain(imported(leaf))
+    except TypeError as error:
+        raise TypeError(f"cannot save {name!r}: {error}") from None
     if array.dtype.hasobject or as_dtype(array.dtype) not in DTYPES.values():
         what = type(leaf).__name__ if array.dtype.kind in "OSU" else array.dtype
         raise TypeError(
@@ -68,35 +82,31 @@ def _checked_metadata(metadata: Any) -> dict[str, str]:
     return dict(metadata)
 
 
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+def _write(path: str, arrays: dict[str, NDArray], metadata: dict[str, str]) -> None:
+    import safetensors
 
-
-@contextlib.contextmanager
-def _replacing(path: Path) -> Iterator[Path]:
-    """Yield a path to write to, which takes the place of `path` only once it is whole."""
-    path = Path(os.path.realpath(path))
-    if path.exists() and not path.is_file():
-        error = IsADirectoryError if path.is_dir() else OSError
-        raise error(f"cannot save to '{path}', which is not a regular file: name a file")
-    if not path.parent.is_dir():
-        raise FileNotFoundError(f"cannot save to '{path}': create the folder '{path.parent}' first")
-    temporary = path.with_name(f".autocast-{os.urandom(8).hex()}.tmp")
-    try:
-        temporary.touch(exist_ok=False)  # with the permissions that the umask gives
-        mode = stat.S_IMODE((path if path.exists() else temporary).stat().st_mode)
-        yield temporary
-        _sync(temporary)
-        temporary.chmod(mode)  # safetensors makes its files private
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
-    with contextlib.suppress(OSError):  # not every file system can sync a folder
-        _sync(path.parent)
+    specs, packed = {}, []  # A spec holds only an address, so `packed` keeps the memory alive.
+    for name, array in arrays.items():
+        dtype = array.dtype.name
+        if array.dtype == FLOAT4:
+            packed.append(array := pack_float4(array))
+            dtype += "_x2"
+        specs[name] = safetensors.TensorSpec(
+            dtype=dtype, shape=array.shape, data_ptr=array.ctypes.data, data_len=array.nbytes
+        )
+    with replacing(Path(path)) as temporary:
+        try:
+            safetensors.serialize_file(specs, temporary, metadata=metadata or None)
+        except safetensors.SafetensorError as error:
+            # The library gives the system's error only as text.
+            if found := re.search(r"\(os error (\d+)\)", str(error)):
+                raise OSError(int(found[1]), os.strerror(int(found[1]))) from None
+            raise ValueError(
+                f"cannot save to '{path}' ({error}): names and metadata may take 100 MB in all. "
+                "Store long text as an array of bytes, or split the nest among several files."
+            ) from None
+        if len(metadata) > 1:
+            sort_metadata(temporary)
 
 
 def save(
@@ -104,33 +114,34 @@ def save(
 ) -> None:
     """Write the variables, arrays and numbers of `nest` to a safetensors file.
 
-    Each is stored under its dotted path, and a variable as its master, whatever the scope. If the
-    write fails or the process dies, an earlier file at `path` is left whole. Under
-    `MPIStrategy` every rank calls this, and rank 0 writes.
-    """
-    import safetensors
+    Each is stored under its dotted path, and a variable as its master, whatever the scope. The same
+    nest and metadata give the same bytes. A link at `path` is replaced, and what it points to is
+    left alone. Under `MPIStrategy` every rank calls this, and rank 0 writes.
 
-    if os.fspath(path).endswith(("/", os.sep)):
-        raise IsADirectoryError(f"cannot save to '{path}', which names a folder: name a file")
+    Raises
+    ------
+    OSError
+        If the write fails, or the file is read-only. An earlier file is then left whole, as it is
+        if the process dies.
+    TypeError
+        If a leaf is not numbers of a dtype that the format has.
+    ValueError
+        If two leaves have one dotted path, or `path` is a URL.
+    """
+    location = _arguments.path("path", path)
     leaves = named_leaves(nest)
     arrays = {name: _as_stored(name, leaf) for name, leaf in leaves.items()}
-    text = None if metadata is None else _checked_metadata(metadata)
-    specs = {}
-    for name, array in arrays.items():
-        dtype = array.dtype.name
-        if array.dtype == FLOAT4:
-            array = arrays[name] = pack_float4(array)  # `arrays` keeps the memory alive
-            dtype += "_x2"
-        specs[name] = safetensors.TensorSpec(
-            dtype=dtype, shape=array.shape, data_ptr=array.ctypes.data, data_len=array.nbytes
-        )
+    text = {} if metadata is None else _checked_metadata(metadata)
 
     def write() -> None:
-        with _replacing(Path(path)) as temporary:
-            try:
-                safetensors.serialize_file(specs, temporary, metadata=text or None)
-            except safetensors.SafetensorError as error:
-                raise OSError(f"cannot save to '{path}': {error}") from None
+        try:
+            if location.endswith(("/", os.sep)):
+                raise OSError(errno.EISDIR, "It names a folder")
+            _write(location, arrays, text)
+        except OSError as error:
+            advice = _ADVICE.get(error.errno or 0, "Save elsewhere")
+            message = f"cannot save to '{path}': {error.strerror or error}. {advice}."
+            raise OSError(error.errno, message) from None
 
     owners = [STRATEGY.get(), *(getattr(leaf, "_strategy", None) for leaf in leaves.values())]
     strategy = next((owner for owner in owners if owner is not None), None)

@@ -139,7 +139,7 @@ def test_index_files(folder, data):
     )
     (folder / "index").write_bytes(content)
     for arrays in result_of(autocast.load, folder / "index"):
-        assert arrays.keys() == json.loads(content)["weight_map"].keys()
+        assert arrays.keys() == (TENSORS.keys() if json.loads(content)["weight_map"] else set())
         assert all(np.array_equal(array, TENSORS[name]) for name, array in arrays.items())
 
 
@@ -219,7 +219,7 @@ def test_the_stated_limits(folder):
             autocast.load(path)
         text = f'{{"w":{{"dtype":"U8","shape":[],"data_offsets":[0,1],"x":{nested(depth + 30)}}}}}'
         (folder / "deep").write_bytes(struct.pack("<Q", len(text)) + text.encode() + b"\0")
-        with capped(), pytest.raises(ValueError, match=r"deep.*recursion limit"):
+        with capped(), pytest.raises(ValueError, match=r"deep.*nested more than 100 deep"):
             autocast.load(folder / "deep")
     path.write_text(f'{{"weight_map": {{"[[": "whole"}}, "metadata": {nested(99)}}}')
     with pytest.raises(ValueError, match="lacks it"):
