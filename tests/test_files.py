@@ -120,7 +120,7 @@ def test_restore_widens_and_reaches_stored_views(path):
 )
 def test_a_mismatch_changes_no_variable(path, saved, message):
     save(path, {"a": np.ones(2), "n": 1} | saved)
-    nest = {"a": wrapper([0.0, 0.0]), "b": wrapper([0.0, 0.0]), "n": Variable(0)}
+    nest = {"a": wrapper([0.0, 0.0]), "b": wrapper([0.0, 0.0]), "n": Variable(np.int32(0))}
     with pytest.raises(ValueError, match=rf"weights\.bin.*{message}"):
         restore(path, nest)
     assert not any(v.any() for v in nest.values())
