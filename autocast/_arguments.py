@@ -42,6 +42,13 @@ def number(name: str, value: Any, within: str = "(-inf, inf)") -> float:
     return found
 
 
+def flag(name: str, value: Any) -> bool:
+    """Return True or False. Any text would be true, even "false", and so is refused."""
+    if not (value is None or (isinstance(value, int | np.integer | np.bool_) and value in (0, 1))):
+        raise TypeError(f"{name} must be True or False, got {value!r:.60}")
+    return bool(value)
+
+
 def choice(name: str, value: Any, choices: Collection[str]) -> str:
     if not isinstance(value, str) or value.lower() not in choices:
         raise ValueError(

@@ -83,7 +83,7 @@ class _SingleHead(_BaseAttention):
         if not (shapes and len(shapes) in (2, 3) and all(isinstance(x, tuple) for x in shapes)):
             raise ValueError(
                 f"layer {self.name!r} expects a list [query, value] or [query, value, key], got "
-                f"shapes {shapes}"
+                f"shapes {shapes}: for self-attention, pass [x, x]"
             )
         query, value, key = shapes[0], shapes[1], shapes[-1]
         self._require_shape(query, (None, ..., None, self._features), "a query")
@@ -135,7 +135,7 @@ class Attention(_SingleHead):
         **options: Any,
     ) -> None:
         super().__init__(dropout, seed, **options)
-        self.use_scale = bool(use_scale)
+        self.use_scale = _arguments.flag("use_scale", use_scale)
         self.score_mode = _arguments.choice("score_mode", score_mode, ("dot", "concat"))
 
     def build(self, input_shape: Any) -> None:
@@ -165,7 +165,7 @@ class AdditiveAttention(_SingleHead):
         self, use_scale: bool = True, dropout: float = 0.0, seed: int | None = None, **options: Any
     ) -> None:
         super().__init__(dropout, seed, **options)
-        self.use_scale = bool(use_scale)
+        self.use_scale = _arguments.flag("use_scale", use_scale)
         self.scale: Any = None
 
     def build(self, input_shape: Any) -> None:
@@ -209,7 +209,8 @@ class MultiHeadAttention(_BaseAttention):
         **options: Any,
     ) -> None:
         super().__init__(dropout, seed, **options)
-        self.num_heads, self.use_bias = _arguments.integer("num_heads", num_heads), bool(use_bias)
+        self.num_heads = _arguments.integer("num_heads", num_heads)
+        self.use_bias = _arguments.flag("use_bias", use_bias)
         self.key_dim = _arguments.integer("key_dim", key_dim)
         self.value_dim = _arguments.integer(
             "value_dim", key_dim if value_dim is None else value_dim
@@ -236,7 +237,7 @@ class MultiHeadAttention(_BaseAttention):
         if axes[0] == 0 or axes[-1] == len(shape) - 1:
             raise ValueError(
                 f"layer {self.name!r} cannot attend over axes {self._axes} of shape {shape}: the "
-                "first is the batch, and the last the features"
+                "first is the batch and the last the features, so choose among those between"
             )
         return axes
 
@@ -319,7 +320,10 @@ class MultiHeadAttention(_BaseAttention):
 
 
 def _integers(name: str, value: Any, least: float) -> tuple[int, ...]:
-    return () if value is None else _arguments.integers(name, value, least)
+    found = () if value is None else _arguments.integers(name, value, least)
+    if value is not None and not found:
+        raise ValueError(f"{name} must not be empty, got {value}: leave it out for the default")
+    return found
 
 
 def _projected(x: Any, weights: tuple[Any, Any], count: int) -> Any:

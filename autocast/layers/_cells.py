@@ -45,7 +45,8 @@ class Cell(Layer):
         **options: Any,
     ) -> None:
         super().__init__(**options)
-        self.units, self.use_bias = _arguments.integer("units", units), bool(use_bias)
+        self.units = _arguments.integer("units", units)
+        self.use_bias = _arguments.flag("use_bias", use_bias)
         self.activation, self.seed = activations._get(activation), checked_seed(seed)
         self.dropout = checked_rate("dropout", dropout)
         self.recurrent_dropout = checked_rate("recurrent_dropout", recurrent_dropout)
@@ -137,7 +138,7 @@ class Cell(Layer):
         if len(states) != self._state_count:
             raise ValueError(
                 f"layer {owner.name!r} expects {self._state_count} states of shape {shape}, got "
-                f"{len(states)}"
+                f"{len(states)}: pass a list like the one that return_state gives"
             )
         for state in states:
             owner._require_shape(np.shape(state), shape, "states")
@@ -185,7 +186,7 @@ class GRUCell(_GatedCell):
         **options: Any,
     ) -> None:
         super().__init__(units, activation, recurrent_activation, use_bias, **options)
-        self.reset_after = bool(reset_after)
+        self.reset_after = _arguments.flag("reset_after", reset_after)
 
     def _add_bias(self, width: int) -> Any:
         return self._add_role("bias", (2, width) if self.reset_after else (width,))
@@ -227,7 +228,7 @@ class LSTMCell(_GatedCell):
         **options: Any,
     ) -> None:
         super().__init__(units, activation, recurrent_activation, use_bias, **options)
-        self.unit_forget_bias = bool(unit_forget_bias)
+        self.unit_forget_bias = _arguments.flag("unit_forget_bias", unit_forget_bias)
 
     def _add_bias(self, width: int) -> Any:
         bias = super()._add_bias(width)

@@ -6,9 +6,14 @@ from typing import Any
 from autocast._numerics.dispatch.operands import as_plain
 from autocast.layers import _shapes
 
+_MENDS = {
+    "inputs": "reshape them, or make a layer for their shape",
+    "outputs": "change its output_shape, or leave that out",
+}
+
 
 class InputChecks:
-    """Each error has the layer's name, what it expects, and what it got."""
+    """Each error has the layer's name, what it expects, what it got, and what to do."""
 
     _expected: _shapes.Pattern | None = None  # the shape of the input, if that is a single array
 
@@ -21,7 +26,7 @@ class InputChecks:
         if not (is_shape and _shapes.matches(shape, pattern)):
             raise ValueError(
                 f"layer {self.name!r} expects {what} of shape {_shapes.spelled(pattern)}, got "
-                f"{shape}"
+                f"{shape}: {_MENDS.get(what, 'bring that to this shape')}"
             )
 
     def _require_axes(self, shape: Any, axes: Sequence[int]) -> None:
@@ -33,7 +38,7 @@ class InputChecks:
         if not (length := shape[axis]):
             raise ValueError(
                 f"layer {self.name!r} cannot be built for shape {shape}: the length of axis {axis} "
-                "must be known, and not zero"
+                "must be known, and not zero, so give it"
             )
         return length
 
@@ -53,7 +58,10 @@ class InputChecks:
         """Return the masks of `count` inputs, each of which may be None."""
         masks = [None] * count if masks is None else masks
         if not isinstance(masks, list | tuple) or len(masks) != count:
-            raise ValueError(f"layer {self.name!r} expects a list of {count} masks, or None")
+            raise ValueError(
+                f"layer {self.name!r} expects a list of {count} masks, got {masks!r:.60}: give one "
+                "for each input, with None for an input that has none"
+            )
         return list(masks)
 
     def _check_input_shapes(self, shapes: Any) -> None:

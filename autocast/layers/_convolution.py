@@ -31,7 +31,8 @@ class _Convolution(Windowed):
         super().__init__(data_format, **options)
         self.kernel_size = self._sides("kernel_size", kernel_size)
         self._set_windows(self.kernel_size, strides, dilation_rate, padding, self._paddings)
-        self.activation, self.use_bias = activations._get(activation), bool(use_bias)
+        self.activation = activations._get(activation)
+        self.use_bias = _arguments.flag("use_bias", use_bias)
 
     def _add_kernels(self, sides: Any, channels: int) -> Sides:
         """Make the kernels, and return the shape of the bias."""
@@ -72,13 +73,15 @@ class _Conv(_Convolution):
         self.filters = _arguments.integer("filters", filters)
         self.groups = _arguments.integer("groups", groups)
         if self.filters % self.groups:
-            raise ValueError(f"filters must be a multiple of groups, got {filters} and {groups}")
+            raise ValueError(
+                f"got {filters} filters in {groups} groups: use a multiple of {groups}"
+            )
 
     def _add_kernels(self, sides: Any, channels: int) -> Sides:
         if channels % self.groups:
             raise ValueError(
                 f"layer {self.name!r} expects a multiple of {self.groups} channels, one for each "
-                f"group, got {channels}"
+                f"group, got {channels}: use a number of groups that divides them"
             )
         self.kernel = self._add_role(
             "kernel", (*self.kernel_size, channels // self.groups, self.filters)

@@ -72,9 +72,15 @@ class Dense(Layer):
         self, units: int, activation: Any = None, use_bias: bool = True, **options: Any
     ) -> None:
         if "input_dim" in options:
-            options["input_shape"] = (options.pop("input_dim"),)
+            shape = (options.pop("input_dim"),)
+            if _shapes.as_shape(given := options.get("input_shape") or shape) != shape:
+                raise ValueError(
+                    f"input_dim={shape[0]} differs from input_shape={given}: give one of them"
+                )
+            options["input_shape"] = shape
         super().__init__(**options)
-        self.units, self.use_bias = _arguments.integer("units", units), bool(use_bias)
+        self.units = _arguments.integer("units", units)
+        self.use_bias = _arguments.flag("use_bias", use_bias)
         self.activation = activations._get(activation)
 
     def build(self, input_shape: Any) -> None:
@@ -188,7 +194,7 @@ class Embedding(Layer):
         self.input_dim = _arguments.integer("input_dim", input_dim)
         self.output_dim = _arguments.integer("output_dim", output_dim)
         super().__init__(**options)
-        self.mask_zero = bool(mask_zero)
+        self.mask_zero = _arguments.flag("mask_zero", mask_zero)
 
     def build(self, input_shape: Any) -> None:
         self.embeddings = self._add_role(
@@ -203,7 +209,7 @@ class Embedding(Layer):
         if (outside := np.asarray(~((values >= 0) & (values < self.input_dim)))).any():
             raise IndexError(
                 f"layer {self.name!r} expects ids from 0 to {self.input_dim - 1}, got "
-                f"{values[outside][0]}"
+                f"{values[outside][0]}: give it an input_dim above the largest id, and count from 0"
             )
         return values.astype(np.intp)
 
@@ -234,7 +240,7 @@ class Lambda(Layer):
     ) -> None:
         super().__init__(**options)
         if not callable(function):
-            raise TypeError(f"expected a function, got {function!r:.60}")
+            raise TypeError(f"expected a function, got {function!r:.60}: pass it uncalled")
         self.function, self.arguments, self._output_mask = function, dict(arguments or {}), mask
         self._output_shape = None if output_shape is None else _shapes.as_shape(output_shape)
         try:

@@ -28,7 +28,7 @@ class Encoder(Layer):
         output_mode = "multi_hot" if output_mode == "binary" else output_mode  # its older name
         self.output_mode = _arguments.choice("output_mode", output_mode, self._modes)
         if sparse:
-            raise ValueError("sparse=True is not supported, since NumPy has no sparse arrays")
+            raise ValueError("got sparse=True, but NumPy has no sparse arrays: leave it out")
 
     def _encoded(self, ids: NDArray, depth: int, weights: Any = None) -> Any:
         """Encode int64 categories. A negative one counts for nothing."""
@@ -36,7 +36,8 @@ class Encoder(Layer):
             dtype = storage_of(self.dtype)
             if dtype.kind in "iu" and depth - 1 > np.iinfo(dtype).max:
                 raise ValueError(
-                    f"layer {self.name!r} has {depth} categories: too many for {dtype}"
+                    f"layer {self.name!r} has {depth} categories, too many for {dtype}: leave its "
+                    "dtype out, for int64"
                 )
             return ids.astype(dtype) if dtype.kind in "iu" else ids
         if self.output_mode == "one_hot" and ids.ndim == 1:
@@ -72,12 +73,12 @@ class CategoryEncoding(Encoder):
         if (outside := np.asarray((ids < 0) | (ids >= self.num_tokens))).any():
             raise ValueError(
                 f"layer {self.name!r} expects values from 0 to {self.num_tokens - 1}, got "
-                f"{ids[outside][0]}"
+                f"{ids[outside][0]}: give it a num_tokens above the largest, and number from 0"
             )
         if count_weights is not None:
             if self.output_mode != "count":
                 raise ValueError(
-                    f"count_weights need output_mode='count', not {self.output_mode!r}"
+                    f"got count_weights in output_mode={self.output_mode!r}: use 'count'"
                 )
             count_weights = in_dtype(count_weights, FLOAT64)
             self._require_shape(count_weights.shape, ids.shape, "count_weights")
@@ -118,7 +119,7 @@ class Discretization(Encoder):
         if found is not None and (
             found.ndim != 1 or np.isnan(found).any() or (found[1:] < found[:-1]).any()
         ):
-            raise ValueError(f"bin_boundaries must be a list of rising numbers, got {found}")
+            raise ValueError(f"bin_boundaries must be rising numbers, got {found}: sort them")
         if found is not None and self.num_bins not in (None, len(found) + 1):
             raise ValueError(f"got boundaries for {len(found) + 1} bins, not {self.num_bins}")
         self._boundaries: NDArray | None = found

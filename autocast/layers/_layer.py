@@ -94,7 +94,7 @@ class Layer(BaseLayer, InputChecks):
         **options: Any,
     ) -> None:
         super().__init__(trainable, name, dtype, options)
-        self._autocast = bool(autocast)
+        self._autocast = _arguments.flag("autocast", autocast)
         self._first_weights = options.pop("weights", None)
         if options:
             raise TypeError(
@@ -102,7 +102,14 @@ class Layer(BaseLayer, InputChecks):
                 "leave it out"
             )
         if batch_input_shape is not None:
-            batch_size, *input_shape = batch_input_shape
+            whole = _shapes.as_shape(batch_input_shape)
+            rest = whole[1:] if input_shape is None else _shapes.as_shape(input_shape)
+            if (batch_size or whole[0], *rest) != whole:
+                raise ValueError(
+                    f"batch_input_shape={whole} differs from batch_size={batch_size} and "
+                    f"input_shape={input_shape}: give it alone"
+                )
+            batch_size, input_shape = whole[0], rest
         if batch_size is not None and input_shape is None:
             raise ValueError(f"got batch_size={batch_size} alone: give an input_shape too")
         self._declared = None if input_shape is None else self._declare(input_shape, batch_size)

@@ -20,7 +20,7 @@ def _as_weights(idf_weights: Any) -> NDArray | None:
         return None
     weights = _tokens.as_numbers(idf_weights).astype(FLOAT64)
     if not (finite := np.isfinite(weights)).all():
-        raise ValueError(f"idf_weights must be finite, got {weights[~finite][0]}")
+        raise ValueError(f"idf_weights must be finite, got {weights[~finite][0]}: replace it")
     return weights
 
 
@@ -67,7 +67,8 @@ class _IndexLookup(Encoder):
         self.num_oov_indices = _arguments.integer("num_oov_indices", num_oov_indices, 0)
         (self.oov_token,) = self._as_tokens([oov_token])
         self.mask_token = None if mask_token is None else self._as_tokens([mask_token])[0]
-        self.invert, self.pad_to_max_tokens = bool(invert), bool(pad_to_max_tokens)
+        self.invert = _arguments.flag("invert", invert)
+        self.pad_to_max_tokens = _arguments.flag("pad_to_max_tokens", pad_to_max_tokens)
         masks = [self.mask_token] * (mask_token is not None and self.output_mode == "int")
         self._special = (*masks, *[self.oov_token] * self.num_oov_indices)
         self.max_tokens = None
@@ -76,9 +77,12 @@ class _IndexLookup(Encoder):
                 "max_tokens", max_tokens, max(len(self._special) + 1, 2)
             )
         if self.invert and self.output_mode != "int":
-            raise ValueError(f"invert=True needs output_mode='int', got {output_mode!r}")
+            raise ValueError(f"got invert=True with output_mode={output_mode!r}: use 'int'")
         if self.pad_to_max_tokens and (max_tokens is None or self.output_mode == "int"):
-            raise ValueError("pad_to_max_tokens needs max_tokens, and an output_mode with rows")
+            raise ValueError(
+                f"got pad_to_max_tokens with max_tokens={max_tokens} and output_mode="
+                f"{output_mode!r}: give max_tokens, and an output_mode other than 'int'"
+            )
         if vocabulary is None and idf_weights is not None:
             raise ValueError("got idf_weights with no vocabulary: give both, or call adapt")
         self._vocabulary: _Vocabulary | None = None
@@ -123,14 +127,17 @@ class _IndexLookup(Encoder):
         return len(self._special) + (len(self._vocabulary.tokens) if self._vocabulary else 0)
 
     def _read(self, path: str | os.PathLike[str]) -> list[Any]:
+        lines = _vocabulary_file.read_lines(_arguments.path("vocabulary", path), self.encoding)
         tokens = []
-        for number, line in enumerate(_vocabulary_file.read_lines(path, self.encoding), 1):
+        for number, line in enumerate(lines, 1):
             try:
                 if not line and line not in self._special:
                     raise ValueError("it is blank")
                 tokens.append(self._parsed(line))
             except ValueError as error:
-                raise ValueError(f"line {number} of '{path}' is not a token: {error}") from None
+                raise ValueError(
+                    f"line {number} of '{path}' is not a token ({error}): mend or remove that line"
+                ) from None
         return tokens
 
     def set_vocabulary(self, vocabulary: Any, idf_weights: Sequence[float] | None = None) -> None:
@@ -146,7 +153,9 @@ class _IndexLookup(Encoder):
             raise ValueError("idf_weights go with output_mode='tf_idf': give both or neither")
         weights = _as_weights(idf_weights)
         if weights is not None and weights.shape != (len(tokens),):
-            raise ValueError(f"expected idf_weights for {len(tokens)} tokens, got {weights.shape}")
+            raise ValueError(
+                f"got idf_weights of shape {weights.shape} for {len(tokens)} tokens: give one each"
+            )
         if tuple(tokens[: len(self._special)]) == self._special:
             tokens = tokens[len(self._special) :]
         self._install(tokens, weights)
@@ -157,7 +166,8 @@ class _IndexLookup(Encoder):
             raise ValueError("the vocabulary is empty: give at least one ordinary token")
         if len(counts) < len(tokens):
             raise ValueError(
-                f"the vocabulary has {counts.most_common(1)[0][0]!r:.60} more than once"
+                f"the vocabulary has {counts.most_common(1)[0][0]!r:.60} more than once: keep the "
+                "first of each, with list(dict.fromkeys(tokens))"
             )
         if self.mask_token in counts or (self.invert and self.oov_token in counts):
             raise ValueError(
@@ -166,7 +176,8 @@ class _IndexLookup(Encoder):
             )
         if size > (self.max_tokens or size):
             raise ValueError(
-                f"the vocabulary needs {size} numbers, but max_tokens is {self.max_tokens}"
+                f"the vocabulary needs {size} numbers, but max_tokens is {self.max_tokens}: raise "
+                "that, or leave it out"
             )
         if weights is not None and len(weights) < size:
             weights = np.concatenate([np.full(size - len(weights), weights.mean()), weights])

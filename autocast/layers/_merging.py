@@ -27,10 +27,13 @@ class _Merge(Layer):
         if not (is_list and shapes and self._count in (None, len(shapes))):
             raise ValueError(
                 f"layer {self.name!r} expects a list of {self._count or 'several'} arrays, got "
-                f"shapes {shapes}"
+                f"shapes {shapes}: call it as layer([a, b])"
             )
         if fault := self._fault(shapes):
-            raise ValueError(f"layer {self.name!r} expects {fault}, got shapes {list(shapes)}")
+            raise ValueError(
+                f"layer {self.name!r} expects {fault}, got shapes {list(shapes)}: reshape, crop or "
+                "pad them"
+            )
 
     def _fault(self, shapes: Sequence[Any]) -> str | None:
         """Say what was expected of these shapes, if they are wrong."""
@@ -169,7 +172,7 @@ class Dot(_Merge):
         if len(pair) != 2:
             raise ValueError(f"axes must be an integer, or one for each of two inputs, got {axes}")
         self.axes = tuple(_arguments.integer("axes", axis, -math.inf) for axis in pair)
-        self.normalize = self._computes_wide = bool(normalize)
+        self.normalize = self._computes_wide = _arguments.flag("normalize", normalize)
 
     def _fault(self, shapes: Sequence[Any]) -> str | None:
         pairs = list(zip(shapes, self.axes, strict=True))

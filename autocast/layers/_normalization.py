@@ -68,7 +68,8 @@ class _Normalization(Layer):
         super().__init__(**options)
         self.axis = _arguments.integers("axis", axis, -math.inf)
         self.epsilon = _arguments.number("epsilon", epsilon, "[0, inf)")
-        self.center, self.scale = bool(center), bool(scale)
+        self.center = _arguments.flag("center", center)
+        self.scale = _arguments.flag("scale", scale)
 
     def build(self, input_shape: Any) -> None:
         self._require_axes(input_shape, self.axis)
@@ -171,11 +172,16 @@ class BatchNormalization(_Normalization):
         super().__init__(axis, epsilon, center, scale, **options)
         self.momentum = _arguments.number("momentum", momentum, "[0, 1]")
         self.renorm_momentum = _arguments.number("renorm_momentum", renorm_momentum, "[0, 1]")
-        self.renorm, self.synchronized, self.fused = bool(renorm), bool(synchronized), fused
-        if renorm_clipping and not renorm:
-            raise ValueError("renorm_clipping is not used without renorm: pass renorm=True")
+        self.renorm = _arguments.flag("renorm", renorm)
+        self.synchronized = _arguments.flag("synchronized", synchronized)
+        self.fused = None if fused is None else _arguments.flag("fused", fused)
+        if (renorm_clipping or self.renorm_momentum != 0.99) and not renorm:
+            given = "renorm_clipping" if renorm_clipping else "renorm_momentum"
+            raise ValueError(f"{given} is not used without renorm: pass renorm=True")
         self.renorm_clipping = {
-            _arguments.choice("a key of renorm_clipping", key, ("rmin", "rmax", "dmax")): float(x)
+            _arguments.choice("a key of renorm_clipping", key, ("rmin", "rmax", "dmax")): (
+                _arguments.number(key, x, "[0, inf]")
+            )
             for key, x in (renorm_clipping or {}).items()
         }
         if fused and (renorm or synchronized):

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from autocast import _arguments
 from autocast._autodiff.recording import keep, only, record, wide
 from autocast._autodiff.traced import is_live, value_of
 from autocast._numerics.dispatch.rounding import widen
@@ -126,7 +127,7 @@ class _GlobalPooling(Spatial):
 
     def __init__(self, data_format: str | None = None, keepdims: bool = False, **options: Any):
         super().__init__(data_format, **options)
-        self.keepdims = bool(keepdims)
+        self.keepdims = _arguments.flag("keepdims", keepdims)
         self._needs_floats = self._rounds_last = self._reduce is np.mean
 
     def call(self, inputs: Any) -> Any:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from autocast import _nest
+from autocast import _arguments, _nest
 from autocast._autodiff.gradients import stop_gradient
 from autocast._context import OBSERVER
 from autocast.distribute._strategies import get_strategy
@@ -55,8 +55,10 @@ class Recurrent(Layer):
             raise TypeError(
                 str(error).replace(self._cell_class.__name__, type(self).__name__)
             ) from None
-        self.return_sequences, self.return_state = bool(return_sequences), bool(return_state)
-        self.go_backwards, self.stateful = bool(go_backwards), bool(stateful)
+        self.return_sequences = _arguments.flag("return_sequences", return_sequences)
+        self.return_state = _arguments.flag("return_state", return_state)
+        self.go_backwards = _arguments.flag("go_backwards", go_backwards)
+        self.stateful = _arguments.flag("stateful", stateful)
         self.states: Any = None
 
     def __getattr__(self, name: str) -> Any:
@@ -64,6 +66,12 @@ class Recurrent(Layer):
         if name.startswith("_") or name == "cell":
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
         return getattr(self.cell, name)
+
+    def _has_used(self, name: str) -> bool:
+        is_cells = name in getattr(vars(self).get("cell"), "__dict__", ()) and name not in vars(
+            self
+        )
+        return is_cells and self._is_set_up()
 
     @property
     def _expected(self) -> _shapes.Pattern:  # type: ignore[override]
@@ -90,7 +98,7 @@ class Recurrent(Layer):
         """`inputs` may also be a list of the sequence and the initial states."""
         if isinstance(inputs, list | tuple):
             if initial_state is not None:
-                raise ValueError("got initial states twice: in the inputs and as initial_state")
+                raise ValueError("got initial states in the inputs and as initial_state: give one")
             inputs, initial_state = inputs[0], inputs[1:] or None
         keeps_states = self.stateful and _shapes.TRIAL.get() is None
         if keeps_states and get_strategy().num_replicas_in_sync > 1:

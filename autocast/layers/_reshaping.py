@@ -45,7 +45,7 @@ class Reshape(_Move):
         super().__init__(**options)
         self.target_shape = tuple(_arguments.integer("a length", n, -1) for n in target_shape)
         if self.target_shape.count(-1) > 1:
-            raise ValueError(f"target_shape may have one -1, got {target_shape}")
+            raise ValueError(f"target_shape may have one -1, got {target_shape}: give the others")
 
     def call(self, inputs: Any) -> Any:
         try:
@@ -53,7 +53,8 @@ class Reshape(_Move):
         except ValueError:
             raise ValueError(
                 f"layer {self.name!r} expects samples that fit the shape {self.target_shape}, got "
-                f"inputs of shape {inputs.shape}"
+                f"inputs of shape {inputs.shape}: leave the batch axis out of target_shape, and "
+                "use -1 for a length that varies"
             ) from None
         return _reshaped(inputs, (len(inputs), *shape))
 

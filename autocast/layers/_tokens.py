@@ -64,7 +64,10 @@ def as_integers(inputs: Any) -> NDArray:
     with np.errstate(invalid="ignore"):
         integers = array.astype(np.int64)
     if (wrong := np.asarray(integers != array)).any():
-        raise ValueError(f"expected whole numbers that fit int64, got {array[wrong][0]}")
+        raise ValueError(
+            f"expected whole numbers that fit int64, got {array[wrong][0]}: round them, or put "
+            "them in bins with Discretization"
+        )
     return integers
 
 

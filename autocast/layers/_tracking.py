@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from autocast import _objects
+from autocast import _arguments, _objects
 from autocast._nest import CONTAINERS
 from autocast._variables.variable import Variable
 from autocast._variables.wrapper import unwrap
@@ -112,5 +112,6 @@ class Trackable:
 
     @trainable.setter
     def trainable(self, value: bool) -> None:
+        value = _arguments.flag("trainable", value)
         for _, holder in self._walk():
-            holder._trainable = bool(value)
+            holder._trainable = value

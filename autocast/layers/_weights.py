@@ -82,7 +82,8 @@ class BaseLayer(Trackable):
             stem = _arguments.snake_case(type(self).__name__)
             name = f"{stem}_{count}" if (count := next(_COUNTERS[stem])) else stem
         self._name, self._policy = _arguments.label("name", name), dtype or global_policy()
-        self._trainable, self.built = bool(trainable), False
+        self._trainable = _arguments.flag("trainable", trainable)
+        self.built = False
         self._strategy, self._added, self._runtime = STRATEGY.get(), _Added(), Runtime()
         if (frame := CALL.get()) is not None:
             frame.usage.made[id(self)] = self
@@ -90,6 +91,24 @@ class BaseLayer(Trackable):
     def _require_initialised(self) -> None:
         if "_policy" not in vars(self):
             raise RuntimeError(f"{type(self).__name__}.__init__ must call super().__init__() first")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not name.startswith("_") and self._has_used(name):
+            raise AttributeError(
+                f"layer {self.name!r} has already used its {name}, so setting it would have no "
+                f"effect: make a new layer with {name}=, and copy the weights with set_weights"
+            )
+        super().__setattr__(name, value)
+
+    def _has_used(self, name: str) -> bool:
+        """Return whether `name` is that of a setting which is not read again."""
+        role, _, option = name.rpartition("_")
+        is_built = vars(self).get("built", False)
+        return is_built and role in self._roles and option in ("regularizer", "constraint")
+
+    def _is_set_up(self) -> bool:
+        """Return whether no subclass's ``__init__`` can still be setting attributes of its own."""
+        return vars(self).get("built", False) or type(self).__module__.startswith("autocast.")
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name!r} policy={self._policy.name}>"
@@ -150,7 +169,7 @@ class BaseLayer(Trackable):
         if np.shape(value) != lengths:
             raise ValueError(
                 f"the initializer of {name!r} in layer {self.name!r} gave shape {np.shape(value)}: "
-                f"expected {lengths}"
+                f"expected {lengths}, so have it use the shape that it is passed"
             )
         with setting(STRATEGY, STRATEGY.get() or self._strategy):
             variable = Variable(
@@ -239,7 +258,7 @@ class BaseLayer(Trackable):
 
     def _set_tables(self, tables: Mapping[str, Any]) -> None:
         if tables:
-            raise ValueError("this layer has no tables")
+            raise ValueError(f"layer {self.name!r} has no tables")
 
     # Losses
 

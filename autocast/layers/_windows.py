@@ -90,5 +90,10 @@ class Windowed(Spatial):
         super()._check_input_shapes(shapes)
         self._require_room(shapes, self._least_sides())
 
+    def _has_used(self, name: str) -> bool:
+        of_windows = name in ("kernel_size", "pool_size", "strides", "dilation_rate", "padding")
+        is_fixed = of_windows and "_windows" in vars(self) and self._is_set_up()
+        return is_fixed or super()._has_used(name)
+
     def _least_sides(self) -> Sides:
         return self._windows.reach if self.padding == "valid" else (1,) * self.rank

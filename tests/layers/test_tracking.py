@@ -5,7 +5,7 @@ import collections
 from hypothesis import given
 from hypothesis import strategies as st
 
-from autocast import Variable, layers
+from autocast import Variable, layers, train
 
 Pair = collections.namedtuple("Pair", "a b")
 nests = st.recursive(
@@ -36,6 +36,39 @@ def test_weights_go_by_their_first_paths(z, a):
     for path, variable in listed(z, "z") + listed(a, "a"):
         first.setdefault(id(variable), path)
     assert [(id(v), path) for path, v, _ in layer._entries()] == list(first.items())
+
+
+trees = st.recursive(
+    st.booleans(),  # a variable, and whether it is trainable
+    lambda inner: st.tuples(
+        st.sampled_from([layers.Layer, train.Model]), st.booleans(), st.lists(inner, max_size=4)
+    ),
+)
+
+
+def grown(tree, trains=True):
+    """Return a variable or a layer, and its weights in Keras's order with whether they train."""
+    if isinstance(tree, bool):
+        return (variable := Variable(1.0, trainable=tree)), [(id(variable), trains and tree)]
+    cls, trainable, branches = tree
+    layer, parts = cls(trainable=trainable), [grown(x, trains and trainable) for x in branches]
+    layer.parts = [part for part, _ in parts]
+    own = [
+        found[0]
+        for flag in (True, False)
+        for x, (_, found) in zip(branches, parts, strict=True)
+        if x is flag
+    ]
+    within = [x for part, found in parts if not isinstance(part, Variable) for x in found]
+    if cls is train.Model:
+        return layer, within + own
+    return layer, [x for flag in (True, False) for x in own + within if x[1] is flag]
+
+
+@given(st.lists(trees, max_size=3))
+def test_a_model_lists_its_layers_weights_first_and_a_layer_its_trainable_ones(branches):
+    model, expected = grown((train.Model, True, branches))
+    assert [(id(v), trains) for _, v, trains in model._entries()] == expected
 
 
 def test_a_list_that_holds_itself():
