@@ -11,6 +11,7 @@ import numpy as np
 from autocast import _nest
 from autocast._autodiff.sums import accumulator_of
 from autocast._autodiff.traced import Traced, value_of
+from autocast._context import OBSERVER, setting
 from autocast._numerics.dispatch.operands import dtype_of, is_float
 from autocast._numerics.formats import FLOAT32, FLOAT64, FORMATS, NARROW, DType, storage_of
 from autocast.layers._frames import CALL, CallFrame, Usage
@@ -19,7 +20,9 @@ from autocast.layers._precision import as_value, in_dtype
 from autocast.layers._tokens import as_numbers
 from autocast.layers._tracking import Trackable
 
-_EXACT = "exact"  # This stands among the dtypes for a layer that takes its inputs as they are.
+# These stand among the dtypes for a layer that takes its inputs as they are, and for one whose
+# `build` is still to come, and may make any layer.
+_EXACT, _UNKNOWN = object(), object()
 
 
 def _taken_within(layer: Any, usage: Usage) -> set[Any]:
@@ -36,6 +39,10 @@ def _taken_by(layer: Any, usage: Usage) -> set[Any]:
     within, dtype = _taken_within(layer, usage), storage_of(layer.compute_dtype)
     if layer._needs_exact_inputs:
         return {_EXACT}
+    if layer._needs_floats and not (layer._computes_wide or layer._moves_values):
+        within = within & {_EXACT}  # Its own products come before any layer within.
+    elif not (layer.built or layer._needs_floats or layer._moves_values):
+        within = within | {_UNKNOWN}
     if dtype.type not in FORMATS or (within and not layer._autocast):
         return within
     return within | {accumulator_of(dtype) if layer._computes_wide else dtype}
@@ -48,10 +55,11 @@ def _taken_next(frame: CallFrame) -> set[Any]:
         outer = outer.outer
     if outer is None:
         return set()
-    if not (outer.receiver.built or outer.receiver._needs_floats):
-        return {FLOAT32}  # Its `build` may make any layer, and it will cast its own inputs.
     find = _taken_within if outer.receiver is outer.layer else _taken_by
-    return {FLOAT32 if x is _EXACT else x for x in find(outer.receiver, frame.usage)}
+    taken = find(outer.receiver, frame.usage)
+    if outer.receiver is outer.layer:  # Its own code may get the output, and expects its dtype.
+        taken = taken - {_UNKNOWN}
+    return {FLOAT32 if x is _EXACT or x is _UNKNOWN else x for x in taken}
 
 
 def passes_wide(frame: CallFrame) -> bool:
@@ -77,6 +85,11 @@ def _source_of(x: Any, frame: CallFrame) -> Any:
     return source if np.array_equal(again, value_of(x), equal_nan=True) else x
 
 
+def _overflows(x: Any, dtype: DType) -> bool:
+    with np.errstate(over="ignore"), setting(OBSERVER, None):
+        return bool((np.isfinite(in_dtype(value_of(x), dtype)) != np.isfinite(value_of(x))).any())
+
+
 def _converted(x: Any, frame: CallFrame, dtype: DType) -> Any:
     """Return one input in the dtype in which a layer that computes in `dtype` is to get it."""
     layer = frame.layer
@@ -90,6 +103,8 @@ def _converted(x: Any, frame: CallFrame, dtype: DType) -> Any:
     taken = _taken_by(layer, frame.usage) | {dtype}
     if layer._moves_values:
         taken |= _taken_next(frame) | {accumulator_of(dtype) if layer._rounds_last else dtype}
+    if _UNKNOWN in taken:
+        taken = taken - {_UNKNOWN} | {FLOAT32 if _overflows(x, dtype) else dtype}
     if id(x) in frame.sources and taken != {dtype_of(x)}:
         x = _source_of(x, frame)
     if taken == {dtype} or (given := dtype_of(x)) == dtype:
@@ -109,7 +124,7 @@ def cast_inputs(inputs: Any, frame: CallFrame) -> Any:
         return inputs
     frame.usage.dtypes.pop(id(layer), None)  # Its `build` may just have made layers.
     cast = _nest.map_leaves(lambda x: with_notes_of(x, _converted(x, frame, dtype)), inputs)
-    if dtype.type in NARROW and not layer._needs_floats:
+    if dtype.type in NARROW:
         pairs = zip(_nest.leaves(cast), _nest.leaves(inputs), strict=True)
         if rounded := {id(y): (y, x) for y, x in pairs if y is not x and dtype_of(y) == dtype}:
             frame.sources = frame.sources | rounded

@@ -1,5 +1,7 @@
 """Inputs are rounded by the first layer that computes narrow, and no sooner."""
 
+import functools
+
 import numpy as np
 import pytest
 from support import BF16, F16, F32, F64, assert_same, astype
@@ -165,14 +167,20 @@ def test_float64_and_ids_reach_the_layers_that_take_them():
     [
         lambda: ChainModel(Late(lambda: Late(layers.LayerNormalization))),
         lambda: train.Sequential([layers.Flatten(), Late(layers.LayerNormalization)]),
-        lambda: layers.Lambda(layers.LayerNormalization(trainable=False).__call__),
     ],
 )
-def test_a_wide_layer_that_cannot_be_seen_before_the_call(make):
-    autocast.set_global_policy("mixed_bfloat16")
+@on_policies
+def test_a_wide_layer_that_the_first_call_makes(make, policy, x, dtype):
+    autocast.set_global_policy(policy)
     model = make()
     for _ in range(2):
-        assert_same(model(CLOSE), astype(standardized(CLOSE), BF16))
+        assert_same(model(x), astype(standardized(x), dtype))
+
+
+def test_a_wide_layer_in_a_closure():
+    autocast.set_global_policy("mixed_bfloat16")
+    norm = layers.LayerNormalization()
+    assert_same(layers.Lambda(lambda x: norm(x))(CLOSE), astype(standardized(CLOSE), BF16))
 
 
 def test_a_write_to_a_rounded_input_is_not_lost():
@@ -195,6 +203,17 @@ def test_with_no_wide_layer_ahead_inputs_are_rounded_at_once():
     train.Sequential([spy, Dense(2), layers.LayerNormalization()])(CLOSE)
     last = train.Sequential([Dense(2, dtype="float32"), spy])(CLOSE)
     assert [chain.seen, *seen, last.dtype] == [BF16] * 5
+
+
+@pytest.mark.parametrize(
+    "cls", [Dense, functools.partial(layers.Conv1D, kernel_size=1), layers.GRU]
+)
+def test_an_activation_that_is_a_layer_leaves_the_product_narrow(cls):
+    autocast.set_global_policy("mixed_bfloat16")
+    x = np.random.default_rng(0).normal(size=(2, 3, 4))
+    layer = cls(2, activation=layers.ReLU())
+    assert_same(layer(x), layer(autocast.cast(x, BF16)))
+    assert layer(x).dtype == BF16
 
 
 def test_a_float32_layers_output_is_not_rounded_by_the_layer_around_it():
