@@ -1,6 +1,7 @@
 """Data parallelism: one function runs on several replicas, which share variables and reduce."""
 
 from autocast._variables.distributed import DistributedVariable
+from autocast.distribute import _exit_status  # noqa: F401  # which registers an exit handler
 from autocast.distribute._per_replica import PerReplica
 from autocast.distribute._replica import ReplicaContext
 from autocast.distribute._strategies import (

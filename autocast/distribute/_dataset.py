@@ -3,10 +3,16 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import numpy as np
+
 from autocast import _nest
-from autocast._numerics.dispatch.operands import ARRAYS
+from autocast._numerics.dispatch.operands import ARRAYS, as_plain
+from autocast._numerics.formats import FLOAT64, FORMATS, NDArray
 from autocast.distribute._collectives import Collectives
-from autocast.distribute._per_replica import PerReplica
+from autocast.distribute._per_replica import Share
+
+# Multiples of the golden ratio spread evenly over an array, and line up with no row or column.
+_PLACES = np.arange(256) * (5**0.5 - 1) / 2 % 1
 
 
 def _length(batch: Any) -> int:
@@ -20,8 +26,19 @@ def _length(batch: Any) -> int:
         if leaf is not None:
             lengths[path] = len(leaf)
     if len(set(lengths.values())) > 1:
-        raise ValueError(f"the arrays of a batch must have one length, got {lengths}")
+        raise ValueError(
+            f"the arrays of a batch must have one length, got {lengths}: give each a row for "
+            "every example"
+        )
     return max(lengths.values(), default=0)
+
+
+def _sample(array: NDArray) -> NDArray:
+    """Return some values of a batch, by which processes can tell that they have the same one."""
+    if not array.size or not (array.dtype.kind in "biu" or array.dtype.type in FORMATS):
+        return np.zeros(0)
+    with np.errstate(invalid="ignore"):
+        return array.flat[(_PLACES * array.size).astype(np.intp)].astype(FLOAT64)
 
 
 class DistributedDataset:
@@ -40,9 +57,13 @@ class DistributedDataset:
         if not self._per_replica:
             return batch
         rows = [slice(replica * share, (replica + 1) * share) for replica in self._collectives.ids]
-        return _nest.map_leaves(
-            lambda array: None if array is None else PerReplica(array[own] for own in rows), batch
-        )
+        is_alone = len(rows) == self._collectives.size
+
+        def shares(array: Any) -> Share:
+            sample = np.zeros(0) if is_alone else _sample(as_plain(array))
+            return Share((array[own] for own in rows), len(array), sample)
+
+        return _nest.map_leaves(lambda array: None if array is None else shares(array), batch)
 
     def __iter__(self) -> Iterator[Any]:
         return map(self._shares, self._dataset)

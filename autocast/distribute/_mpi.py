@@ -7,13 +7,11 @@ exiting.
 
 from __future__ import annotations
 
-import atexit
 import contextlib
-import hashlib
+import functools
 import os
 import pickle
-import sys
-import time
+import threading
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -26,7 +24,7 @@ from autocast._interrupts import uninterrupted
 from autocast._numerics.dispatch.rounding import report_overflow
 from autocast._numerics.formats import DType, NDArray
 from autocast._numerics.kernels.threads import limit_threads
-from autocast.distribute import _mpi_sum
+from autocast.distribute import _mpi_channel, _mpi_sum
 from autocast.distribute._collectives import (
     END_OF_STEP,
     Collectives,
@@ -37,23 +35,10 @@ from autocast.distribute._collectives import (
     out_of_step,
 )
 
-_SPIN_SECONDS = 0.02  # A rank polls for this long, and then sleeps between polls to free its core.
-_GRACE_SECONDS = 5.0  # Ctrl-C waits this long for the other ranks before it aborts the job.
-_KEY = MPI.Comm.Create_keyval()
 
-
-def _header(
-    step: int, label: str, signature: Signature, failed: bool, exiting_rank: int = -1
-) -> NDArray:
-    """Return this rank's header, which is reduced with MPI.MAX.
-
-    Each compared field is also sent negated, so that the same reduction gives its minimum.
-    """
-    fields = [step] + [
-        int.from_bytes(hashlib.blake2b(repr(text).encode(), digest_size=7).digest(), "little")
-        for text in (label, list(signature))
-    ]
-    return np.array([*fields, *(-field for field in fields), failed, exiting_rank], np.int64)
+@functools.cache
+def _key() -> int:
+    return MPI.Comm.Create_keyval()  # not at import, when MPI may not be running
 
 
 def _pack(error: BaseException) -> tuple[str, bytes]:
@@ -87,47 +72,47 @@ class MPICollectives(Collectives):
     @classmethod
     def of(cls, comm: Any) -> MPICollectives:
         """Return the one instance for `comm`, so that all its strategies keep in step together."""
+        _mpi_channel.require_active("make an MPIStrategy")
         comm = MPI.COMM_WORLD if comm is None else comm
         if not isinstance(comm, MPI.Intracomm) or comm == MPI.COMM_NULL:
-            raise TypeError(f"expected an mpi4py intracommunicator or None, got {comm!r}")
-        if comm.Get_attr(_KEY) is None:
-            _ALL.append(cls(comm.Dup()))
-            comm.Set_attr(_KEY, _ALL[-1])
-        return comm.Get_attr(_KEY)  # type: ignore[return-value]
+            raise TypeError(
+                f"expected an mpi4py intracommunicator that is not null or freed, got {comm!r}: "
+                "pass one, or None for MPI.COMM_WORLD"
+            )
+        if comm.Get_attr(_key()) is None:
+            comm.Set_attr(_key(), cls(comm))
+        return comm.Get_attr(_key())  # type: ignore[return-value]
 
     def __init__(self, comm: MPI.Intracomm) -> None:
         self.size, self.ids = comm.size, (comm.rank,)
+        self._channel = _mpi_channel.Channel(comm, self)
+        self._comm = self._channel.comm
         # Objects go through pkl5 because a plain communicator cannot send more than 2 GB.
-        self._comm, self._objects = comm, pkl5.Intracomm(comm)
-        self._process = os.getpid()
+        self._objects = pkl5.Intracomm(self._comm)
         self._steps = self._strategies = 0
-        self._in_step = False
+        self._stepping_thread: int | None = None
         self._step_error: BaseException | None = None
-        self._exited_rank: int | None = None
         self._interrupts: list[float] | None = None  # This is a list while Ctrl-C is held back.
-        limit_threads(_cpu_share(comm))
+        limit_threads(_cpu_share(self._comm))
 
     def _wait(self, request: MPI.Request) -> None:
-        """Wait without holding a core that another rank needs. Abort if Ctrl-C goes unanswered."""
-        start = time.monotonic()
-        while not request.Test():
-            now = time.monotonic()
-            if self._interrupts and now > self._interrupts[0] + _GRACE_SECONDS:
-                self._abort("was interrupted, and the other ranks did not answer")
-            if now < start + _SPIN_SECONDS and hasattr(os, "sched_yield"):
-                os.sched_yield()
-            else:
-                time.sleep(1e-4)
+        _mpi_channel.wait(request, self._interrupts)
 
-    def _abort(self, cause: str) -> None:
-        print(f"autocast: rank {self._comm.rank} {cause}", file=sys.stderr, flush=True)
-        self._comm.Abort(1)
+    def _require_usable(self, label: str) -> None:
+        _mpi_channel.require_active(f"complete {label}")
+        if self._stepping_thread not in (None, threading.get_ident()):
+            # No rank could tell at which of the step's collectives this one belongs.
+            raise RuntimeError(
+                f"cannot complete {label} while another thread is in the strategy's run: have "
+                "this thread return its values to the replica, and make the call there"
+            )
 
     def new_token(self) -> str:
         self._strategies += 1
-        return f"strategy {self._strategies} of communicator {_ALL.index(self)}"
+        return f"strategy {self._strategies} of communicator {self._channel.number}"
 
     def count_step(self) -> None:
+        self._require_usable("a step")
         self._steps += 1
 
     @contextlib.contextmanager
@@ -148,7 +133,9 @@ class MPICollectives(Collectives):
             try:
                 yield
             except BaseException:
-                self._abort(f"failed in the middle of an exchange:\n{traceback.format_exc()}")
+                _mpi_channel.abort(
+                    f"failed in the middle of an exchange:\n{traceback.format_exc()}"
+                )
 
     def _maximum(self, values: NDArray) -> list[int]:
         self._wait(self._comm.Iallreduce(MPI.IN_PLACE, values, MPI.MAX))
@@ -158,20 +145,21 @@ class MPICollectives(Collectives):
         self, label: str, signature: Signature, error: BaseException | None
     ) -> tuple[BaseException | None, list[Signature]]:
         """Return what has put the ranks out of step, if anything, and signatures that differ."""
-        while self._exited_rank is None:
-            header = _header(self._steps, label, signature, error is not None)
+        channel = self._channel
+        while channel.exited_rank is None:
+            header = _mpi_channel.header(self._steps, label, signature, error is not None)
             *fields, failed, exiting = self._maximum(header)
             highest, lowest = fields[:3], [-field for field in fields[3:]]
             if exiting >= 0:
-                self._exited_rank = exiting
+                channel.exited_rank = exiting
             elif self._steps < highest[0]:
                 message = f"the replicas are out of step: another rank never reached {label}"
                 return RuntimeError(f"{message}, and is at a later run. See its output."), []
             elif self._steps == lowest[0]:
                 break
             # Otherwise this rank is ahead. The others raise, and it waits for them to catch up.
-        if self._exited_rank is not None:
-            message = f"rank {self._exited_rank} has exited, so {label} cannot be completed"
+        if channel.exited_rank is not None:
+            message = f"rank {channel.exited_rank} has exited, so {label} cannot be completed"
             return RuntimeError(f"{message}: see that rank's output for the cause"), []
         if not failed and highest == lowest:
             return None, []
@@ -194,24 +182,31 @@ class MPICollectives(Collectives):
         error: BaseException | None = None,
     ) -> Any:
         """Return ``exchange()``, once the header shows that all ranks are ready for it."""
+        self._require_usable(label)
+        in_step = self._stepping_thread is not None
         if self._step_error is not None:
             raise StepAborted(self._step_error)
         with self._undisturbed():
             cause, signatures = self._compare(label, signature, error)
             if cause is None and not signatures:
                 return exchange()
-            if self._in_step:
+            if in_step:
                 self._step_error = cause
         check_signatures(label, signatures)
         assert cause is not None
-        raise StepAborted(cause) if self._in_step else cause
+        raise StepAborted(cause) if in_step else cause
 
     def _rendezvous(self, label: str, value: Any, merge: Callable[[list[Any]], Any]) -> Any:
-        self._collective(label)
-        return merge([value])
+        # A replica may pass its context to a thread that it waits for, as asyncio.to_thread does.
+        previous, self._stepping_thread = self._stepping_thread, threading.get_ident()
+        try:
+            self._collective(label)
+            return merge([value])
+        finally:
+            self._stepping_thread = previous
 
     def run(self, jobs: Sequence[Callable[[Rendezvous], Any]]) -> list[Any]:
-        self._in_step = True
+        self._stepping_thread = threading.get_ident()
         try:
             try:
                 result = jobs[0](self._rendezvous)
@@ -224,7 +219,7 @@ class MPICollectives(Collectives):
         except StepAborted:
             cause = self._step_error
         finally:
-            self._in_step, self._step_error = False, None
+            self._stepping_thread = self._step_error = None
         assert cause is not None
         raise cause
 
@@ -263,22 +258,3 @@ class MPICollectives(Collectives):
         if overflowed:
             report_overflow(label)
         return totals  # type: ignore[no-any-return]
-
-
-_ALL: list[MPICollectives] = []
-
-
-@atexit.register
-def _announce_exit() -> None:
-    """Release any rank that waits for this one, on whichever communicator it does."""
-    if MPI.Is_finalized():
-        return
-    waited_for = [c for c in _ALL if c._exited_rank is None and c._process == os.getpid()]
-    headers = [_header(0, "exit", (), False, c._comm.rank) for c in waited_for]
-    requests = [
-        c._comm.Iallreduce(MPI.IN_PLACE, header, MPI.MAX)
-        for c, header in zip(waited_for, headers, strict=True)
-    ]
-    for collectives, request in zip(waited_for, requests, strict=True):
-        with collectives._undisturbed():
-            collectives._wait(request)

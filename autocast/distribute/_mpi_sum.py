@@ -14,24 +14,27 @@ import numpy as np
 from mpi4py import MPI
 
 from autocast._numerics.dispatch.rounding import widen
-from autocast._numerics.formats import FLOAT32, DType, NDArray
+from autocast._numerics.formats import DType, NDArray
 from autocast._numerics.kernels.conversion import convert
 from autocast.distribute._collectives import add_up, sum_dtype
+from autocast.distribute._mpi_wire import encodings
 
 Wait = Callable[[MPI.Request], None]
 
 _BUCKET_BYTES = 1 << 22
 
 
-def _buckets(arrays: Sequence[NDArray], flat: NDArray) -> Iterator[NDArray]:
-    """Copy `arrays` into `flat`, and yield each bucket of it while that is still in the cache."""
+def _buckets(parts: Sequence[tuple[NDArray, float]], flat: NDArray) -> Iterator[NDArray]:
+    """Copy arrays into `flat`, scaled, and yield each bucket while it is still in the cache."""
     capacity = _BUCKET_BYTES // flat.itemsize
     filled = 0
-    for array in arrays:
+    for array, scale in parts:
         values = array.reshape(-1)
         while values.size:
             count = min(values.size, capacity - filled % capacity)
             flat[filled : filled + count], values = values[:count], values[count:]
+            if scale != 1:
+                flat[filled : filled + count] *= scale
             filled += count
             if filled % capacity == 0 or filled == flat.size:
                 yield flat[(filled - 1) // capacity * capacity : filled]
@@ -72,23 +75,20 @@ def all_sum(
 ) -> tuple[list[NDArray], bool]:
     """Return the sums or means, and whether anything overflowed on this rank.
 
-    With `wire_dtype`, float32 arrays travel in that dtype. Single values do not: they are counts
-    and losses, and cost nothing.
+    With `wire_dtype`, float32 arrays travel in 16 bits.
     """
-    groups: dict[tuple[DType, bool], list[int]] = {}
+    sent_as = encodings(comm, wait, arrays, mean, wire_dtype)
+    groups: dict[tuple[DType, DType | None], list[int]] = {}
     for i, array in enumerate(arrays):
-        dtype = sum_dtype(array.dtype, mean)
-        groups.setdefault(
-            (dtype, wire_dtype is not None and dtype == FLOAT32 and array.ndim > 0), []
-        ).append(i)
+        groups.setdefault((sum_dtype(array.dtype, mean), sent_as[i].dtype), []).append(i)
 
     totals, overflowed = list(arrays), False
-    for (dtype, narrowed), members in groups.items():
+    for (dtype, narrow_dtype), members in groups.items():
         # The results share one allocation, because only a large one gets huge pages.
         flat = np.empty(sum(arrays[i].size for i in members), dtype)
-        for bucket in _buckets([arrays[i] for i in members], flat):
-            if narrowed and wire_dtype is not None:
-                narrow, too_large = convert(bucket, wire_dtype)
+        for bucket in _buckets([(arrays[i], sent_as[i].scale) for i in members], flat):
+            if narrow_dtype is not None:
+                narrow, too_large = convert(bucket, narrow_dtype)
                 overflowed |= _sum_bucket(comm, wait, narrow, mean) | too_large
                 bucket[...] = widen(narrow)
             else:
@@ -97,4 +97,7 @@ def all_sum(
         for i in members:
             totals[i] = flat[start : start + arrays[i].size].reshape(arrays[i].shape)
             start += arrays[i].size
+            if sent_as[i].scale != 1:
+                with np.errstate(under="ignore"):
+                    totals[i] /= sent_as[i].scale
     return totals, overflowed

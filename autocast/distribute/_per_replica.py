@@ -1,5 +1,7 @@
 """`PerReplica`: values that differ between replicas, and nests of them."""
 
+import contextlib
+import zlib
 from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
@@ -7,6 +9,7 @@ import numpy as np
 
 from autocast import _nest
 from autocast._numerics.dispatch.operands import NUMPY_VALUES, as_plain
+from autocast._numerics.formats import NDArray
 from autocast.distribute._collectives import Collectives, describe
 
 
@@ -37,6 +40,14 @@ class PerReplica:
     def __repr__(self) -> str:
         rows = ",\n".join(f"{i}: {value!r}" for i, value in enumerate(self._values))
         return "PerReplica:{\n  " + rows.replace("\n", "\n  ") + "\n}"
+
+
+class Share(PerReplica):
+    """The local replicas' rows of a batch, with the `length` and a `sample` of the whole."""
+
+    def __init__(self, values: Iterable[Any], length: int, sample: NDArray) -> None:
+        super().__init__(values)
+        self.length, self.sample = length, sample
 
 
 def local_values(value: PerReplica, collectives: Collectives) -> tuple[Any, ...]:
@@ -79,8 +90,27 @@ def regroup(nests: Sequence[Any], remote_replicas: bool) -> Any:
     return _nest.rebuild(first, children)
 
 
+def _check_batches(shares: list[Share], collectives: Collectives) -> None:
+    own = [x.length for x in shares], np.concatenate([[], *(x.sample for x in shares)])
+    (lengths, sample), *others = collectives.gather("the batches of run", [[]], [own])
+    for replica, (its_lengths, its_sample) in enumerate(others, 1):
+        is_alike = (its_lengths, its_sample.shape) == (lengths, sample.shape)
+        with np.errstate(all="ignore"):
+            # Hosts with different CPUs may differ in the last place of what they have computed.
+            if is_alike and np.allclose(its_sample, sample, 2**-6, 1e-5, equal_nan=True):
+                continue
+        raise ValueError(
+            f"ranks 0 and {replica} were given different batches, though each takes only its "
+            "share of one, so rows would be left out. Give every rank the same batches, with "
+            "the same seed for any shuffling, or pass a rank's own rows as PerReplica([rows])."
+        )
+
+
 def check_inputs(nest: Any, collectives: Collectives) -> None:
-    """Check that each PerReplica's arrays have one dtype, and differ only along the batch axis."""
+    """Check that each PerReplica's arrays have one dtype, and differ only along the batch axis.
+
+    Also check that all processes have cut their shares from the same batch.
+    """
     inputs = {path: x for path, x in _nest.flat_dict(nest).items() if isinstance(x, PerReplica)}
     signatures = [
         [
@@ -90,9 +120,16 @@ def check_inputs(nest: Any, collectives: Collectives) -> None:
         ]
         for version in split(inputs, collectives)
     ]
+    shares = [x for _, x in sorted(inputs.items()) if isinstance(x, Share)]
+    digest = repr([(x.length, zlib.crc32(x.sample.data)) for x in shares])
+    # One exchange shows that all is well. Only if it does not are the two causes told apart.
+    with contextlib.suppress(ValueError):
+        collectives.agree("the inputs of run", [[*own, digest] for own in signatures])
+        return
     try:
         collectives.agree("the inputs of run", signatures)
     except ValueError as error:
         with np.printoptions(threshold=12, edgeitems=2):
             shown = "\n".join(map(repr, inputs.values()))
         raise ValueError(f"{error} Only the batch axis may differ. Got:\n{shown}") from None
+    _check_batches(shares, collectives)

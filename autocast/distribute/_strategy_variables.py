@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -29,6 +29,7 @@ class _StrategyVariable(DistributedVariable):
 
     _strategy: Any
     _synchronized = "on_write"
+    _own_copy: Callable[[Variable], Variable] = staticmethod(lambda variable: variable)
 
     def __init__(self, initial_value: Any = None, **options: Any) -> None:
         if "_copies" in vars(self):
@@ -60,7 +61,7 @@ class _StrategyVariable(DistributedVariable):
         names = [f"{first.name}/replica_{i}" for i in range(1, self._count(group))]
         options.pop("name", None)
         copies = (Variable(value, name=name, **options) for name in (first.name, *names))
-        super().__init__(within(None, None, lambda: list(copies)))
+        super().__init__(within(None, None, lambda: [*map(self._own_copy, copies)]))
         self._strategy, self._number = strategy, str(next(group.variable_numbers))
 
     def _count(self, group: ReplicaGroup) -> int:
@@ -117,6 +118,7 @@ class _StrategyVariable(DistributedVariable):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state | {"_number": f"{state['_number']} (a copy)"})
+        self._copies = tuple(map(self._own_copy, self._copies))
 
     def _apply_in_replica(self, replica: ReplicaContext, label: str, update: Update) -> None:
         _aggregation.check_can_aggregate(update, self.aggregation, self.name)
@@ -132,13 +134,38 @@ class _StrategyVariable(DistributedVariable):
         replica._rendezvous(label, (self, update), merge)
 
 
+class _MirroredCopy(Variable):
+    """One replica's copy of a `MirroredVariable`. A write to it alone would make them differ."""
+
+    def __init__(self, variable: Variable) -> None:
+        vars(self).update(vars(variable))
+
+    def _refuse(self, change: object) -> NoReturn:
+        raise ValueError(
+            f"cannot write to {self.name!r}, one copy of a mirrored variable, since the copies "
+            "would differ: write to the mirrored variable itself, or give it "
+            "synchronization='on_read' for copies that may differ"
+        )
+
+    _apply = _replace = _refuse
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        # A duplicate mirrors nothing, so it is a plain variable.
+        return Variable.__new__, (Variable,), self.__getstate__()
+
+    def __repr__(self) -> str:
+        return super().__repr__().replace(type(self).__name__, Variable.__name__, 1)
+
+
 class MirroredVariable(_StrategyVariable):
     """A variable with a copy on each replica, all with the same bits.
 
-    The writes of the replicas are combined by its `aggregation`, and applied to every copy.
+    The writes of the replicas are combined by its `aggregation`, and applied to every copy. The
+    copies in `values` are read-only.
     """
 
     __module__ = "autocast.distribute"
+    _own_copy = _MirroredCopy
 
 
 class AggregatingVariable(_StrategyVariable):

@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 from support import (
     BF16,
+    COPIERS,
     E4M3,
     F16,
     F32,
@@ -429,6 +430,26 @@ def test_the_initial_value_is_the_first_replicas(strategy):
     assert (made.distribute_strategy, set(copies(strategy, made))) == (strategy, {5})
     v.assign(np.random.default_rng().normal(size=3))
     assert len(np.unique(copies(strategy, v), axis=0)) == 1
+
+
+@on_several
+@pytest.mark.parametrize("duplicate", [lambda v: v, *COPIERS])
+def test_one_copy_of_a_mirrored_variable_cannot_be_written(strategy, duplicate):
+    v = duplicate(make(strategy, [10.0]))
+    own = strategy.local_results(v)[-1]
+    if isinstance(v, distribute.MirroredVariable):
+        for write in (
+            *(lambda write=write: write(own, 4.0) for write, _ in WRITES.values()),
+            lambda: AutoCastVariable(own).assign([4.0]),
+            lambda: autocast.train.SGD().apply_gradients([(np.ones(1), own)]),
+        ):
+            with pytest.raises(ValueError, match="the mirrored variable itself"):
+                write()
+    for copier in COPIERS:
+        assert (type(copier(own)), copier(own).assign([1.0])) == (Variable, 1)
+    assert copies(strategy, v) == [[10]] * strategy.num_replicas_in_sync
+    assert copies(strategy, v.assign([4.0])) == [[4]] * strategy.num_replicas_in_sync
+    assert make(strategy, synchronization="on_read").values[0].assign(4.0) == 4
 
 
 @on_several

@@ -21,14 +21,26 @@ rank = MPI.COMM_WORLD.rank
 def all_reduce(value, op="sum"):
     return get_replica_context().all_reduce(op, value)
 
+def raises(error, message, call):
+    try:
+        call()
+    except error as raised:
+        assert message in str(raised), raised
+    else:
+        raise AssertionError(f"no {error}")
+
+def shorten_the_grace():
+    from autocast.distribute import _mpi_channel
+    _mpi_channel._GRACE_SECONDS = 0.2
+
 def say(text):
     os.write(1, f"{text}\\n".encode())
 """
 
 
-def run(code, ranks=2):
+def run(code, ranks=2, launcher=""):
     program = PRELUDE + textwrap.dedent(code)
-    status, output = mpiexec(ranks, "-W", "error", "-c", program, timeout=60)
+    status, output = mpiexec(ranks, "-W", "error", *launcher.split(), "-c", program, timeout=60)
     assert "converted: " not in output, output
     return status, output
 
@@ -74,6 +86,8 @@ def test_what_is_sent(ranks):
         sent = traffic(x)[0]
         assert abs(sent / (2 * x.nbytes * (comm.size - 1) / comm.size) - 1) < 1e-4
         assert traffic(x, communication_dtype="bf16")[0] * 2 == sent
+        for values in (x, x * 1e-30, x * 1e30, np.geomspace(1e-20, 1e20, x.size, dtype="f4")):
+            assert traffic(values, communication_dtype="float16")[0] * 2 == sent
         assert traffic(np.split(x[:100_000], 500))[1] == 2
         """,
         ranks,
@@ -98,6 +112,46 @@ def test_a_narrow_wire_has_a_wide_accumulator():
         assert total([[np.inf], [1], [1]], "float16") == [np.inf]
         """,
         ranks=3,
+    )
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_a_float16_wire_neither_underflows_nor_overflows(ranks):
+    passes(
+        """
+        strategy, size = MPIStrategy(communication_dtype="float16"), MPI.COMM_WORLD.size
+
+        def arrays_of(rank):
+            rng = np.random.default_rng(rank)
+            like = lambda: rng.uniform(1, 2, 70_000)
+            close = [like() * 10.0**n for n in (-36, -8, 0, 5, 30, -8)]
+            close += [np.full(8, 1e-8), np.full(2, 1e-8), like() * (rank == 1) * 1e-9, np.zeros(9)]
+            close += [like() * 2.0 ** rng.integers(-40, -16, 70_000) * rng.integers(0, 2, 70_000)]
+            apart = [like() * 10.0 ** rng.integers(-30, 30, 70_000), np.tile([6e4, 1e-8], 5)]
+            apart += [np.tile([1e-8, np.inf, np.nan], 3), like() * 1e37]
+            apart += [np.tile([1, 1e-12 * (rank == 1)], 5), like() * 1e-38]
+            return [np.float32(x) for x in close], [np.float32(x) for x in apart]
+
+        everyone = [arrays_of(r) for r in range(size)]
+        for op, divisor in (("sum", 1), ("mean", size)):
+            with np.errstate(all="raise"):
+                results = strategy.run(all_reduce, (everyone[rank], op))
+            for kind, error in enumerate([2**-10, 2**-6]):
+                for total, *parts in zip(results[kind], *(own[kind] for own in everyone)):
+                    (total,), exact = total.values, np.sum(parts, 0, np.float64) / divisor
+                    np.testing.assert_allclose(total, exact, error)
+                    assert total.dtype == "f4"
+                    assert len(set(MPI.COMM_WORLD.allgather(total.tobytes()))) == 1
+
+        with strategy.scope():
+            w = autocast.as_variables({"small": np.zeros(50), "large": np.zeros(50)})
+        optimizer = autocast.train.SGD(1)
+        gradients = np.full(50, 1e-8, "f4"), np.full(50, 1e6, "f4")
+        strategy.run(lambda: optimizer.apply_gradients(zip(gradients, w.values())))
+        np.testing.assert_allclose(w["small"].numpy(), size * -1e-8, 2**-10)
+        np.testing.assert_allclose(w["large"].numpy(), size * -1e6, 2**-10)
+        """,
+        ranks,
     )
 
 
@@ -164,6 +218,161 @@ def test_a_rank_that_leaves_ends_the_job(fault, message):
     assert message in output
 
 
+FINALIZING = "try:\n    {}\nfinally:\n    MPI.Finalize()"
+
+
+@pytest.mark.parametrize(
+    ("launcher", "fault", "shown"),
+    [
+        ("", "raise KeyError('bo' + 'om')", "KeyError: 'boom'"),
+        ("-m mpi4py", "raise KeyError('bo' + 'om')", "KeyError: 'boom'"),
+        ("", FINALIZING.format("raise KeyError('bo' + 'om')"), "KeyError: 'boom'"),
+        ("", "atexit.register(MPI.Finalize); raise KeyboardInterrupt", "KeyboardInterrupt"),
+        ("", "sys.exit('bo' + 'om')", "boom"),
+        ("", FINALIZING.format("raise SystemExit(3)"), "SystemExit: 3"),
+        ("-m mpi4py", "raise SystemExit('bo' + 'om')", "boom"),
+    ],
+)
+def test_a_rank_that_fails_ends_a_job_that_waits_in_a_call_of_its_own(launcher, fault, shown):
+    code = "MPIStrategy()\nshorten_the_grace()\nif rank == 0:\n    MPI.COMM_WORLD.Barrier()\n"
+    status, output = run(code + fault, launcher=launcher)
+    assert status != 0
+    assert shown in output
+
+
+@pytest.mark.parametrize("before", ["pass", "MPIStrategy(MPI.COMM_SELF)"])
+def test_a_rank_that_fails_with_no_strategy_in_common_ends_the_job(before):
+    status, output = run(f"{before}\n1 / (1 - rank)\nMPIStrategy()")
+    assert status != 0
+    assert "ZeroDivisionError" in output
+
+
+def test_ranks_that_all_fail_end_by_themselves():
+    status, output = run(
+        """
+        try:
+            MPIStrategy().run(lambda: 1 / rank)
+        finally:
+            time.sleep(0.3 * rank)
+            print("tidied up")
+        """
+    )
+    assert (status, output.count("tidied up"), "Abort" in output) == (1, 2, False), output
+
+
+def test_ranks_that_finish_early_leave_the_others_alone():
+    status, output = run(
+        """
+        strategy = MPIStrategy()
+        shorten_the_grace()
+        if rank == 1:
+            raises(SystemExit, "3", lambda: sys.exit(3))
+        elif rank == 2:
+            try:
+                sys.exit(0)
+            finally:
+                MPI.Finalize()
+        else:
+            raises(RuntimeError, "has exited", lambda: strategy.run(int))
+            time.sleep(1)
+            say("finished")
+        """,
+        ranks=3,
+    )
+    assert (status, output) == (0, "finished\n")
+
+
+def test_a_strategy_needs_mpi_to_be_running():
+    program = """
+import mpi4py, pytest, autocast
+mpi4py.rc(initialize=False)
+from mpi4py import MPI
+pytest.raises(RuntimeError, autocast.distribute.MPIStrategy).match(r"call MPI.Init\\(\\) first")
+MPI.Init()
+strategy = autocast.distribute.MPIStrategy()
+with strategy.scope():
+    v = autocast.Variable(1.0)
+calls = [autocast.distribute.MPIStrategy, lambda: strategy.run(int), lambda: v.assign(2.0)]
+for call in calls:
+    call()
+MPI.Finalize()
+for call in calls:
+    pytest.raises(RuntimeError, call).match("after MPI.Finalize.*call that last")
+assert v == 2
+"""
+    assert mpiexec(2, "-c", program, timeout=60) == (0, "")
+
+
+def test_communicators_are_freed():
+    passes(
+        """
+        kept = []
+        for i in range(2100):  # MPICH has 2048
+            comm = MPI.COMM_WORLD.Dup()
+            strategy = MPIStrategy(comm)
+            comm.Free()
+            if i % 500 == 0:
+                assert strategy.run(all_reduce, (i,)).values == (2 * i,)
+                kept += [strategy] * rank
+        raises(TypeError, "None for MPI.COMM_WORLD", lambda: MPIStrategy(comm))
+        assert MPIStrategy(None).num_replicas_in_sync == 2
+        """
+    )
+
+
+def test_ranks_must_be_given_the_same_batches():
+    passes(
+        """
+        strategy, rows = MPIStrategy(), np.random.default_rng(0).normal(size=(64, 128))
+
+        def total(batch):
+            (shares,) = strategy.distribute_dataset([batch])
+            return strategy.reduce("sum", strategy.run(np.sum, (shares,)))
+
+        with strategy.scope():
+            model = autocast.train.Sequential([autocast.layers.Dense(1)])
+            model.compile("sgd", "mse")
+        shuffled = np.random.default_rng(rank).permutation
+        for call in (
+            lambda: total(shuffled(rows)),
+            lambda: total(shuffled(64)),
+            lambda: total(autocast.cast(rows[rank::2], "bfloat16")),
+            lambda: total(np.ones(64 + rank)),
+            lambda: model.fit(rows[rank::2], np.ones(32), verbose=0),
+        ):
+            raises(ValueError, "different batches", call)
+        assert np.isclose(total(np.random.default_rng(0).permutation(rows)), rows.sum())
+        assert np.isclose(total(rows * (1 + 1e-9 * rank)), rows.sum())
+        own = autocast.distribute.PerReplica([rows[rank::2]])
+        assert np.isclose(strategy.reduce("sum", strategy.run(np.sum, (own,))), rows.sum())
+        model.fit([(own, autocast.distribute.PerReplica([np.ones(32)]))], verbose=0)
+        """
+    )
+
+
+def test_a_thread_that_a_replica_starts_cannot_write_behind_its_back():
+    passes(
+        """
+        import contextvars
+        from concurrent.futures import ThreadPoolExecutor
+        strategy = MPIStrategy()
+        with strategy.scope():
+            v = autocast.Variable(0.0, aggregation="sum")
+
+        def in_thread(*call):
+            with ThreadPoolExecutor(1) as pool:
+                return pool.submit(*call).result()
+
+        write = lambda: strategy.run(in_thread, (v.assign_add, rank + 1.0))
+        raises(RuntimeError, "return its values to the replica", write)
+        strategy.run(lambda: v.assign_add(in_thread(float, rank + 1)))
+        strategy.run(lambda: in_thread(contextvars.copy_context().run, v.assign_add, 1.0))
+        in_thread(v.assign_add, 10.0)
+        assert v == 15
+        """
+    )
+
+
 def test_ctrl_c_reaches_every_rank():
     status, output = run(
         """
@@ -186,6 +395,7 @@ def test_ctrl_c_ends_the_job_though_a_rank_never_answers():
     status, output = run(
         """
         strategy = MPIStrategy()
+        shorten_the_grace()
         first = MPI.COMM_WORLD.bcast(os.getpid())
 
         def step():
