@@ -38,7 +38,7 @@ def _sample(array: NDArray) -> NDArray:
     if not array.size or not (array.dtype.kind in "biu" or array.dtype.type in FORMATS):
         return np.zeros(0)
     with np.errstate(invalid="ignore"):
-        return array.flat[(_PLACES * array.size).astype(np.intp)].astype(FLOAT64)
+        return np.asarray(array.flat[(_PLACES * array.size).astype(np.intp)], FLOAT64)
 
 
 class DistributedDataset:

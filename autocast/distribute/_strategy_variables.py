@@ -125,7 +125,10 @@ class _StrategyVariable(DistributedVariable):
 
         def merge(writes: list[tuple[Variable, Update]]) -> None:
             if any(variable is not self for variable, _ in writes):
-                raise RuntimeError(f"the replicas wrote to different copies of {self.name!r}")
+                raise RuntimeError(
+                    f"the replicas wrote to different duplicates of {self.name!r}: give them all "
+                    "the same variable"
+                )
             updates, collectives = [update for _, update in writes], self._group.collectives
             self._apply_across(
                 _aggregation.aggregate(collectives, label, updates, self.aggregation)
@@ -147,7 +150,7 @@ class _MirroredCopy(Variable):
             "synchronization='on_read' for copies that may differ"
         )
 
-    _apply = _replace = _refuse
+    _apply = _replace = _refuse  # type: ignore[assignment]
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         # A duplicate mirrors nothing, so it is a plain variable.
