@@ -13,7 +13,15 @@ import numpy as np
 from autocast import _nest
 from autocast._context import OBSERVER, SCOPE
 from autocast._numerics import disguise
-from autocast._numerics.dispatch import fast_paths, functions, origins, rewrites, sums, ufuncs
+from autocast._numerics.dispatch import (
+    fast_paths,
+    functions,
+    origins,
+    panels,
+    rewrites,
+    sums,
+    ufuncs,
+)
 from autocast._numerics.dispatch.array import Array, new_array, unwrap, wrap
 from autocast._numerics.dispatch.function_table import (
     COMPUTING,
@@ -285,10 +293,15 @@ def _widen_and_round(operation: Operation) -> Any:
     if kwargs.get("dtype") is not None and operation.kind is not Kind.SAVE:
         kwargs["dtype"] = as_numpy_dtype(kwargs["dtype"])
     promoted = promotion_of(operation).dtype
-    if operation.ufunc is None:
-        result = functions.apply(function, args, kwargs, promoted)
-    else:
-        result = ufuncs.apply(operation.ufunc, operation.method, args, kwargs, promoted)
+
+    def apply(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if operation.ufunc is None:
+            return functions.apply(function, args, kwargs, promoted)
+        return ufuncs.apply(operation.ufunc, operation.method, args, kwargs, promoted)
+
+    result = panels.in_parts(apply, operation, args, kwargs, promoted)
+    if result is NotImplemented:
+        result = apply(args, kwargs)
     given = {id(x._narrow): x for x in operation.leaves() if type(x) is Array}
 
     def leave(x: Any) -> Any:

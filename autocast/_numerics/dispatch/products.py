@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from autocast._context import OBSERVER
 from autocast._numerics.dispatch.labels import Labels, of_einsum, of_tensordot
 from autocast._numerics.dispatch.operands import ARRAYS, as_plain, dtype_of, is_float, is_narrow
 from autocast._numerics.dispatch.rounding import round_to
@@ -31,30 +32,31 @@ def takes(operands: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     return kwargs.keys() <= {"casting", "dtype"} and all(map(is_factor, operands))
 
 
-def _entered(dtype: DType, array: NDArray) -> NDArray:
-    return round_to(array, dtype) if array.dtype.type in FORMATS else array.astype(dtype)
+def _cast(name: str, array: NDArray, dtype: DType) -> NDArray:
+    return round_to(array, dtype, name) if array.dtype.type in FORMATS else array.astype(dtype)
 
 
 def matmul(name: str, a: NDArray, b: NDArray, wide: DType, final: DType) -> NDArray:
-    """Return ``a @ b`` in `wide`, or, if the kernel can save the caller that pass, in `final`."""
+    """Return ``a @ b``, computed in `wide`, in `final`. During an audit, it stays in `wide`."""
+    final = final if OBSERVER.get() is None else wide  # which judges a result as a whole
     if NATIVE and wide == FLOAT32 and (is_narrow(a) or is_narrow(b)):
         product = native.product(name, a, b, final)
         if product is not NotImplemented:
             return np.asarray(product)
-    return reference.product(a, b, functools.partial(_entered, wide))
+    return reference.product(a, b, wide, final, functools.partial(_cast, name))
 
 
-def multiply(name: str, a: NDArray, b: NDArray, dtype: DType) -> NDArray:
-    """Return the result of `matmul`, `matvec`, `vecmat` or `vecdot`, computed in a wide `dtype`."""
+def multiply(name: str, a: NDArray, b: NDArray, wide: DType, final: DType) -> NDArray:
+    """Return the result of `matmul`, `matvec`, `vecmat` or `vecdot`, in `wide` or in `final`."""
     if name == "vecdot" and min(a.ndim, b.ndim) == 1:
-        name, (a, b) = "matmul", (a, b) if b.ndim == 1 else (b, a)
+        return matmul(name, *((a, b) if b.ndim == 1 else (b, a)), wide, final)
     if name == "matvec" and a.ndim > 1:
-        return multiply("matmul", a, b[..., None], dtype)[..., 0]
+        return matmul(name, a, b[..., None], wide, final)[..., 0]
     if name == "vecmat" and b.ndim > 1:
-        return multiply("matmul", a[..., None, :], b, dtype)[..., 0, :]
+        return matmul(name, a[..., None, :], b, wide, final)[..., 0, :]
     if name == "matmul":
-        return matmul(name, a, b, dtype, dtype)
-    return np.asarray(getattr(np, name)(_entered(dtype, a), _entered(dtype, b)))
+        return matmul(name, a, b, wide, final)
+    return np.asarray(getattr(np, name)(_cast(name, a, wide), _cast(name, b, wide)))
 
 
 def _run_of(array: NDArray, labels: Labels, group: Labels) -> int:
@@ -100,6 +102,10 @@ def _tensordot(a: NDArray, b: NDArray, axes: Any = 2) -> Any:
         (left, right), result = of_tensordot(axes, a.ndim, b.ndim)
     except (TypeError, ValueError):
         return NotImplemented
+    order: Any = right  # of a's axes, if all are summed
+    if not result and a.transpose(order).shape == b.shape:
+        every: Any = [*range(a.ndim)]
+        return np.einsum(a, every, b, order, [])  # which sums in blocks, and reshapes nothing
     return contract(a, left, b, right, result)
 
 
@@ -116,7 +122,7 @@ def _einsum(subscripts: Any, a: NDArray, b: NDArray, **kwargs: Any) -> Any:
 
 
 def as_matmul(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Do `dot`, `inner`, `tensordot` or `einsum` as a matrix product, or return NotImplemented.
+    """Do `dot` or one of its kin as a matrix product or an `einsum`, or return NotImplemented.
 
     What is unusual or wrong is declined, so that NumPy's own function answers.
     """
@@ -130,6 +136,8 @@ def as_matmul(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         return NotImplemented
     if name == "einsum":
         return _einsum(*args, **kwargs)
+    if name == "vdot":
+        return _tensordot(a, b.reshape(a.shape), a.ndim) if a.size == b.size else NotImplemented
     if name == "tensordot":
         return _tensordot(*args, **kwargs)
     return _tensordot(a, b, (-1, -1 if name == "inner" else -min(2, b.ndim)))

@@ -72,6 +72,12 @@ def _product(operation: Operation) -> Any:
     return products.as_matmul(operation.name, args, kwargs)
 
 
+def _trace(operation: Operation) -> Any:
+    options = operation.arguments
+    result = {name: options.pop(name) for name in ("dtype", "out") if name in options}
+    return np.sum(np.diagonal(**options), -1, **result)
+
+
 def _may_share_memory(operation: Operation) -> Any:
     return True if any(map(disguise.is_taken_for_a_view, operation.args)) else NotImplemented
 
@@ -95,11 +101,15 @@ _REDUCTIONS: dict[np.ufunc, list[Any]] = {
 _REWRITES: dict[Any, Callable[[Operation], Any]] = {
     **{f: functools.partial(_as_reduction, x) for x, group in _REDUCTIONS.items() for f in group},
     **dict.fromkeys((getattr(UMATH, name) for name in BOUNDS), _bounded),
-    **dict.fromkeys((np.dot, np.einsum, np.inner, np.tensordot, np.linalg.tensordot), _product),
+    **dict.fromkeys((np.dot, np.einsum, np.inner, np.tensordot, np.vdot), _product),
     np.astype: lambda x: x.args[0].astype(x.args[1], copy=x.kwargs.get("copy", True)),
     np.clip: _clip,
     np.linalg.matmul: lambda x: np.matmul(*x.args),
+    np.linalg.tensordot: _product,
+    np.linalg.trace: lambda x: np.trace(x.args[0], axis1=-2, axis2=-1, **x.kwargs),
+    np.linalg.vecdot: lambda x: np.vecdot(*x.args, **x.kwargs),
     np.may_share_memory: _may_share_memory,
+    np.trace: _trace,
     np.where: _where,
     operator.setitem: _setitem,
 }

@@ -41,18 +41,23 @@ SUMS = (
 )
 
 
+def is_one_run(array: NDArray, axes: tuple[int, ...]) -> bool:
+    """Return whether the values along `axes` are contiguous, so that NumPy adds them pairwise."""
+    reach = sum((array.shape[i] - 1) * abs(array.strides[i]) for i in axes)
+    return reach == (math.prod(array.shape[i] for i in axes) - 1) * array.itemsize
+
+
 def _is_long(array: NDArray, axis: Any, is_pairwise: bool) -> bool:
     try:
         axes = normalize_axis_tuple(range(array.ndim) if axis is None else axis, array.ndim)
     except (TypeError, ValueError):
         return False  # NumPy says what is wrong with it
     length = math.prod(array.shape[i] for i in axes)
-    reach = sum((array.shape[i] - 1) * abs(array.strides[i]) for i in axes)
-    is_one_run = reach == (length - 1) * array.itemsize
-    return length > LONG and not (is_pairwise and is_one_run)
+    return length > LONG and not (is_pairwise and is_one_run(array, axes))
 
 
-def _is_safe(result: Any, is_linear: bool) -> bool:
+def is_safe(result: Any, is_linear: bool) -> bool:
+    """Return whether nothing can have left float32's range on the way to `result`."""
     if not is_float(result):
         return True
     return bool(np.isfinite(result).all() and (is_linear or (abs(result) > _LEAST_SAFE).all()))
@@ -78,7 +83,7 @@ def accurately(function: Callable[..., Any], operands: list[Any], axis: Any) -> 
                 return function(*args, **kwargs)
             with np.errstate(all="ignore"):
                 result = function(*args, **kwargs)
-            if all(_is_safe(x, is_linear) for x in _nest.leaves(result)):
+            if all(is_safe(x, is_linear) for x in _nest.leaves(result)):
                 return result
         out = {"out": kwargs.pop("out")} if "out" in kwargs else {}
         if is_linear or kwargs.get("dtype") is not None:

@@ -74,7 +74,8 @@ def _call(
     function: Callable[..., Any] = ufunc
     enter: Callable[[Any], Any] = functools.partial(_enter, plan=plan, role=role)
     if role is Role.PRODUCT and plan.compute is not None and products.takes(operands, kwargs):
-        product = products.multiply(ufunc.__name__, operands[0], operands[1], plan.compute)
+        final = plan.result if plan.result is not None and outs[0] is None else plan.compute
+        product = products.multiply(ufunc.__name__, operands[0], operands[1], plan.compute, final)
         if outs[0] is None:
             return (plan.leave(product[()]),)
         if outs[0].shape == product.shape:

@@ -66,7 +66,7 @@ def require_assigned_back() -> None:
     ):
         raise ValueError(
             "this slice of a variable is read-only, since a write to it would not reach the "
-            "variable: write v[key] += x, or change a copy() of the slice"
+            "variable: write v[key] += x with a plain array x, or change a copy() of the slice"
         )
 
 

@@ -1,16 +1,21 @@
 """The C kernels' reference implementations: their oracle, and what runs where they are not built.
 
-That of the elementwise and reduction kernels is the general path in dispatch/ufuncs.py.
+That of the elementwise and reduction kernels is the general path in dispatch/.
 """
 
+import itertools
+import math
 from collections.abc import Callable
 
 import numpy as np
 
 from autocast._numerics.formats import FLOAT32, FORMATS, DType, NDArray, holds
+from autocast._numerics.kernels.tiles import spans, tiles
 
-_PANEL_VALUES = 1 << 18
-_PANEL_LINES = 256  # with fewer, BLAS spends its time packing the other operand
+# A panel of a thin product stays in the cache. One of a product that is long on every side is long
+# on every side too, so that widening and packing it cost little beside the multiplication.
+_THIN_PANEL, _LARGE_PANEL = 1 << 18, 1 << 22
+_VALUES_PER_USE = 1 << 12
 
 
 def convert(array: NDArray, dtype: DType, saturate: bool) -> tuple[NDArray, bool]:
@@ -33,24 +38,69 @@ def convert(array: NDArray, dtype: DType, saturate: bool) -> tuple[NDArray, bool
         return result, bool((could_stay & ~finite).any())
 
 
-def product(a: NDArray, b: NDArray, widen: Callable[[NDArray], NDArray]) -> NDArray:
-    """Return ``widen(a) @ widen(b)``, widening an operand much larger than the other in panels."""
-    large, small, axis = (b, a, -1) if b.size >= a.size else (a, b, -2)
-    is_small = large.ndim < 2 or large.size <= max(_PANEL_VALUES, 4 * small.size)
-    if is_small or widen(large[:0]).dtype == large.dtype:
-        return np.asarray(np.matmul(widen(a), widen(b)))
-    small = widen(small)
-    if small.ndim == large.ndim > 2 and len(small) == len(large) and large[0].size <= _PANEL_VALUES:
-        step = _PANEL_VALUES // large[0].size  # a panel is some whole matrices of the batch
-        parts = [slice(i, i + step) for i in range(0, len(large), step)]
-        if large is b:
-            return np.concatenate([small[part] @ widen(b[part]) for part in parts])
-        return np.concatenate([widen(a[part]) @ small[part] for part in parts])
-    step = max(_PANEL_VALUES * large.shape[axis] // large.size, 1)
-    if small.ndim > 1 and small.size > 8 * small.shape[axis]:
-        step = max(step, _PANEL_LINES)
-    starts = range(0, large.shape[axis], step)
-    if large is b:
-        return np.concatenate([small @ widen(b[..., i : i + step]) for i in starts], axis=-1)
-    panels = [widen(a[..., i : i + step, :]) @ small for i in starts]
-    return np.concatenate(panels, axis=-min(2, b.ndim))
+def _panel(factors: list[NDArray], shape: list[int], limit: int, wide: DType) -> list[int]:
+    """Return the part of a product's `shape`, ``(*batch, m, n, k)``, that is done at one time.
+
+    It has at most `limit` values of the result, and of each factor that is not yet `wide`.
+    """
+    panel, (*batch, m, n, k) = list(shape), range(len(shape))
+    arrays = [[*batch, m, n]] + [
+        [*(i for i in batch if x.shape[i] > 1), side, k]
+        for x, side in zip(factors, (m, n), strict=True)
+        if x.dtype != wide
+    ]
+
+    def size(axes: list[int]) -> int:
+        return math.prod(panel[i] for i in axes)
+
+    while size(axes := max(arrays, key=size)) > limit:
+        # Cutting the batch costs nothing, and cutting the depth costs a pass over the result.
+        longest = max(axes[-2:], key=lambda i: panel[i] / (1.5 if i == k else 1))
+        axis = next((i for i in axes[:-2] if panel[i] > 1), longest)
+        panel[axis] = -(-panel[axis] // 2)
+    return panel
+
+
+def product(
+    a: NDArray, b: NDArray, wide: DType, final: DType, cast: Callable[[NDArray, DType], NDArray]
+) -> NDArray:
+    """Return ``a @ b``, computed in `wide` and cast to `final`, one panel at a time."""
+    left, right = a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
+    (m, k), (depth, n) = left.shape[-2:], right.shape[-2:]
+    # `np.broadcast_shapes` would double the time of a small product.
+    sides = itertools.zip_longest(left.shape[-3::-1], right.shape[-3::-1], fillvalue=1)
+    pairs = [*sides][::-1]
+    batch = [x if y == 1 else y for x, y in pairs]
+    is_valid = k == depth and all(x == y or 1 in (x, y) for x, y in pairs)
+    size = math.prod(batch) * m * n
+    largest = max(a.size, b.size, size, 1)
+    uses = size * k // largest
+    limit = max(_THIN_PANEL, min(uses * _VALUES_PER_USE, max(_LARGE_PANEL, largest // 8)))
+    copies = [x.size for x in (a, b) if x.dtype != wide] + [size] * (final != wide)
+    if not (is_valid and uses) or max(copies, default=0) <= limit:
+        return cast(np.asarray(np.matmul(cast(a, wide), cast(b, wide))), final)
+
+    result = np.empty((*batch, m, n), final)
+    left, right = (
+        (cast(x, wide) if x.size <= limit else x)[(None,) * (result.ndim - x.ndim)]
+        for x in (left, right)
+    )
+    *panel, most = _panel([left, right], [*result.shape, k], limit, wide)
+
+    def part(x: NDArray, batch: list[slice], *matrix: slice) -> NDArray:
+        own = (span if n > 1 else slice(None) for span, n in zip(batch, x.shape, strict=False))
+        return cast(x[(*own, *matrix)], wide)
+
+    for *matrices, rows, columns in tiles(result.shape, panel):
+        place = result[(*matrices, rows, columns)]
+        total = place if final == wide else np.empty(place.shape, wide)
+        for span in spans(k, most):
+            factors = part(left, matrices, rows, span), part(right, matrices, span, columns)
+            if span.start:
+                total += np.matmul(*factors)
+            else:
+                np.matmul(*factors, out=total)
+            del factors  # before the next are made
+        if total is not place:
+            place[...] = cast(total, final)
+    return result.squeeze((-2,) * (a.ndim == 1) + (-1,) * (b.ndim == 1))
