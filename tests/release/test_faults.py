@@ -32,25 +32,46 @@ for step in itertools.count():
 
 
 @pytest.mark.large
-def test_a_full_disk_leaves_the_earlier_file(tmp_path):
+@pytest.mark.parametrize(
+    "write", ['autocast.save("weights", model.weights)', 'model.save_weights("weights")']
+)
+def test_a_full_disk_leaves_the_earlier_file(tmp_path, write):
     """The disk is one of 1 MB, which only the child can see."""
-    code = """
-import os, numpy, autocast
-autocast.save("weights", [numpy.ones(100_000)])
-try:
-    autocast.save("weights", [numpy.zeros(100_000)])
-except OSError as error:
-    print(error)
-print(os.listdir(), autocast.load("weights")["0"].sum())
+    code = f"""
+import contextlib, os, numpy, autocast
+from autocast import layers, train
+model = train.Sequential([layers.InputLayer((50_000,)), layers.Dense(1, use_bias=False)])
+
+def write(value):
+    model.set_weights([numpy.full((50_000, 1), value)])
+    {write}
+
+def total():
+    return sum(x.sum() for x in autocast.load("weights").values())
+
+write(1.0)
+with open("ballast", "wb", 0) as ballast, contextlib.suppress(OSError):
+    while ballast.write(bytes(4096)):
+        pass
+for room in (0, 100_000):  # The write fails at its first byte, and then halfway.
+    os.truncate("ballast", os.path.getsize("ballast") - room)
+    try:
+        write(2.0)
+    except OSError as error:
+        print(error.errno, error.strerror, sorted(os.listdir()), total())
+os.remove("ballast")
+write(2.0)
+print(os.listdir(), total())
 """
     shell = 'mount -t tmpfs -o size=1m none "$0" && cd "$0" && exec "$@"'
     command = ["unshare", "--map-root-user", "--mount", "sh", "-c", shell, tmp_path, sys.executable]
     done = subprocess.run([*command, "-c", code], capture_output=True, text=True, timeout=120)
     assert done.returncode == 0, done.stderr
-    error, after = done.stdout.splitlines()
-    assert error.startswith("cannot save to 'weights'")
-    assert os.strerror(errno.ENOSPC) in error
-    assert after == "['weights'] 100000.0"
+    refusal = (
+        f"{errno.ENOSPC} cannot save to 'weights': {os.strerror(errno.ENOSPC)}. Free some space, "
+        "or save elsewhere. ['ballast', 'weights'] 50000.0"
+    )
+    assert done.stdout.splitlines() == [refusal, refusal, "['weights'] 100000.0"]
 
 
 WORKERS = """

@@ -11,6 +11,7 @@ import autocast
 from autocast import layers, train
 
 CHECKPOINT = Path(__file__).with_name("weights_v1.safetensors")  # written by 0.1.0: never replace
+SAVED = Path(__file__).with_name("saved_by_0_1.safetensors")  # likewise, by `save`
 
 
 def test_public_names_and_signatures():
@@ -36,6 +37,28 @@ def test_the_order_of_an_optimizers_state(optimizer, slots):
     assert [x.name for x in train.LossScale().variables] == scale
     fixed = train.LossScale(dynamic=False, initial_scale=8)
     assert [x.name for x in fixed.variables] == scale[-2:]
+
+
+def test_a_file_that_0_1_saved_opens_whole():
+    names = """
+        bool int8 uint8 int16 uint16 int32 uint32 int64 uint64 float16 bfloat16 float32 float64
+        complex64 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu
+        float4_e2m1fn
+    """.split()
+    expected = {f"dtypes.{name}": np.array([[1, 2], [4, 1]]).astype(name) for name in names} | {
+        "h.0.w": np.float32([1.001, -0.0, np.inf, np.nan]),
+        "step": np.array(7),
+        "rate": np.array(0.1),
+        "empty": np.ones((0, 3), np.float32),
+        "é\n": np.array(3, np.float16),
+    }
+    assert autocast.load_metadata(SAVED) == {"step": "7", "é": '"<b>"\n', "": ""}
+    loaded, nest = autocast.load(SAVED), {k: np.zeros_like(x) for k, x in expected.items()}
+    autocast.restore(SAVED, nest)
+    assert loaded.keys() == expected.keys()
+    for name, array in expected.items():
+        assert_same(loaded[name], array)
+        assert nest[name].tobytes() == array.tobytes()
 
 
 class Everything(train.Model):
