@@ -49,6 +49,8 @@ def named_leaves(nest: Any) -> dict[str, Any]:
 
 def _as_stored(name: str, leaf: Any) -> NDArray:
     """Return a leaf as a contiguous little-endian array."""
+    if isinstance(leaf, Mapping):  # NumPy would make an array of its keys.
+        raise TypeError(f"cannot save {name!r}, a {type(leaf).__name__}: convert it with dict")
     try:
         refuse_masked(leaf)
         with CASTING_OFF:
@@ -97,6 +99,10 @@ def _write(path: str, arrays: dict[str, NDArray], metadata: dict[str, str]) -> N
     with replacing(Path(path)) as temporary:
         try:
             safetensors.serialize_file(specs, temporary, metadata=metadata or None)
+        except UnicodeEncodeError as error:
+            raise ValueError(
+                f"cannot save {error.object!r:.80}, which is not UTF-8: escape it with ascii"
+            ) from None
         except safetensors.SafetensorError as error:
             # The library gives the system's error only as text.
             if found := re.search(r"\(os error (\d+)\)", str(error)):
