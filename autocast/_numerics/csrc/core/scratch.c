@@ -16,12 +16,12 @@ int scratch_init(void)
     return 0;
 }
 
-float *scratch(Scratch which, size_t count)
+void *scratch(Scratch which, size_t size)
 {
     void *buffer = pthread_getspecific(keys[which]);
     if (buffer)
         return buffer;
-    if (posix_memalign(&buffer, 64, count * sizeof(float)) != 0)
+    if (posix_memalign(&buffer, 64, size) != 0)
         return NULL;
     if (pthread_setspecific(keys[which], buffer) == 0)
         return buffer;

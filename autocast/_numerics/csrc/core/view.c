@@ -132,13 +132,21 @@ static void convert(const Format *format, const void *restrict packed, ptrdiff_t
 const float *view_load(const View *view, ptrdiff_t start, ptrdiff_t count, float *buffer,
                        bool to_odd)
 {
-    _Alignas(64) char gathered[BLOCK * sizeof(double)];
+    const Format *format = view->format;
     const char *packed = view_run(view, start, count);
-    if (packed && view->format->kind == KIND_FLOAT32)
+    if (packed && format->kind == KIND_FLOAT32)
         return (const float *)packed;
-    if (!packed)
-        transfer(view, start, count, gathered, false);
-    convert(view->format, packed ? packed : gathered, count, buffer, to_odd);
+    if (packed) {
+        convert(format, packed, count, buffer, to_odd);
+        return buffer;
+    }
+    _Alignas(64) char gathered[BLOCK * sizeof(uint16_t)]; /* wider values come in parts */
+    const ptrdiff_t most = (int)sizeof gathered / format->size;
+    for (ptrdiff_t done = 0; done < count; done += most) {
+        const ptrdiff_t part = lesser(most, count - done);
+        transfer(view, start + done, part, gathered, false);
+        convert(format, gathered, part, buffer + done, to_odd);
+    }
     return buffer;
 }
 

@@ -1,7 +1,12 @@
 /* Casts and ufuncs: widen a block, compute on it, round it. */
 #include "kernels/kernels.h"
 #include "core/pool.h"
+#include "core/scratch.h"
 #include "core/status.h"
+
+typedef struct {
+    float inputs[MAX_INPUTS][BLOCK], output[BLOCK];
+} Buffers;
 
 ALWAYS_INLINE void choose_each(const float *condition, const float *yes, ptrdiff_t yes_step,
                                const float *no, ptrdiff_t no_step, ptrdiff_t count, float *chosen)
@@ -51,11 +56,13 @@ static int convert_task(const void *data, ptrdiff_t index)
             view_load_into(input, first, last - first, target);
         return 0;
     }
-    _Alignas(64) float buffer[BLOCK];
+    Buffers *buffers = scratch(SCRATCH_ELEMENTWISE, sizeof *buffers);
+    if (!buffers)
+        return STATUS_NO_MEMORY;
     int status = 0;
     for (ptrdiff_t start = first; start < last; start += BLOCK) {
         ptrdiff_t count = lesser(BLOCK, last - start);
-        const float *values = view_load(input, start, count, buffer, true);
+        const float *values = view_load(input, start, count, buffers->output, true);
         status |= view_store(output, start, count, values, job->saturate);
     }
     return status;
@@ -76,10 +83,10 @@ static bool combine(const Elementwise *job, ptrdiff_t start, ptrdiff_t count, fl
     return a && b;
 }
 
-static int call_loop(const Elementwise *job, ptrdiff_t start, ptrdiff_t count, char *values)
+static int call_loop(const Elementwise *job, ptrdiff_t start, ptrdiff_t count,
+                     float buffers[][BLOCK], char *values)
 {
     const int inputs = job->input_count;
-    _Alignas(64) float buffers[MAX_INPUTS][BLOCK];
     char *operands[MAX_INPUTS + 1];
     ptrdiff_t strides[MAX_INPUTS + 1];
     int status = 0;
@@ -98,17 +105,19 @@ static int elementwise_task(const void *data, ptrdiff_t index)
 {
     const Elementwise *job = data;
     const View *output = &job->views[job->input_count];
-    _Alignas(64) float buffer[BLOCK];
+    Buffers *buffers = scratch(SCRATCH_ELEMENTWISE, sizeof *buffers);
+    if (!buffers)
+        return STATUS_NO_MEMORY;
     int status = 0;
     ptrdiff_t first = index * TASK_VALUES, last = lesser(first + TASK_VALUES, view_size(output));
     for (ptrdiff_t start = first; start < last; start += BLOCK) {
         const ptrdiff_t count = lesser(BLOCK, last - start);
         char *in_place = is_narrow(output->format) ? NULL : view_run(output, start, count);
-        char *values = in_place ? in_place : (char *)buffer;
+        char *values = in_place ? in_place : (char *)buffers->output;
         if (!combine(job, start, count, (float *)values, &status))
-            status |= call_loop(job, start, count, values);
+            status |= call_loop(job, start, count, buffers->inputs, values);
         if (!in_place)
-            status |= view_store(output, start, count, buffer, false);
+            status |= view_store(output, start, count, buffers->output, false);
     }
     return status;
 }

@@ -59,7 +59,7 @@ static int formula_task(const void *data, ptrdiff_t index)
 {
     const Plan *plan = data;
     const Formula *job = plan->formula;
-    float(*blocks)[BLOCK] = (float(*)[BLOCK])scratch(SCRATCH_BLOCKS, MAX_VALUES * BLOCK);
+    float(*blocks)[BLOCK] = scratch(SCRATCH_FORMULA, MAX_VALUES * sizeof *blocks);
     if (!blocks)
         return STATUS_NO_MEMORY;
     char *values[MAX_VALUES];

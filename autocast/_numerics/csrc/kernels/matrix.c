@@ -40,7 +40,9 @@ bool can_stream(ptrdiff_t rows, const Matrix *b)
 /* Packs any matrix, by first copying small pieces of it to float32. */
 static int pack_in_pieces(const Matrix *matrix, Panels target)
 {
-    _Alignas(64) float copy[PANEL][PIECE];
+    float(*copy)[PIECE] = scratch(SCRATCH_PIECE, PANEL * sizeof *copy);
+    if (!copy)
+        return STATUS_NO_MEMORY;
     const MatrixLoops *loops = &isa->matrix_loops[KIND_FLOAT32];
     const bool in_rows = lies_in_rows(matrix);
     const ptrdiff_t height = in_rows ? PANEL : PIECE, width = in_rows ? PIECE : PANEL;
@@ -77,7 +79,8 @@ static int pack(const Matrix *matrix, Panels target)
 
 int multiply_packed(const Matrix *a, const Matrix *b, Sums c)
 {
-    float *wide_a = scratch(SCRATCH_A, A_VALUES), *wide_b = scratch(SCRATCH_B, B_VALUES);
+    float *wide_a = scratch(SCRATCH_A, sizeof(float[A_VALUES]));
+    float *wide_b = scratch(SCRATCH_B, sizeof(float[B_VALUES]));
     if (!wide_a || !wide_b)
         return STATUS_NO_MEMORY;
     const ptrdiff_t depth = even_part(a->columns, DEPTH, LANES);
@@ -123,7 +126,8 @@ int multiply_streamed(const Matrix *a, const Matrix *b, Sums c)
     const bool in_rows = b->row_stride != b->format->size; /* whatever this part's shape */
     const MatrixLoops *loops = &isa->matrix_loops[b->format->kind];
     const ptrdiff_t depth = lesser(STREAMED_A_VALUES / a->rows / PANEL * PANEL, a->columns);
-    const Panels a_rows = {scratch(SCRATCH_A, A_VALUES), round_up(depth, PANEL) + PADDING, PANEL};
+    const Panels a_rows = {scratch(SCRATCH_A, sizeof(float[A_VALUES])),
+                           round_up(depth, PANEL) + PADDING, PANEL};
     if (!a_rows.values)
         return STATUS_NO_MEMORY;
     memset(c.values, 0, (size_t)(a->rows * c.stride) * sizeof(float));

@@ -60,7 +60,8 @@ static int multiply_task(const void *data, ptrdiff_t index)
     const ptrdiff_t row = (index /= job->ranges) % job->bands * job->height;
     const ptrdiff_t slab = (index /= job->bands) % job->slabs;
     const ptrdiff_t first = index / job->slabs * job->matrices;
-    const Sums sums = {scratch(SCRATCH_C, C_VALUES), round_up(job->width, PANEL) + PADDING};
+    const Sums sums = {scratch(SCRATCH_C, sizeof(float[C_VALUES])),
+                       round_up(job->width, PANEL) + PADDING};
     if (!sums.values)
         return STATUS_NO_MEMORY;
 

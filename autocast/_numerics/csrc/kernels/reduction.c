@@ -5,6 +5,7 @@
 
 #include "kernels/kernels.h"
 #include "core/pool.h"
+#include "core/scratch.h"
 #include "core/status.h"
 
 enum {
@@ -14,6 +15,14 @@ enum {
     LONG_COLUMN = 4096,
     STAGE_ROWS = 256
 };
+
+typedef struct {
+    float loaded[BLOCK], squares[BLOCK], totals[BLOCK], centres[BLOCK];
+    double sums[BLOCK];
+} Buffers;
+
+/* The calling thread's, or NULL. */
+static Buffers *own_buffers(void) { return scratch(SCRATCH_REDUCTION, sizeof(Buffers)); }
 
 /* Folds `count` values into *total. */
 static int fold(const Reduction *job, float *total, const float *values, ptrdiff_t count)
@@ -41,43 +50,44 @@ ALWAYS_INLINE const float *squares_of(const float *values, ptrdiff_t count, cons
     return buffer;
 }
 
-/* Not inlined, or each level of fold_range would have these buffers on its stack. */
-static __attribute__((noinline)) int fold_block(const Reduction *job, ptrdiff_t start,
-                                                ptrdiff_t count, const float *centre, float *total)
+static int fold_block(const Reduction *job, Buffers *buffers, ptrdiff_t start, ptrdiff_t count,
+                      const float *centre, float *total)
 {
-    _Alignas(64) float buffer[BLOCK], squares[BLOCK];
     int status = 0;
-    const float *values = view_load(&job->input, start, count, buffer, false);
+    const float *values = view_load(&job->input, start, count, buffers->loaded, false);
     if (centre)
-        values = squares_of(values, count, centre, 0, squares, &status);
+        values = squares_of(values, count, centre, 0, buffers->squares, &status);
     *total = job->initial;
     return status | fold(job, total, values, count);
 }
 
-static int fold_range(const Reduction *job, ptrdiff_t start, ptrdiff_t count, const float *centre,
-                      float *total)
+static int fold_range(const Reduction *job, Buffers *buffers, ptrdiff_t start, ptrdiff_t count,
+                      const float *centre, float *total)
 {
     if (count <= BLOCK)
-        return fold_block(job, start, count, centre, total);
+        return fold_block(job, buffers, start, count, centre, total);
     float right;
     ptrdiff_t half = left_half(count);
-    int status = fold_range(job, start, half, centre, total);
-    status |= fold_range(job, start + half, count - half, centre, &right);
+    int status = fold_range(job, buffers, start, half, centre, total);
+    status |= fold_range(job, buffers, start + half, count - half, centre, &right);
     return status | fold(job, total, &right, 1);
 }
 
 /* Sets `count` totals, those from `first` on. */
-typedef int (*Folder)(const Reduction *job, ptrdiff_t first, ptrdiff_t count, const float *centres,
-                      float *totals);
+typedef int (*Folder)(const Reduction *job, Buffers *buffers, ptrdiff_t first, ptrdiff_t count,
+                      const float *centres, float *totals);
 
 static int reduce(const Reduction *job, Folder folder, ptrdiff_t first, ptrdiff_t count)
 {
-    _Alignas(64) float totals[BLOCK], centres[BLOCK];
-    int status = folder(job, first, count, NULL, totals);
+    Buffers *buffers = own_buffers();
+    if (!buffers)
+        return STATUS_NO_MEMORY;
+    float *totals = buffers->totals, *centres = buffers->centres;
+    int status = folder(job, buffers, first, count, NULL, totals);
     for (ptrdiff_t i = 0; job->statistic != TOTAL && i < count; i++)
         totals[i] = centres[i] = (float)(totals[i] / (double)job->length);
     if (job->statistic >= VARIANCE) {
-        status |= folder(job, first, count, centres, totals);
+        status |= folder(job, buffers, first, count, centres, totals);
         for (ptrdiff_t i = 0; i < count; i++) {
             float variance = (float)(totals[i] / (double)(job->length - job->ddof));
             totals[i] = job->statistic == DEVIATION ? sqrtf(variance) : variance;
@@ -98,20 +108,23 @@ typedef struct {
 static int piece_task(const void *data, ptrdiff_t index)
 {
     const LongRow *row = data;
+    Buffers *buffers = own_buffers();
+    if (!buffers)
+        return STATUS_NO_MEMORY;
     ptrdiff_t start = 0, count = row->job->length;
     for (ptrdiff_t bit = row->pieces / 2; bit > 0; bit /= 2) {
         ptrdiff_t half = left_half(count);
         start += index & bit ? half : 0;
         count = index & bit ? count - half : half;
     }
-    return fold_range(row->job, start, count, row->centre, &row->totals[index]);
+    return fold_range(row->job, buffers, start, count, row->centre, &row->totals[index]);
 }
 
-static int fold_long_row(const Reduction *job, ptrdiff_t first, ptrdiff_t count,
+static int fold_long_row(const Reduction *job, Buffers *buffers, ptrdiff_t first, ptrdiff_t count,
                          const float *centre, float *total)
 {
-    (void)first, (void)count;
-    float totals[MAX_PIECES];
+    (void)buffers, (void)first, (void)count;
+    float totals[MAX_PIECES] = {0};
     LongRow row = {job, 1, centre, totals};
     while (row.pieces < MAX_PIECES && job->length / row.pieces > TASK_VALUES)
         row.pieces *= 2;
@@ -130,12 +143,12 @@ static ptrdiff_t rows_per_task(const Reduction *job)
     return lesser(BLOCK, divide_up(TASK_VALUES, job->length));
 }
 
-static int fold_rows(const Reduction *job, ptrdiff_t first, ptrdiff_t count, const float *centres,
-                     float *totals)
+static int fold_rows(const Reduction *job, Buffers *buffers, ptrdiff_t first, ptrdiff_t count,
+                     const float *centres, float *totals)
 {
     int status = 0;
     for (ptrdiff_t i = 0; i < count; i++)
-        status |= fold_range(job, (first + i) * job->length, job->length,
+        status |= fold_range(job, buffers, (first + i) * job->length, job->length,
                              centres ? centres + i : NULL, &totals[i]);
     return status;
 }
@@ -150,10 +163,10 @@ static int rows_task(const void *data, ptrdiff_t index)
 /* Columns: a task takes a block of them, and goes down the rows. */
 
 /* Folds the rows from `start` to `end`. */
-static int fold_stage(const Reduction *job, ptrdiff_t first, ptrdiff_t count, ptrdiff_t start,
-                      ptrdiff_t end, const float *centres, float *totals)
+static int fold_stage(const Reduction *job, Buffers *buffers, ptrdiff_t first, ptrdiff_t count,
+                      ptrdiff_t start, ptrdiff_t end, const float *centres, float *totals)
 {
-    _Alignas(64) float buffer[BLOCK], squares[BLOCK];
+    float *buffer = buffers->loaded, *squares = buffers->squares;
     const ptrdiff_t top = first / job->inner * job->length * job->inner + first % job->inner;
     const ptrdiff_t rows_at_once = count == job->inner ? BLOCK / count : 1;
     const ptrdiff_t strides[] = {sizeof(float), sizeof(float), sizeof(float)};
@@ -177,15 +190,14 @@ static int fold_stage(const Reduction *job, ptrdiff_t first, ptrdiff_t count, pt
     return status;
 }
 
-static __attribute__((noinline)) int add_stages(const Reduction *job, ptrdiff_t first,
-                                                ptrdiff_t count, const float *centres,
-                                                float *totals)
+static int add_stages(const Reduction *job, Buffers *buffers, ptrdiff_t first, ptrdiff_t count,
+                      const float *centres, float *totals)
 {
-    double sums[BLOCK];
+    double *sums = buffers->sums;
     int status = 0;
     for (ptrdiff_t row = 0; row < job->length; row += STAGE_ROWS) {
         const ptrdiff_t end = lesser(row + STAGE_ROWS, job->length);
-        status |= fold_stage(job, first, count, row, end, centres, totals);
+        status |= fold_stage(job, buffers, first, count, row, end, centres, totals);
         for (ptrdiff_t i = 0; i < count; i++)
             sums[i] = row ? sums[i] + totals[i] : totals[i];
         status |= status_read();
@@ -195,12 +207,12 @@ static __attribute__((noinline)) int add_stages(const Reduction *job, ptrdiff_t 
     return status | status_read();
 }
 
-static int fold_columns(const Reduction *job, ptrdiff_t first, ptrdiff_t count,
+static int fold_columns(const Reduction *job, Buffers *buffers, ptrdiff_t first, ptrdiff_t count,
                         const float *centres, float *totals)
 {
     if (job->loop.basic == BASIC_add && job->length > LONG_COLUMN)
-        return add_stages(job, first, count, centres, totals);
-    return fold_stage(job, first, count, 0, job->length, centres, totals);
+        return add_stages(job, buffers, first, count, centres, totals);
+    return fold_stage(job, buffers, first, count, 0, job->length, centres, totals);
 }
 
 static int columns_task(const void *data, ptrdiff_t index)

@@ -3,13 +3,18 @@
 #include "core/isa.h"
 #include "kernels/kernels.h"
 #include "core/pool.h"
+#include "core/scratch.h"
+#include "core/status.h"
 
 static int stochastic_task(const void *data, ptrdiff_t index)
 {
     const Stochastic *job = data;
     const ptrdiff_t first = index * TASK_VALUES;
     const ptrdiff_t last = lesser(first + TASK_VALUES, view_size(&job->output));
-    _Alignas(64) float buffer[BLOCK], chosen[BLOCK];
+    float *buffer = scratch(SCRATCH_STOCHASTIC, sizeof(float[2 * BLOCK]));
+    if (!buffer)
+        return STATUS_NO_MEMORY;
+    float *chosen = buffer + BLOCK;
     int status = 0;
     for (ptrdiff_t start = first; start < last; start += BLOCK) {
         ptrdiff_t count = lesser(BLOCK, last - start);

@@ -1,5 +1,6 @@
 /* Casts, ufuncs and formulas: broadcasts their operands, and lays out results as NumPy does. */
 #include "python/binding.h"
+#include "core/status.h"
 
 /* Whether the views that move along both axes all take longer steps along `inner`. */
 static bool belongs_outside(const View *views, int count, int inner, int outer)
@@ -136,8 +137,13 @@ PyObject *call_convert(Elementwise *job, const Result *result, bool *overflowed)
         Py_RETURN_NOTIMPLEMENTED;
     job->input_count = 1;
     PyArrayObject *array = prepare_output(job, result, NULL);
-    if (array)
-        RUN_KERNEL(*overflowed, view_size(job->views), convert_run(job));
+    if (!array)
+        return NULL;
+    int status;
+    RUN_KERNEL(status, view_size(job->views), convert_run(job));
+    *overflowed = status & STATUS_OVERFLOW;
+    if (report(status & STATUS_NO_MEMORY, result->name) < 0)
+        Py_CLEAR(array);
     return result->wraps && is_narrow(target) ? wrap(array, false) : (PyObject *)array;
 }
 
@@ -155,6 +161,8 @@ PyObject *call_stochastic(PyArrayObject *source, PyArray_Descr *dtype, bool satu
     view_of(array, &job.output);
     int status;
     RUN_KERNEL(status, view_size(&job.output), stochastic_run(&job));
+    if (report(status & STATUS_NO_MEMORY, result.name) < 0)
+        Py_CLEAR(array);
     return Py_BuildValue("NO", array, status ? Py_True : Py_False);
 }
 

@@ -40,6 +40,26 @@ static bool read_output(PyObject *row, const Formula *job, int *value, Result *r
                        job->input_count + job->step_count, value);
 }
 
+static bool read_formula(PyObject *inputs, PyObject *steps, PyObject *outputs, const char *name,
+                         Formula *job, Result *results)
+{
+    job->input_count = (int)PyTuple_GET_SIZE(inputs);
+    job->step_count = (int)PyTuple_GET_SIZE(steps);
+    job->output_count = (int)PyTuple_GET_SIZE(outputs);
+    bool valid = true;
+    for (int i = 0; valid && i < job->input_count; i++) {
+        PyObject *input = PyTuple_GET_ITEM(inputs, i);
+        valid = PyArray_Check(input) && view_of((PyArrayObject *)input, &job->views[i]);
+    }
+    for (int i = 0; valid && i < job->step_count; i++)
+        valid = read_step(PyTuple_GET_ITEM(steps, i), job->input_count + i, &job->steps[i]);
+    for (int i = 0; valid && i < job->output_count; i++) {
+        results[i] = (Result){NULL, false, name};
+        valid = read_output(PyTuple_GET_ITEM(outputs, i), job, &job->outputs[i], &results[i]);
+    }
+    return valid;
+}
+
 PyObject *run_formula(PyObject *Py_UNUSED(module), PyObject *args)
 {
     const char *name;
@@ -51,21 +71,13 @@ PyObject *run_formula(PyObject *Py_UNUSED(module), PyObject *args)
         PyTuple_GET_SIZE(inputs) + PyTuple_GET_SIZE(outputs) > MAX_VIEWS ||
         PyTuple_GET_SIZE(inputs) + PyTuple_GET_SIZE(steps) > MAX_VALUES)
         Py_RETURN_NOTIMPLEMENTED;
-    Formula job;
+    Formula *job = PyMem_Malloc(sizeof *job); /* a small thread's stack has no room for it */
+    if (!job)
+        return PyErr_NoMemory();
     Result results[MAX_VIEWS];
-    job.input_count = (int)PyTuple_GET_SIZE(inputs);
-    job.step_count = (int)PyTuple_GET_SIZE(steps);
-    job.output_count = (int)PyTuple_GET_SIZE(outputs);
-    bool valid = true;
-    for (int i = 0; valid && i < job.input_count; i++) {
-        PyObject *input = PyTuple_GET_ITEM(inputs, i);
-        valid = PyArray_Check(input) && view_of((PyArrayObject *)input, &job.views[i]);
-    }
-    for (int i = 0; valid && i < job.step_count; i++)
-        valid = read_step(PyTuple_GET_ITEM(steps, i), job.input_count + i, &job.steps[i]);
-    for (int i = 0; valid && i < job.output_count; i++) {
-        results[i] = (Result){NULL, false, name};
-        valid = read_output(PyTuple_GET_ITEM(outputs, i), &job, &job.outputs[i], &results[i]);
-    }
-    return valid ? call_formula(&job, results) : Py_NewRef(Py_NotImplemented);
+    PyObject *arrays = read_formula(inputs, steps, outputs, name, job, results)
+                           ? call_formula(job, results)
+                           : Py_NewRef(Py_NotImplemented);
+    PyMem_Free(job);
+    return arrays;
 }
