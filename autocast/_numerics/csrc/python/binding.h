@@ -1,7 +1,10 @@
 /* What the files that talk to Python and NumPy share.
 
    A function that returns an object may decline, by returning NotImplemented with nothing changed.
-   The caller then takes the general path in Python, which also words every error. */
+   The caller then takes the general path in Python, which also words every error.
+
+   None of this needs the GIL. Static data is written only while autocast is imported, and a
+   reference is borrowed only from what no other thread can change. */
 #ifndef AUTOCAST_BINDING_H
 #define AUTOCAST_BINDING_H
 
@@ -20,6 +23,16 @@
 #include <numpy/ufuncobject.h>
 
 #include "kernels/kernels.h"
+
+#if PY_VERSION_HEX < 0x030D0000 /* These came with the builds that have no GIL. */
+#define Py_BEGIN_CRITICAL_SECTION(object) {
+#define Py_END_CRITICAL_SECTION() }
+static inline int PyDict_GetItemRef(PyObject *dict, PyObject *key, PyObject **value)
+{
+    *value = Py_XNewRef(PyDict_GetItemWithError(dict, key));
+    return *value ? 1 : PyErr_Occurred() ? -1 : 0;
+}
+#endif
 
 /* Evaluates `call` into `status`, without the GIL if there are enough `values` to be worth it. */
 #define RUN_KERNEL(status, values, call)                                         \
@@ -85,8 +98,28 @@ extern struct Names {
     FOR_EACH_NAME(DECLARE_NAME)
 } names;
 
-/* A field in the __slots__ of a Python class, by the offset that its descriptor gave at import. */
+/* A field in the __slots__ of a Python class, by the offset that its descriptor gave at import.
+   Use this directly only for a field that never changes, or an object that no other thread has. */
 #define SLOT(object, offset) (*(PyObject **)((char *)(object) + (offset)))
+
+/* A new reference to a field, or NULL. Python holds the same lock while it assigns to one. */
+static inline PyObject *load_slot(PyObject *object, Py_ssize_t offset)
+{
+    PyObject *value;
+    Py_BEGIN_CRITICAL_SECTION(object);
+    value = Py_XNewRef(SLOT(object, offset));
+    Py_END_CRITICAL_SECTION();
+    return value;
+}
+
+static inline bool slot_is(PyObject *object, Py_ssize_t offset, PyObject *value)
+{
+    bool is_same;
+    Py_BEGIN_CRITICAL_SECTION(object);
+    is_same = SLOT(object, offset) == value;
+    Py_END_CRITICAL_SECTION();
+    return is_same;
+}
 
 extern struct Known {
     PyTypeObject *array, *frame, *format;

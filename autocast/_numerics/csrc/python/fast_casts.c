@@ -1,15 +1,15 @@
 /* Casts of one array. The general path reports an overflow, and keeps a scalar a scalar. */
 #include "python/fast_path.h"
 
-static PyObject *cast(PyObject *array, PyArray_Descr *dtype)
+static PyObject *cast(PyArrayObject *values, PyArray_Descr *dtype)
 {
     Elementwise job;
     job.saturate = false;
-    if (!view_of(values_of(array), job.views) || job.views->ndim == 0)
+    if (!view_of(values, job.views) || job.views->ndim == 0)
         Py_RETURN_NOTIMPLEMENTED;
     bool overflowed = false;
     PyObject *result = call_convert(&job, &(Result){dtype, true, "cast"}, &overflowed);
-    if (overflowed)
+    if (result && overflowed)
         Py_SETREF(result, Py_NewRef(Py_NotImplemented));
     return result;
 }
@@ -17,21 +17,26 @@ static PyObject *cast(PyObject *array, PyArray_Descr *dtype)
 /* Widening alone. */
 PyObject *fast_astype(PyObject *Py_UNUSED(detail), Call call)
 {
-    if (call.keywords || call.count != 2 || !values_of(call.args[0]) || !is_float32(call.args[1]))
+    if (call.keywords || call.count != 2 || !is_float32(call.args[1]))
         Py_RETURN_NOTIMPLEMENTED;
-    return cast(call.args[0], known.float32);
+    PyArrayObject *values = values_of(call.args[0]);
+    PyObject *result = values ? cast(values, known.float32) : decline();
+    Py_XDECREF(values);
+    return result;
 }
 
 /* (array, dtype), where `resolve` makes a dtype of the argument. */
 PyObject *fast_cast(PyObject *resolve, Call call)
 {
-    if (call.keywords || call.count != 2 || !values_of(call.args[0]))
+    PyArrayObject *values = !call.keywords && call.count == 2 ? values_of(call.args[0]) : NULL;
+    if (!values)
         Py_RETURN_NOTIMPLEMENTED;
     PyObject *dtype = PyObject_CallOneArg(resolve, call.args[1]);
     if (!dtype && PyErr_ExceptionMatches(PyExc_TypeError))
         PyErr_Clear(); /* the cache cannot hash it, and `cast` words that better */
     PyObject *result =
-        dtype && PyArray_DescrCheck(dtype) ? cast(call.args[0], (PyArray_Descr *)dtype) : decline();
+        dtype && PyArray_DescrCheck(dtype) ? cast(values, (PyArray_Descr *)dtype) : decline();
+    Py_DECREF(values);
     Py_XDECREF(dtype);
     return result;
 }

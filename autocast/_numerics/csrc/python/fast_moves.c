@@ -15,13 +15,10 @@ PyObject *fast_function(PyObject *table, Call call)
     return fast_path ? PyObject_Call(fast_path, call.args[3], call.args[4]) : decline();
 }
 
-/* The values of an Array that is no scalar and has no origin, or NULL. Borrowed. */
+/* A new reference to the values of an Array that is no scalar and has no origin, or NULL. */
 static PyArrayObject *movable(PyObject *object)
 {
-    if (!Py_IS_TYPE(object, known.array) || origin_of(object) ||
-        SLOT(object, known.is_scalar) != Py_False)
-        return NULL;
-    return values_of(object);
+    return is_simple_array(object) ? values_of(object) : NULL;
 }
 
 static bool is_sequence(PyObject *object)
@@ -37,10 +34,7 @@ static bool has_only_settings(Call call)
     Py_ssize_t total = call.count + (call.keywords ? PyTuple_GET_SIZE(call.keywords) : 0);
     for (Py_ssize_t i = 1; i < total && total <= MAX_ARGUMENTS; i++) {
         PyObject *arg = call.args[i];
-        for (Py_ssize_t j = 0; is_sequence(arg) && j < PySequence_Fast_GET_SIZE(arg); j++)
-            if (!is_integer(PySequence_Fast_GET_ITEM(arg, j)))
-                return false;
-        if (!is_sequence(arg) && !is_integer(arg))
+        if (!(is_sequence(arg) ? all_items(arg, is_integer) : is_integer(arg)))
             return false;
     }
     return call.count > 0 && total <= MAX_ARGUMENTS;
@@ -90,16 +84,16 @@ static PyObject *call_on_plain(PyObject *implementation, Call call, PyObject *fi
 PyObject *fast_move(PyObject *implementation, Call call)
 {
     PyArrayObject *values = has_only_settings(call) ? movable(call.args[0]) : NULL;
-    return values ? call_on_plain(implementation, call, Py_NewRef(values)) : decline();
+    return values ? call_on_plain(implementation, call, (PyObject *)values) : decline();
 }
 
 /* Of a function that needs an Array's shape and dtype alone. */
 PyObject *fast_like(PyObject *implementation, Call call)
 {
-    if (!has_only_settings(call) || !Py_IS_TYPE(call.args[0], known.array) ||
-        !values_of(call.args[0]))
+    if (!has_only_settings(call) || !Py_IS_TYPE(call.args[0], known.array))
         Py_RETURN_NOTIMPLEMENTED;
-    return call_on_plain(implementation, call, Py_NewRef(values_of(call.args[0])));
+    PyArrayObject *values = values_of(call.args[0]);
+    return values ? call_on_plain(implementation, call, (PyObject *)values) : decline();
 }
 
 /* Of parts that all have one dtype. */
@@ -110,11 +104,9 @@ PyObject *fast_join(PyObject *implementation, Call call)
     PyObject *parts = PySequence_List(call.args[0]);
     for (Py_ssize_t i = 0; parts && i < PyList_GET_SIZE(parts); i++) {
         PyArrayObject *values = movable(PyList_GET_ITEM(parts, i));
-        if (!values ||
-            (i && PyArray_TYPE(values) != PyArray_TYPE((PyArrayObject *)PyList_GET_ITEM(parts, 0))))
+        if (!values || PyList_SetItem(parts, i, (PyObject *)values) < 0 ||
+            PyArray_TYPE(values) != PyArray_TYPE((PyArrayObject *)PyList_GET_ITEM(parts, 0)))
             Py_CLEAR(parts);
-        else
-            PyList_SetItem(parts, i, Py_NewRef(values));
     }
     if (parts && PyTuple_CheckExact(call.args[0])) /* `np.block` tells them apart */
         Py_SETREF(parts, PyList_AsTuple(parts));
@@ -124,9 +116,11 @@ PyObject *fast_join(PyObject *implementation, Call call)
 PyObject *fast_getitem(PyObject *Py_UNUSED(detail), Call call)
 {
     PyArrayObject *values = !call.keywords && call.count == 2 ? movable(call.args[0]) : NULL;
-    if (!values || !is_plain_key(call.args[1]))
-        Py_RETURN_NOTIMPLEMENTED;
-    return wrapped(PyObject_GetItem((PyObject *)values, call.args[1]));
+    PyObject *result = values && is_plain_key(call.args[1])
+                           ? wrapped(PyObject_GetItem((PyObject *)values, call.args[1]))
+                           : decline();
+    Py_XDECREF(values);
+    return result;
 }
 
 static bool lies_within(const char *address, PyArrayObject *array)
@@ -139,25 +133,35 @@ static bool lies_within(const char *address, PyArrayObject *array)
     return offset >= low && offset <= high;
 }
 
+static PyObject *set_item(PyArrayObject *target, PyObject *key, PyArrayObject *values)
+{
+    if (PyArray_TYPE(target) != PyArray_TYPE(values) || !PyArray_ISWRITEABLE(target) ||
+        !is_plain_key(key))
+        Py_RETURN_NOTIMPLEMENTED;
+    if (PyLong_CheckExact(key) && lies_within(PyArray_BYTES(values), target))
+        Py_RETURN_NOTIMPLEMENTED; /* it may be NumPy's shuffle: see disguise.py */
+    if (PyObject_SetItem((PyObject *)target, key, (PyObject *)values) < 0)
+        return NULL;
+    Py_RETURN_NONE;
+}
+
 PyObject *fast_setitem(PyObject *Py_UNUSED(detail), Call call)
 {
     PyArrayObject *target = !call.keywords && call.count == 3 ? movable(call.args[0]) : NULL;
     PyArrayObject *values =
         target && Py_IS_TYPE(call.args[2], known.array) ? values_of(call.args[2]) : NULL;
-    if (!values || PyArray_TYPE(target) != PyArray_TYPE(values) || !PyArray_ISWRITEABLE(target) ||
-        !is_plain_key(call.args[1]))
-        Py_RETURN_NOTIMPLEMENTED;
-    if (PyLong_CheckExact(call.args[1]) && lies_within(PyArray_BYTES(values), target))
-        Py_RETURN_NOTIMPLEMENTED; /* it may be NumPy's shuffle: see disguise.py */
-    if (PyObject_SetItem((PyObject *)target, call.args[1], (PyObject *)values) < 0)
-        return NULL;
-    Py_RETURN_NONE;
+    PyObject *result = values ? set_item(target, call.args[1], values) : decline();
+    Py_XDECREF(target);
+    Py_XDECREF(values);
+    return result;
 }
 
 /* An Array's Format, from the table of them. */
 PyObject *fast_dtype(PyObject *formats, Call call)
 {
     PyArrayObject *values = call.count == 1 ? values_of(call.args[0]) : NULL;
-    return values ? PyObject_GetItem(formats, (PyObject *)PyArray_DESCR(values)->typeobj)
-                  : decline();
+    PyObject *format =
+        values ? PyObject_GetItem(formats, (PyObject *)PyArray_DESCR(values)->typeobj) : decline();
+    Py_XDECREF(values);
+    return format;
 }

@@ -18,12 +18,9 @@ static bool read_number(Operand *operand, PyObject *object, View *view)
     return false;
 }
 
-/* A new reference to an Array's origin, or NULL. The bytes of a row become an array. */
-static PyObject *usable_origin(PyObject *array, PyArrayObject *values)
+/* Returns a new array of the shape of `values`, over an origin that is the bytes of a row. */
+static PyObject *row_from(PyObject *origin, PyArrayObject *values)
 {
-    PyObject *origin = origin_of(array);
-    if (!origin || !PyBytes_CheckExact(origin))
-        return Py_XNewRef(origin);
     PyObject *row = PyArray_NewFromDescr(&PyArray_Type, (PyArray_Descr *)Py_NewRef(known.float32),
                                          PyArray_NDIM(values), PyArray_DIMS(values), NULL,
                                          PyBytes_AS_STRING(origin), 0, NULL);
@@ -36,12 +33,15 @@ static bool read_operand(Operand *operand, PyArray_Descr *scope, View *view)
 {
     PyObject *object = operand->given;
     if (Py_IS_TYPE(object, known.array)) {
-        operand->values = (PyArrayObject *)Py_XNewRef(values_of(object));
-        operand->origin = operand->values ? usable_origin(object, operand->values) : NULL;
+        operand->values = values_of(object);
+        operand->origin = operand->values ? origin_of(object) : NULL;
         operand->is_ours = true;
         operand->is_scalar = SLOT(object, known.is_scalar) == Py_True;
-        if (origin_of(object) && !operand->origin)
-            return false;
+        if (operand->origin && PyBytes_CheckExact(operand->origin)) {
+            Py_SETREF(operand->origin, row_from(operand->origin, operand->values));
+            if (!operand->origin)
+                return false;
+        }
     } else if (Py_IS_TYPE(object, known.wrapper) || Py_IS_TYPE(object, known.view)) {
         operand->values = cached_cast(object, scope, &operand->origin);
         operand->is_ours = operand->is_variable = true;
@@ -166,7 +166,8 @@ PyObject *with_origin(PyObject *result, const Operands *operands, PyObject *owne
 {
     if (!operands->steps || !result || !Py_IS_TYPE(result, known.array))
         return result;
-    const Py_ssize_t held = greater(operands->held, PyArray_SIZE(values_of(result)));
+    PyArrayObject *values = (PyArrayObject *)SLOT(result, known.narrow);
+    const Py_ssize_t held = greater(operands->held, PyArray_SIZE(values));
     PyObject *fields[FIRST_OPERAND + MAX_INPUTS] = {
         PyLong_FromSsize_t(operands->steps), PyLong_FromSsize_t(held), owner, name, options};
     for (int i = 0; i < operands->count; i++) {

@@ -10,14 +10,14 @@ typedef struct {
 
 PyObject *decline(void) { return PyErr_Occurred() ? NULL : Py_NewRef(Py_NotImplemented); }
 
+static bool is_int(PyObject *object) { return PyLong_CheckExact(object); }
+
 static bool is_plain_index(PyObject *index)
 {
-    for (Py_ssize_t i = 0; PyList_CheckExact(index) && i < PyList_GET_SIZE(index); i++)
-        if (!PyLong_CheckExact(PyList_GET_ITEM(index, i)))
-            return false;
-    return PyLong_CheckExact(index) || PySlice_Check(index) || PyArray_CheckExact(index) ||
-           PyList_CheckExact(index) || PyArray_IsScalar(index, Integer) || index == Py_None ||
-           index == Py_Ellipsis;
+    if (PyList_CheckExact(index))
+        return all_items(index, is_int);
+    return is_int(index) || PySlice_Check(index) || PyArray_CheckExact(index) ||
+           PyArray_IsScalar(index, Integer) || index == Py_None || index == Py_Ellipsis;
 }
 
 bool is_plain_key(PyObject *key)
@@ -43,7 +43,7 @@ static bool read_option(PyObject *name, PyObject *value, int allowed, Options *o
     }
     if (is_name(name, names.out) && (allowed & OUT) && PyTuple_CheckExact(value) &&
         PyTuple_GET_SIZE(value) == 1)
-        return values_of(options->out = PyTuple_GET_ITEM(value, 0)) != NULL;
+        return (options->out = PyTuple_GET_ITEM(value, 0));
     if (is_name(name, names.dtype) && (allowed & DTYPE)) {
         options->dtype = is_float32(value) ? known.float32 : narrow_format(value);
         return options->dtype || value == Py_None;
@@ -61,13 +61,17 @@ bool read_options(Call call, int allowed, Options *options)
     return true;
 }
 
-/* What a table of disguise.py's has for the module of the calling code, or NULL. Borrowed. */
+/* What a table of disguise.py's has for the module of the calling code: True or False, which are
+   never freed, or NULL. */
 static PyObject *for_caller(PyObject *table)
 {
-    PyObject *globals = PyEval_GetGlobals();
-    PyObject *module = globals ? PyDict_GetItemWithError(globals, names.__name__) : NULL;
-    const bool is_named = module && PyUnicode_CheckExact(module) && PyDict_CheckExact(table);
-    return is_named ? PyDict_GetItemWithError(table, module) : NULL;
+    PyObject *globals = PyEval_GetGlobals(), *module = NULL, *found = NULL;
+    if (globals && PyDict_GetItemRef(globals, names.__name__, &module) > 0 &&
+        PyUnicode_CheckExact(module) && PyDict_CheckExact(table))
+        (void)PyDict_GetItemRef(table, module, &found);
+    Py_XDECREF(module);
+    Py_XDECREF(found);
+    return found;
 }
 
 /* The __class__ of an Array or a variable, if disguise.py has told the calling module before. */

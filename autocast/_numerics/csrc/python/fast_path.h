@@ -31,18 +31,43 @@ FOR_EACH_HANDLER(DECLARE_HANDLER)
 
 extern PyTypeObject fast_path_type;
 
-/* The plain array that an object is, or holds as an Array, or NULL. Borrowed. */
+/* A new reference to the plain array that an object is, or holds as an Array, or NULL. Setting an
+   Array's shape replaces that. */
 static inline PyArrayObject *values_of(PyObject *object)
 {
-    PyObject *values = Py_IS_TYPE(object, known.array) ? SLOT(object, known.narrow) : object;
-    return values && PyArray_CheckExact(values) ? (PyArrayObject *)values : NULL;
+    PyObject *values =
+        Py_IS_TYPE(object, known.array) ? load_slot(object, known.narrow) : Py_NewRef(object);
+    if (values && !PyArray_CheckExact(values))
+        Py_CLEAR(values);
+    return (PyArrayObject *)values;
 }
 
-/* The origin of an Array (see origins.py), or NULL. Borrowed. */
-static inline PyObject *origin_of(PyObject *object)
+/* A new reference to the origin of an Array (see origins.py), or NULL. Even a read of the Array,
+   in any thread, may replace that. */
+static inline PyObject *origin_of(PyObject *array)
 {
-    PyObject *origin = Py_IS_TYPE(object, known.array) ? SLOT(object, known.origin) : NULL;
-    return origin == Py_None ? NULL : origin;
+    PyObject *origin = load_slot(array, known.origin);
+    if (origin == Py_None)
+        Py_CLEAR(origin);
+    return origin;
+}
+
+/* Whether an object is an Array that is no scalar and has no origin. */
+static inline bool is_simple_array(PyObject *object)
+{
+    return Py_IS_TYPE(object, known.array) && SLOT(object, known.is_scalar) == Py_False &&
+           slot_is(object, known.origin, Py_None);
+}
+
+/* Whether `test`, which must run no Python code, holds for every item of a list or a tuple. */
+static inline bool all_items(PyObject *sequence, bool (*test)(PyObject *))
+{
+    bool holds = true;
+    Py_BEGIN_CRITICAL_SECTION(sequence);
+    for (Py_ssize_t i = 0; holds && i < PySequence_Fast_GET_SIZE(sequence); i++)
+        holds = test(PySequence_Fast_GET_ITEM(sequence, i));
+    Py_END_CRITICAL_SECTION();
+    return holds;
 }
 
 static inline bool is_float32(PyObject *dtype)
@@ -95,8 +120,8 @@ void release_operands(Operands *operands);
 
 bool are_single_values(const Operands *operands, const View *views);
 
-/* Takes over `result`, and gives it the origin getattr(owner, name)(*operands, **options), if
-   `settle_origins` has asked for one. An `owner` of None stands for NumPy. */
+/* Takes over a new `result`, and gives it the origin getattr(owner, name)(*operands, **options),
+   if `settle_origins` has asked for one. An `owner` of None stands for NumPy. */
 PyObject *with_origin(PyObject *result, const Operands *operands, PyObject *owner, PyObject *name,
                       PyObject *options);
 

@@ -3,14 +3,14 @@
 
 static const Options no_options;
 
-static bool can_take_result(PyObject *out, Role role)
+/* A new reference to the values of `out` if a kernel can put its result there, or NULL. */
+static PyArrayObject *output_of(PyObject *out, Role role)
 {
-    const Format *format = format_of(PyArray_DESCR(values_of(out)));
-    if (origin_of(out) || (Py_IS_TYPE(out, known.array) && SLOT(out, known.is_scalar) == Py_True))
-        return false;
-    if (role == ARITHMETIC)
-        return format && format->kind < KIND_FLOAT64;
-    return role != PRODUCT && format && format->kind == KIND_BOOL;
+    PyArrayObject *values = PyArray_CheckExact(out) || is_simple_array(out) ? values_of(out) : NULL;
+    const Format *format = values && role != PRODUCT ? format_of(PyArray_DESCR(values)) : NULL;
+    if (!format || !(role == ARITHMETIC ? format->kind < KIND_FLOAT64 : format->kind == KIND_BOOL))
+        Py_CLEAR(values);
+    return values;
 }
 
 /* Applies the rules that are particular to arithmetic. Returns false if they need Python. */
@@ -34,14 +34,15 @@ static PyObject *apply(PyObject *ufunc, PyObject *const *inputs, Py_ssize_t coun
                        const Options *options)
 {
     Rule rule;
-    if (!find_rule(ufunc, &rule) || count != ((PyUFuncObject *)ufunc)->nin ||
-        (options->out && !can_take_result(options->out, rule.role)))
+    if (!find_rule(ufunc, &rule) || count != ((PyUFuncObject *)ufunc)->nin)
         Py_RETURN_NOTIMPLEMENTED;
     const bool tests = rule.role == PREDICATE || rule.role == COMPARISON;
     if (options->dtype && (tests || options->out))
         Py_RETURN_NOTIMPLEMENTED;
+    PyArrayObject *out = options->out ? output_of(options->out, rule.role) : NULL;
+    if (options->out && !out)
+        Py_RETURN_NOTIMPLEMENTED;
 
-    PyArrayObject *out = options->out ? values_of(options->out) : NULL;
     PyArray_Descr *asked = out ? PyArray_DESCR(out) : options->dtype;
     Elementwise job;
     Operands operands;
@@ -57,11 +58,13 @@ static PyObject *apply(PyObject *ufunc, PyObject *const *inputs, Py_ssize_t coun
                                      : call_elementwise(&job, &result, out);
         if (out && value == (PyObject *)out)
             Py_SETREF(value, Py_NewRef(options->out));
-        value = with_origin(value, &operands, ufunc, names.__call__, Py_None);
+        else
+            value = with_origin(value, &operands, ufunc, names.__call__, Py_None);
     } else {
         value = decline();
     }
     release_operands(&operands);
+    Py_XDECREF(out);
     return value;
 }
 
@@ -95,7 +98,7 @@ PyObject *fast_reflected(PyObject *ufunc, Call call)
 PyObject *fast_in_place(PyObject *ufunc, Call call)
 {
     if (call.keywords || call.count != 2 || !Py_IS_TYPE(call.args[0], known.array) ||
-        !values_of(call.args[0]) || SLOT(call.args[0], known.rebinds) != Py_False)
+        SLOT(call.args[0], known.rebinds) != Py_False)
         Py_RETURN_NOTIMPLEMENTED;
     return apply(ufunc, call.args, 2, &(Options){.out = call.args[0]});
 }
@@ -117,8 +120,7 @@ PyObject *fast_dot(PyObject *matmul, Call call)
         Py_RETURN_NOTIMPLEMENTED;
     PyObject *origin = NULL;
     PyArrayObject *right = values_of(call.args[1]);
-    right = right ? (PyArrayObject *)Py_NewRef(right)
-                  : cached_cast(call.args[1], narrow_scope(), &origin);
+    right = right ? right : cached_cast(call.args[1], narrow_scope(), &origin);
     const bool is_matmul = right && PyArray_NDIM(right) <= 2;
     Py_XDECREF(right);
     Py_XDECREF(origin);

@@ -5,8 +5,8 @@
 
 enum { LARGE_SLICE = 1 << 14 }; /* values, as in storage.py */
 
-/* A new reference to a field of the variable's storage, while nothing is traced, or NULL. */
-static PyObject *stored(PyObject *wrapper, Py_ssize_t slot)
+/* A new reference to the variable's storage, while nothing is traced, or NULL. */
+static PyObject *storage_of(PyObject *wrapper)
 {
     if (!Py_IS_TYPE(wrapper, known.wrapper) || is_set(known.tracer))
         return NULL;
@@ -15,8 +15,8 @@ static PyObject *stored(PyObject *wrapper, Py_ssize_t slot)
         Py_SETREF(found, Py_IS_TYPE(found, known.variable)
                              ? PyObject_GenericGetAttr(found, names._storage)
                              : NULL);
-    if (found)
-        Py_SETREF(found, Py_IS_TYPE(found, known.storage) ? Py_XNewRef(SLOT(found, slot)) : NULL);
+    if (found && !Py_IS_TYPE(found, known.storage))
+        Py_CLEAR(found);
     return found;
 }
 
@@ -43,40 +43,40 @@ PyArrayObject *cached_cast(PyObject *object, PyArray_Descr *scope, PyObject **or
 {
     if (Py_IS_TYPE(object, known.view))
         return arranged_cast(object, scope, origin);
-    PyObject *latest = scope ? stored(object, known.latest) : NULL;
+    PyObject *storage = scope ? storage_of(object) : NULL;
+    PyObject *latest = storage ? load_slot(storage, known.latest) : NULL;
     PyArrayObject *values = latest && Py_IS_TYPE(latest, known.array) ? values_of(latest) : NULL;
-    if (values && PyArray_TYPE(values) == scope->type_num) {
-        Py_INCREF(values);
-        *origin = Py_XNewRef(origin_of(latest));
-    } else {
-        values = NULL;
-    }
+    if (values && PyArray_TYPE(values) == scope->type_num)
+        *origin = origin_of(latest);
+    else
+        Py_CLEAR(values);
     Py_XDECREF(latest);
+    Py_XDECREF(storage);
     return values;
 }
 
-/* Each of the next two casts master[key] to an Array, and copies it to *origin. It gives NULL,
-   perhaps with no error, where Python is needed. */
+/* Each of the next two copies master[key] to *origin, and casts the copy to an Array. It gives
+   NULL, perhaps with no error, where Python is needed. Neither takes the storage's lock: if
+   `master` is still the settled one after the copy, no write has begun in the meantime. */
 
-/* A short row needs no view of NumPy's, and keeps the GIL, so no write can come between. Its origin
-   is bytes, which cost half as much to make as an array. */
-static PyObject *cast_row(PyArrayObject *master, npy_intp row, PyArray_Descr *dtype,
-                          PyObject **origin)
+/* A short row needs no view of NumPy's. Its origin is bytes, which cost half as much to make as an
+   array. */
+static PyObject *cast_row(PyObject *storage, PyArrayObject *master, npy_intp row,
+                          PyArray_Descr *dtype, PyObject **origin)
 {
     const npy_intp bytes = PyArray_STRIDE(master, 0);
-    const char *values = PyArray_BYTES(master) + row * bytes;
-    if (!(*origin = PyBytes_FromStringAndSize(values, bytes)))
+    *origin = PyBytes_FromStringAndSize(PyArray_BYTES(master) + row * bytes, bytes);
+    if (!*origin || !slot_is(storage, known.settled, (PyObject *)master))
         return NULL;
+    const float *values = (const float *)PyBytes_AS_STRING(*origin);
     PyArrayObject *cast = new_array(&(Result){.dtype = dtype}, PyArray_NDIM(master) - 1,
                                     (const ptrdiff_t *)PyArray_DIMS(master) + 1, NULL);
-    if (cast &&
-        isa->narrow(format_of(dtype), (const float *)values, bytes / 4, PyArray_DATA(cast), false))
+    if (cast && isa->narrow(format_of(dtype), values, bytes / 4, PyArray_DATA(cast), false))
         Py_CLEAR(cast);
     return wrap(cast, false);
 }
 
-/* This takes no lock, but looks whether a write has begun in the meantime. */
-static PyObject *cast_any(PyObject *variable, PyArrayObject *master, PyObject *key,
+static PyObject *cast_any(PyObject *storage, PyArrayObject *master, PyObject *key,
                           PyArray_Descr *dtype, PyObject **origin, bool *is_slice)
 {
     PyArrayObject *picked = (PyArrayObject *)(*origin = PyObject_GetItem((PyObject *)master, key));
@@ -88,9 +88,7 @@ static PyObject *cast_any(PyObject *variable, PyArrayObject *master, PyObject *k
         return NULL;
     if (*is_slice)
         Py_SETREF(*origin, PyArray_NewCopy(picked, NPY_KEEPORDER));
-    PyObject *afterwards = *origin ? stored(variable, known.settled) : NULL;
-    const bool is_whole = afterwards == (PyObject *)master;
-    Py_XDECREF(afterwards);
+    const bool is_whole = *origin && slot_is(storage, known.settled, (PyObject *)master);
     Elementwise job;
     job.saturate = false;
     if (!is_whole || !view_of((PyArrayObject *)*origin, job.views))
@@ -117,21 +115,23 @@ PyObject *fast_select(PyObject *Py_UNUSED(detail), Call call)
     PyArray_Descr *dtype = narrow_scope();
     if (call.keywords || call.count != 2 || !dtype || !is_plain_key(call.args[1]))
         Py_RETURN_NOTIMPLEMENTED;
-    PyArrayObject *master = (PyArrayObject *)stored(call.args[0], known.settled);
+    PyObject *storage = storage_of(call.args[0]);
+    PyArrayObject *master = storage ? (PyArrayObject *)load_slot(storage, known.settled) : NULL;
     PyObject *result = NULL, *origin = NULL;
     bool is_slice = true;
     npy_intp row;
     if (master && PyArray_CheckExact(master) && PyArray_TYPE(master) == NPY_FLOAT)
         result = is_short_row(master, call.args[1], &row)
-                     ? cast_row(master, row, dtype, &origin)
-                     : cast_any(call.args[0], master, call.args[1], dtype, &origin, &is_slice);
+                     ? cast_row(storage, master, row, dtype, &origin)
+                     : cast_any(storage, master, call.args[1], dtype, &origin, &is_slice);
     if (result)
         Py_SETREF(SLOT(result, known.origin), Py_NewRef(origin));
     if (result && is_slice) {
-        PyArray_CLEARFLAGS(values_of(result), NPY_ARRAY_WRITEABLE);
+        PyArray_CLEARFLAGS((PyArrayObject *)SLOT(result, known.narrow), NPY_ARRAY_WRITEABLE);
         Py_SETREF(SLOT(result, known.rebinds), Py_NewRef(Py_True));
     }
     Py_XDECREF(origin);
     Py_XDECREF(master);
+    Py_XDECREF(storage);
     return result ? result : decline();
 }

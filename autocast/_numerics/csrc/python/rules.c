@@ -23,7 +23,7 @@ bool is_name(PyObject *object, PyObject *name)
                               PyUnicode_Compare(object, name) == 0);
 }
 
-/* Borrowed: the context, or the variable's default, holds it. */
+/* Borrowed: this thread's context, or the variable's default, holds it. */
 static PyObject *value_of(PyObject *context_variable)
 {
     PyObject *value = NULL;
@@ -43,8 +43,12 @@ PyArray_Descr *narrow_scope(void)
 
 void note_widening(void)
 {
-    if (narrow_scope())
-        Py_XSETREF(SLOT(value_of(known.scope), known.frame_widened), Py_NewRef(Py_True));
+    if (!narrow_scope())
+        return;
+    PyObject *frame = value_of(known.scope); /* which replicas share */
+    Py_BEGIN_CRITICAL_SECTION(frame);
+    Py_XSETREF(SLOT(frame, known.frame_widened), Py_NewRef(Py_True));
+    Py_END_CRITICAL_SECTION();
 }
 
 PyArray_Descr *narrow_format(PyObject *object)
