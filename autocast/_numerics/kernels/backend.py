@@ -1,7 +1,9 @@
 """Loads the C extension, and chooses its instruction set."""
 
 import os
+import shlex
 import warnings
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -23,6 +25,18 @@ def _register(format: Format) -> None:
     native.register_format(dtype, dtype.name, encoding, values.tobytes())
 
 
+def _how_to_build() -> str:
+    folder = Path(__file__).parents[3]
+    if (folder / "setup.py").is_file() and (folder / "autocast/_numerics/csrc").is_dir():
+        # An ordinary install would put the extension in a copy that Python does not import here.
+        command, where = f"--editable {shlex.quote(str(folder))}", ""
+    else:
+        # pip would otherwise keep what is installed, or reuse the wheel that it built before.
+        command = "--force-reinstall --no-deps --no-cache-dir SOURCE"
+        where = ", where SOURCE is autocast's clone or git URL"
+    return f"install a C compiler and Python's headers, and run `pip install {command}`{where}"
+
+
 def _choose(import_error: ImportError | None) -> str:
     wanted = os.environ.get("AUTOCAST_KERNELS", "").strip().lower() or None
     if wanted is not None and wanted not in _CHOICES:
@@ -41,7 +55,7 @@ def _choose(import_error: ImportError | None) -> str:
         raise ValueError(f"AUTOCAST_KERNELS asks for {wanted!r}, but {cause}: unset it")
     warnings.warn(
         f"autocast is running on its NumPy kernels, which are right but much slower: {cause}. "
-        "Install a C compiler and reinstall autocast, or set AUTOCAST_KERNELS=numpy.",
+        f"To build it, {_how_to_build()}. To do without it, set AUTOCAST_KERNELS=numpy.",
         RuntimeWarning,
         stacklevel=2,
     )
