@@ -7,6 +7,7 @@ import threadpoolctl
 from hypothesis import HealthCheck, Phase, settings
 
 import autocast
+from autocast._numerics.kernels import threads
 
 # Seeded and quick by default. HYPOTHESIS_PROFILE=deep searches further, from a fresh seed.
 _shared = {"deadline": None, "database": None, "suppress_health_check": [HealthCheck.too_slow]}
@@ -19,6 +20,8 @@ settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 os.environ.setdefault("MPLBACKEND", "agg")
 
 # Tests run in a process for each core, where BLAS's spinning workers would starve one another.
+# The kernels would follow that limit, but are to be tested on several threads.
+threads.configure(autocast.get_num_threads(), True, blas_threads=1)
 threadpoolctl.threadpool_limits(1, "blas")
 own_conversions.watch()
 

@@ -1,7 +1,10 @@
 """Which kernels run, on how many threads, and that they agree with their references."""
 
+import contextlib
 import itertools
 import os
+import platform
+import threading
 
 import numpy as np
 import pytest
@@ -54,11 +57,24 @@ def test_without_the_extension_there_is_one_warning():
     assert done.stderr.count("RuntimeWarning") == done.stderr.count("C compiler") == 1
 
 
-def test_an_unknown_choice_of_kernels_is_refused():
-    assert (
-        "'avx2', 'neon', 'portable'"
-        in run_python("import autocast", False, AUTOCAST_KERNELS="x").stderr
-    )
+HIDE_THE_EXTENSION = "import sys; sys.modules['autocast._numerics._native'] = None"
+FOREIGN = "avx2" if platform.machine() in ("aarch64", "arm64") else "neon"
+
+
+@pytest.mark.parametrize(
+    ("setup", "choice", "message", "advised"),
+    [
+        ("", "x", "use one of ('avx2', 'neon', 'portable', 'numpy')", "portable"),
+        ("", FOREIGN, f"asks for {FOREIGN!r}, but this CPU lacks it: unset it", None),
+        (HIDE_THE_EXTENSION, None, "To do without it, set AUTOCAST_KERNELS=numpy", "numpy"),
+    ],
+)
+@pytest.mark.native
+def test_advice_on_the_choice_of_kernels(setup, choice, message, advised):
+    code = f"{setup}\nimport autocast, numpy\nprint(autocast.cast(numpy.ones(9), 'f16').sum())"
+    assert message in run_python(code, False, AUTOCAST_KERNELS=choice).stderr
+    done = run_python(code, AUTOCAST_KERNELS=advised)
+    assert (float(done.stdout), done.stderr) == (9, "")
 
 
 def test_importing_loads_no_other_library():
@@ -93,7 +109,7 @@ def test_casts_agree_with_their_twin(x, dtype, saturate):
 @pytest.fixture
 def thread_count():
     yield
-    native.set_threads(autocast.get_num_threads(), False)
+    native.set_threads(autocast.get_num_threads(), True)
 
 
 def large_results(x, w):
@@ -120,6 +136,101 @@ def test_any_number_of_threads_gives_the_same_bits(thread_count):
         native.set_threads(count, False)
         check()
     in_threads(check, check, check, lambda: [native.set_threads(n, False) for n in (1, 4, 2)])
+
+
+SMALL_STACK = """
+import threading, numpy as np, autocast
+from autocast import train
+autocast.set_num_threads({threads})
+x = np.random.default_rng(0).normal(size=(5000, 100)) / 8
+square = np.ones((300, 300), np.float32)
+jobs = []
+for dtype in ("f16", "bf16", "e4m3", "e4m3fnuz"):
+    h, w = autocast.cast(x, dtype), autocast.as_variables(x)
+    jobs += [
+        lambda h=h: np.exp(h),
+        lambda h=h: np.where(x[::2] > 0, h[::2], x.astype(int)[1::2]),
+        lambda h=h: h[:, ::2] + x[:, 1::2].astype("f4"),
+        lambda h=h: h.astype("f4"),
+        lambda dtype=dtype: autocast.cast(x[:, ::2], dtype),
+        lambda h=h: autocast.cast(h.T, "e5m2", rounding="stochastic", rng=np.random.default_rng(0)),
+        *(lambda h=h, axis=axis: h.var(axis) for axis in (None, 0, 1)),
+        lambda h=h: h[:8, ::3].std(0),
+        *(lambda h=h, rows=rows: h[:rows, ::2] @ h[:, 1::2].T for rows in (1, 8)),
+        lambda h=h: h[:8] @ h.T,
+        lambda h=h: h.T[:2] @ h,
+        autocast.enable_auto_cast_variables(dtype)(lambda w=w: w[3] + w[4:9] * w.T[:, 0]),
+    ]
+
+def step():
+    w = autocast.as_variables(x)
+    with autocast.enable_auto_cast_variables("bf16"):
+        train.Adam().minimize(lambda: np.tanh(w).mean(), [w])
+    return w
+
+def run(job, after_blas):
+    if after_blas:
+        square @ square  # which wakes the threads that a kernel borrows
+    thread = threading.Thread(target=lambda: found.append(np.asarray(job()).tobytes()))
+    thread.start()
+    thread.join()
+
+expected = [np.asarray(job()).tobytes() for job in [*jobs, step]]
+threading.stack_size({size})
+found = []
+for job in [*jobs, step]:
+    run(job, {threads} > 1)
+assert found == expected
+"""
+
+
+def smallest_stack():
+    """Python allows 32 KB, but some of its builds, and the C library on Arm, ask for more."""
+    size = 32 * 1024
+    while True:
+        with contextlib.suppress(ValueError):
+            threading.stack_size(threading.stack_size(size))
+            return size
+        size *= 2
+
+
+@pytest.mark.native
+@pytest.mark.parametrize("threads", [1, 2])
+def test_kernels_run_on_the_smallest_stack(threads):
+    assert not run_python(SMALL_STACK.format(threads=threads, size=smallest_stack())).stderr
+
+
+# Where glibc's fenv_t has the control register, and the bits that flush subnormals and round up.
+CONTROL = {"x86_64": (7, 0x8040, 0x4000), "aarch64": (0, 1 << 24, 1 << 22)}
+
+
+@linux
+@pytest.mark.native
+@pytest.mark.parametrize("after_blas", [False, True])
+def test_workers_take_the_callers_floating_point_mode_and_keep_their_own(after_blas):
+    index, flush, round_up = CONTROL[platform.machine()]
+    run_python(
+        f"""
+        import ctypes, numpy as np, autocast
+        libm, usual = ctypes.CDLL("libm.so.6"), (ctypes.c_uint32 * 8)()
+        libm.fegetenv(usual)
+        autocast.set_num_threads(2)
+        rng = np.random.default_rng(0)
+        h = autocast.cast(rng.uniform(1, 2, 10**6) * 10.0 ** rng.choice([-20, 0], 10**6), "bf16")
+        x, tiny = np.asarray(h), np.full((300, 300), 2.0**-70, np.float32)
+
+        for bits in [{flush}, 0, {round_up}, 0] * 5:
+            if {after_blas}:  # BLAS's threads are awake after this, and are borrowed.
+                assert ((tiny @ tiny) == 300 * 2.0**-140).all()
+            mode = type(usual)(*usual)
+            mode[{index}] |= bits
+            libm.fesetenv(mode)
+            found, expected = np.multiply(h, x / 3, dtype="f4"), x * (x / 3)
+            libm.fesetenv(usual)
+            assert (expected.tobytes() == (x * (x / 3)).tobytes()) == (bits == 0)
+            assert found.tobytes() == expected.tobytes()
+        """
+    )
 
 
 @pytest.mark.parametrize(

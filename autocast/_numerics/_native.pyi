@@ -14,9 +14,17 @@ def register_format(dtype: DType, name: str, encoding: tuple[int, ...], values: 
 def use_instruction_set(name: str | None, /) -> str | None:
     """Switch to `name`, or to the best there is. Return the name, or None if the CPU lacks it."""
 
-def set_threads(threads: int, within_affinity: bool, /) -> None: ...
-def find_blas_threads(path: bytes, /) -> None:
-    """Let kernels run on the threads of the OpenBLAS that the loaded library at `path` uses."""
+def set_threads(threads: int, within_affinity: bool, blas_threads: int = 0, /) -> None:
+    """As `pool_configure` in pool.h."""
+
+def limit_this_thread(threads: int, /) -> None:
+    """Bound the threads of the kernels that this thread calls, for the rest of its life."""
+
+def find_blas_threads(path: bytes, get_limit: int, /) -> None:
+    """Let kernels run on the threads of the OpenBLAS that the loaded library at `path` uses.
+
+    `get_limit` is the address of the C function that returns BLAS's limit on threads, or 0.
+    """
 
 def register_rules(
     array: tuple[Any, ...],

@@ -5,8 +5,9 @@ import platform
 import ml_dtypes
 import numpy as np
 
+from autocast._numerics.kernels import blas
 from autocast._numerics.kernels.backend import KERNELS
-from autocast._numerics.kernels.threads import blas_libraries, get_num_threads
+from autocast._numerics.kernels.threads import get_num_threads
 
 _DESCRIPTIONS = {
     "avx2": "native, avx2 (AVX2, F16C and FMA)",
@@ -18,11 +19,11 @@ _DESCRIPTIONS = {
 
 def show_config() -> None:
     """Print which kernels are in use, on how many threads, and with which libraries."""
-    blas = [f"{x.internal_api} {x.version}, {x.num_threads} threads" for x in blas_libraries()]
+    found = [f"{x.internal_api} {x.version}, {x.num_threads} threads" for x in blas.libraries()]
     rows = {
         "kernels": _DESCRIPTIONS[KERNELS],
         "threads": get_num_threads(),
-        "blas": "; ".join(blas) or "unknown",
+        "blas": "; ".join(found) or "unknown",
         "numpy": np.__version__,
         "ml_dtypes": ml_dtypes.__version__,
         "python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",

@@ -1,7 +1,11 @@
+#ifndef _GNU_SOURCE
+#define _GNU_SOURCE
+#endif
 #include "core/blas_threads.h"
 
 #if defined(__linux__)
 #include <dlfcn.h>
+#include <fenv.h>
 #include <pthread.h>
 #include <time.h>
 
@@ -56,14 +60,33 @@ void blas_threads_find(const char *path)
         *(void **)&gotoblas_pthread = dlsym(library, "gotoblas_pthread");
 }
 
+/* OpenBLAS puts a record for every thread that it could have on the caller's stack. */
+static bool has_large_stack(void)
+{
+    enum { ENOUGH = 256 * 1024 };
+    static _Thread_local size_t size;
+    pthread_attr_t attributes;
+    if (size == 0 && pthread_getattr_np(pthread_self(), &attributes) == 0) {
+        pthread_attr_getstacksize(&attributes, &size);
+        pthread_attr_destroy(&attributes);
+    }
+    return size >= ENOUGH;
+}
+
 bool blas_threads_are_awake(int threads)
 {
-    if (!gotoblas_pthread || threads < 2 || *blas_cpu_number < threads || seconds() < paused_until)
+    if (!gotoblas_pthread || threads < 2 || *blas_cpu_number < threads ||
+        seconds() < paused_until || !has_large_stack())
         return false;
     struct timespec before, after;
     /* The clock is gone after a fork, for which OpenBLAS ends its threads. */
     if (!knows_clock || clock_gettime(worker_clock, &before) != 0) {
+        /* This may start them again, and they would keep the caller's floating-point mode. */
+        fenv_t own;
+        fegetenv(&own);
+        fesetenv(FE_DFL_ENV);
         blas_threads_run(2, note_clock);
+        fesetenv(&own);
         return seconds() >= paused_until;
     }
     return clock_gettime(worker_clock, &after) == 0 && after.tv_nsec != before.tv_nsec;

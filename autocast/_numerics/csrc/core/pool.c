@@ -3,6 +3,7 @@
 #endif
 #include "core/pool.h"
 
+#include <fenv.h>
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
@@ -25,10 +26,15 @@ static pthread_t workers[MAX_WORKERS];
 static int worker_count;
 static atomic_int wanted_threads = 1;
 static bool limit_to_affinity;
+static int (*get_blas_limit)(void);
+static int unlimited_blas_threads;
+static _Thread_local int caller_limit = MAX_WORKERS + 1;
 
 /* The current job. It is stable for any thread that has claimed a task and not finished it. */
 static Task job_task;
 static const void *job_data;
+static fenv_t job_mode; /* the caller's: how to round, and whether to flush subnormals to zero */
+static uint64_t job_number;
 static _Alignas(64) atomic_ptrdiff_t unclaimed;
 static atomic_ptrdiff_t last_taken; /* by a worker */
 static _Alignas(64) atomic_ptrdiff_t unfinished;
@@ -61,15 +67,25 @@ static void relax(unsigned turn)
 static void run_unclaimed_tasks(bool is_caller)
 {
     ptrdiff_t left = unclaimed, next = 0;
+    fenv_t own_mode;
+    uint64_t joined = 0; /* a worker can pass from one job to the next within this loop */
     while (left > 0) {
         if (!atomic_compare_exchange_weak(&unclaimed, &left, left - 1))
             continue;
+        if (!is_caller && joined != job_number) {
+            if (!joined)
+                fegetenv(&own_mode);
+            fesetenv(&job_mode);
+            joined = job_number;
+        }
         int status = job_task(job_data, is_caller ? next++ : --last_taken);
         if (status)
             job_status |= status;
         unfinished--;
         left = unclaimed;
     }
+    if (joined)
+        fesetenv(&own_mode);
 }
 
 static bool needed(void) { return unclaimed > 0 || stopping; }
@@ -131,7 +147,10 @@ static void keep_workers(int count)
 
 static int usable_threads(void)
 {
-    int threads = wanted_threads > MAX_WORKERS ? MAX_WORKERS + 1 : wanted_threads;
+    int threads = wanted_threads < caller_limit ? wanted_threads : caller_limit;
+    const int blas_limit = get_blas_limit ? get_blas_limit() : threads;
+    if (blas_limit < unlimited_blas_threads && blas_limit < threads)
+        threads = blas_limit;
 #if defined(__linux__)
     cpu_set_t cpus;
     if (limit_to_affinity && sched_getaffinity(0, sizeof cpus, &cpus) == 0 &&
@@ -159,41 +178,60 @@ int pool_init(void)
     return pthread_atfork(before_fork, after_fork, after_fork);
 }
 
-void pool_configure(int threads, bool within_affinity)
+void pool_configure(int threads, bool within_affinity, int blas_threads)
 {
     pthread_mutex_lock(&owner);
     wanted_threads = threads;
     limit_to_affinity = within_affinity;
+    unlimited_blas_threads = blas_threads;
     stop_workers();
     pthread_mutex_unlock(&owner);
 }
 
+void pool_follow_blas(int (*get_limit)(void)) { get_blas_limit = get_limit; }
+
+void pool_limit_caller(int threads)
+{
+    if (threads < caller_limit)
+        caller_limit = threads;
+}
+
 int pool_threads(void) { return wanted_threads; }
+
+/* The caller must hold `owner`. */
+static int run_on_threads(Task task, const void *job, ptrdiff_t count, int threads)
+{
+    keep_workers(threads - 1);
+    const bool on_blas = blas_threads_are_awake(threads);
+    job_task = task;
+    job_data = job;
+    fegetenv(&job_mode);
+    job_number++;
+    last_taken = count;
+    job_status = 0;
+    unfinished = count;
+    unclaimed = count;
+    if (on_blas) {
+        blas_threads_run(threads, run_unclaimed_tasks);
+    } else {
+        wake_workers();
+        run_unclaimed_tasks(true);
+    }
+    for (unsigned turn = 0; unfinished > 0; turn++)
+        relax(turn);
+    return job_status;
+}
 
 int pool_run(Task task, const void *job, ptrdiff_t count, bool parallel)
 {
     int status = 0;
     if (parallel && count > 1 && pthread_mutex_trylock(&owner) == 0) {
         const int threads = usable_threads();
-        keep_workers(threads - 1);
-        const bool on_blas = blas_threads_are_awake(threads);
-        job_task = task;
-        job_data = job;
-        last_taken = count;
-        job_status = 0;
-        unfinished = count;
-        unclaimed = count;
-        if (on_blas) {
-            blas_threads_run(threads, run_unclaimed_tasks);
-        } else {
-            wake_workers();
-            run_unclaimed_tasks(true);
-        }
-        for (unsigned turn = 0; unfinished > 0; turn++)
-            relax(turn);
-        status = job_status;
+        if (threads > 1)
+            status = run_on_threads(task, job, count, threads);
         pthread_mutex_unlock(&owner);
-        return status;
+        if (threads > 1)
+            return status;
     }
     for (ptrdiff_t index = 0; index < count; index++)
         status |= task(job, index);

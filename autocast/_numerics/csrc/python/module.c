@@ -34,21 +34,32 @@ static PyObject *use_instruction_set(PyObject *Py_UNUSED(module), PyObject *args
 
 static PyObject *set_threads(PyObject *Py_UNUSED(module), PyObject *args)
 {
-    int threads, within_affinity;
-    if (!PyArg_ParseTuple(args, "ip", &threads, &within_affinity))
+    int threads, within_affinity, blas_threads = 0;
+    if (!PyArg_ParseTuple(args, "ip|i", &threads, &within_affinity, &blas_threads))
         return NULL;
     Py_BEGIN_ALLOW_THREADS
-    pool_configure((int)greater(threads, 1), within_affinity);
+    pool_configure((int)greater(threads, 1), within_affinity, blas_threads);
     Py_END_ALLOW_THREADS
+    Py_RETURN_NONE;
+}
+
+static PyObject *limit_this_thread(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    int threads;
+    if (!PyArg_ParseTuple(args, "i", &threads))
+        return NULL;
+    pool_limit_caller(threads);
     Py_RETURN_NONE;
 }
 
 static PyObject *find_blas_threads(PyObject *Py_UNUSED(module), PyObject *args)
 {
     const char *path;
-    if (!PyArg_ParseTuple(args, "y", &path))
+    unsigned long long get_limit;
+    if (!PyArg_ParseTuple(args, "yK", &path, &get_limit))
         return NULL;
     blas_threads_find(path);
+    pool_follow_blas((int (*)(void))(uintptr_t)get_limit);
     Py_RETURN_NONE;
 }
 
@@ -101,6 +112,7 @@ static PyMethodDef methods[] = {
     {"register_format", register_format, METH_VARARGS, NULL},
     {"use_instruction_set", use_instruction_set, METH_VARARGS, NULL},
     {"set_threads", set_threads, METH_VARARGS, NULL},
+    {"limit_this_thread", limit_this_thread, METH_VARARGS, NULL},
     {"find_blas_threads", find_blas_threads, METH_VARARGS, NULL},
     {"register_rules", register_rules, METH_VARARGS, NULL},
     {"register_variables", register_variables, METH_VARARGS, NULL},
@@ -127,5 +139,9 @@ PyMODINIT_FUNC PyInit__native(void)
     PyObject *module = PyModule_Create(&definition);
     if (module && PyModule_AddType(module, &fast_path_type) < 0)
         Py_CLEAR(module);
+#ifdef Py_GIL_DISABLED
+    if (module && PyUnstable_Module_SetGIL(module, Py_MOD_GIL_NOT_USED) < 0)
+        Py_CLEAR(module);
+#endif
     return module;
 }
