@@ -1,6 +1,11 @@
 # Each target makes .venv and installs what it needs there. PYTHON chooses the interpreter,
 # and PINS the versions of libraries.
 PYTHON ?= python3
+# The interpreters of test-versions, which has environments of its own.
+OLDEST_PYTHON ?= python3.10
+NEWEST_PYTHON ?= python3.14
+FREE_THREADED_PYTHON ?= python3.14t
+VERSIONS := test-oldest test-newest test-free-threaded
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
 PYTEST := $(BIN)/python -m pytest --quiet --numprocesses=auto --maxprocesses=4 --dist=worksteal
@@ -9,7 +14,7 @@ ON_REFERENCE := tests/values tests/variables tests/test_files.py tests/test_kern
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard autocast/_numerics/csrc/*/*)
 
 .PHONY: demo gpt2 lint docs bench test test-peers test-keras test-large test-sanitized test-arm \
-	test-installs test-mutants test-sweep
+	test-installs test-mutants test-sweep test-versions $(VERSIONS)
 
 demo: .venv/has-demo
 	$(BIN)/python examples/digits.py
@@ -39,6 +44,18 @@ test-sanitized test-arm: test-%: .venv/has-test
 
 test-installs: .venv/has-test
 	tests/release/installs.sh
+
+test-versions: $(VERSIONS)
+
+test-oldest:
+	tests/other_versions.sh oldest $(OLDEST_PYTHON) numpy==2.0.0
+
+test-newest:
+	tests/other_versions.sh newest $(NEWEST_PYTHON) --pre numpy
+
+# Some of the libraries that the tests import would turn the GIL back on.
+test-free-threaded:
+	PYTHON_GIL=0 tests/other_versions.sh free-threaded $(FREE_THREADED_PYTHON) numpy
 
 test-mutants: .venv/has-test
 	$(BIN)/python tests/release/mutants.py

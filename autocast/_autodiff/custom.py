@@ -84,20 +84,22 @@ def custom_gradient(fn: Callable[P, tuple[Any, Callable[..., Any]]]) -> Callable
         operands = _nest.leaves(args)
         pair = fn(*_nest.substitute(_read_only if live_in(args) else value_of, args), **kwargs)
         if not (isinstance(pair, tuple) and len(pair) == 2 and callable(pair[1])):
-            raise TypeError(f"{name} must return (result, gradient function), got {pair!r:.80}")
+            raise TypeError(
+                f"{name} must return (result, gradient function), got {pair!r:.80}: return both"
+            )
         result, gradient_function = _nest.substitute(read, pair[0]), pair[1]
         if live_in(result, kwargs):
             raise TypeError(
                 f"{name} uses a traced value or variable that its gradient function cannot answer "
                 "for: pass that as a positional argument"
             )
-        if not any(map(is_live, operands)):
+        if not (live := live_in(operands)):
             return result
         shapes, frame = [shape_of(x) if is_live(x) else None for x in operands], SCOPE.get()
         # The gradient function may compute in the scope's dtype, or in that of any argument.
         dtypes = [dtype_of(x) for x in values_of(operands) if is_float(x)]
         dtypes += [storage_of(frame.dtype)] if frame.narrow and frame.dtype is not None else []
-        live_in(operands)[0]._tape.rounded_to.update(dtypes)
+        live[0]._tape.rounded_to.update(dtypes)
         forms = _nest.map_leaves(lambda _: None, (args, result))
 
         def pullback(upstream: list[Any]) -> list[Any]:
@@ -114,8 +116,8 @@ def custom_gradient(fn: Callable[P, tuple[Any, Callable[..., Any]]]) -> Callable
         ]
         if not any(map(is_float, values)):
             raise TypeError(
-                f"{name} must return float arrays, or a nest of them, got {result!r:.80}: the "
-                "gradient would be dropped"
+                f"{name} must return float arrays, or a nest of them, got {result!r:.80}: "
+                "convert its result with np.asarray(result, float)"
             )
         traced = iter(record_jointly(values, operands, pullback))
         return _nest.map_leaves(lambda _: next(traced), result)

@@ -2,7 +2,9 @@
 
 import contextlib
 import copy
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import functools
+import itertools
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any, NoReturn, ParamSpec
 
 import numpy as np
@@ -10,6 +12,7 @@ import numpy as np
 from autocast import _nest
 from autocast._autodiff.sums import accumulator_of
 from autocast._autodiff.tape import NOWHERE, Edge, Tape
+from autocast._autodiff.threads import Helper, follow_work
 from autocast._autodiff.traced import Traced, is_live, live_in, value_of, values_of, would_drop
 from autocast._context import TRACER, setting
 from autocast._numerics.dispatch.operands import NUMPY_VALUES, dtype_of, is_float
@@ -61,6 +64,24 @@ class Trace(Tape):
         self._watches = watches
         self._nodes: dict[Reference, int] = {}
         self._written: dict[Reference, int] = {}
+        self._bit_numbers = itertools.count()
+        self._bits: dict[int, Reference] = {}  # the variable that each bit of `sources` stands for
+        self._wanted: Container[Reference] = ()
+
+    def _leaf(self, key: Reference) -> int:
+        if key not in self._nodes:
+            node, bit = self.add([]), 1 << next(self._bit_numbers)
+            self.sources[node], self._bits[bit] = bit, key
+            self._nodes.setdefault(key, node)  # Another thread may have been first.
+        return self._nodes[key]
+
+    def _dead_end(self, what: str, advice: str) -> int:
+        """Return a node that it is an error for a gradient to reach."""
+
+        def refuse(gradient: Any) -> NoReturn:
+            raise would_drop(what, advice)
+
+        return self.add([Edge(NOWHERE, FLOAT32, (), refuse)])
 
     def _node_of(self, variable: Variable) -> int | None:
         key = key_of(variable)
@@ -70,9 +91,7 @@ class Trace(Tape):
             return self._written[key]
         if not is_floating(variable.dtype) or (owner := self._watches(variable)) is None:
             return None
-        if (key := key_of(owner)) not in self._nodes:
-            self._nodes.setdefault(key, self.add([]))
-        return self._nodes[key]
+        return self._leaf(key_of(owner))
 
     def follows(self, variable: Variable) -> bool:
         return self._node_of(variable) is not None
@@ -84,15 +103,44 @@ class Trace(Tape):
     def stored(self, variable: Variable, value: Any) -> Any:
         value = _nest.substitute(read_master, value)
         if live_in(value) and is_floating(variable.dtype):
+            self._written[key_of(variable)] = self._dead_end(
+                f"Storing it in variable {variable.name!r}, and reading it back,",
+                "Use the value itself.",
+            )
+        return values_of(value)
 
-            def refuse(gradient: Any) -> NoReturn:
+    def cut_off(self, result: Any) -> Any:
+        """Return what another thread has computed from a traced value that it converted."""
+        node = self._dead_end(
+            "Conversion to an ndarray, in a thread's task whose result is used here,",
+            "In the task, use the value itself for np.asarray(x), and @ for plain.dot(x).",
+        )
+        return _nest.substitute(
+            lambda x: Traced(value_of(x), self, node) if is_float(value_of(x)) else x, result
+        )
+
+    def adopt(self, kept: Traced) -> bool:
+        """Trace a value of an earlier gradient if it is from a watched variable, and say if so.
+
+        How it was computed is forgotten, so it is an error for that variable's gradient to need it.
+        """
+        earlier = kept._tape._bits if isinstance(kept._tape, Trace) else {}
+        keys = [key for bit, key in earlier.items() if bit & kept._sources]
+        owners = [self._watches(key.deref()) for key in keys]
+        if all(owner is None for owner in owners):
+            return False
+
+        def refuse(key: Reference, gradient: Any) -> None:
+            if key in self._wanted:
                 raise would_drop(
-                    f"Storing it in variable {variable.name!r}, and reading it back,",
-                    "Use the value itself.",
+                    f"Using what an earlier gradient call computed from {key.deref().name!r}",
+                    "Compute it again in this call.",
                 )
 
-            self._written[key_of(variable)] = self.add([Edge(NOWHERE, FLOAT32, (), refuse)])
-        return values_of(value)
+        keys = [key if x is None else key_of(x) for key, x in zip(keys, owners, strict=True)]
+        edges = [Edge(self._leaf(key), FLOAT32, (), functools.partial(refuse, key)) for key in keys]
+        kept._take_over(Traced(kept._value, self, self.add(edges)))
+        return True
 
     @property
     def needs_scaling(self) -> bool:
@@ -114,13 +162,15 @@ class Trace(Tape):
         another can be made.
         """
         loss = checked_loss(loss)
+        if is_live(loss) and loss._tape is not self:
+            raise would_drop(
+                "Returning a value of another gradient call", "Compute it in this one."
+            )
         is_own = type(loss) is Traced and loss._tape is self
-        if is_live(loss) and not is_own:
-            raise would_drop("Returning the value of another gradient call")
         dtypes = {
             key_of(v): dtype_of(v) if scale == 1 else accumulator_of(dtype_of(v)) for v in variables
         }
-        nodes = [self._nodes.get(key, NOWHERE) for key in dtypes]
+        nodes, self._wanted = [self._nodes.get(key, NOWHERE) for key in dtypes], dtypes
         # Overflow is how a loss scale is found, and shows in the gradients.
         with setting(TRACER, None), CASTING_OFF, without_warnings():
             seeds = [(loss._node, _seed(loss, scale))] if is_own else []
@@ -150,10 +200,10 @@ def depends_on(value: Any, others: Iterable[Any]) -> bool:
 def checked_loss(loss: Any) -> Any:
     value = value_of(loss := read(loss))
     if not (is_float(value) or isinstance(value, float)):
-        advice = "has_aux=True" if isinstance(value, tuple) else "a float"
         what = value.dtype if isinstance(value, NUMPY_VALUES) else type(value).__name__
         raise TypeError(
-            f"can only differentiate a single float, got {what}: did you mean {advice}?"
+            f"can only differentiate a single float, got {what}: "
+            + ("pass has_aux=True" if isinstance(value, tuple) else "return the loss, as a float")
         )
     if np.size(value) != 1:
         raise ValueError(
@@ -166,7 +216,8 @@ def checked_loss(loss: Any) -> Any:
 def loss_and_aux(result: Any) -> Sequence[Any]:
     if not (isinstance(result, tuple | list) and len(result) == 2):
         raise TypeError(
-            f"with has_aux=True, the function must return (value, aux), got {type(result).__name__}"
+            "with has_aux=True, the function must return (value, aux), got "
+            f"{type(value_of(result)).__name__}: return both, or leave has_aux out"
         )
     return result
 
@@ -183,6 +234,9 @@ def tracing(watches: Watch) -> Iterator[Trace]:
             "cannot take a gradient inside a function that is being differentiated: there are no "
             "second derivatives. Take it before, and pass it in."
         )
+    if type(helper := TRACER.get()) is Helper:
+        helper.has_converted = True  # The results of this gradient are plain arrays to the other.
+    follow_work()
     trace = Trace(watches)
     try:
         with setting(TRACER, trace):

@@ -22,6 +22,7 @@ import numpy as np
 
 from autocast._autodiff.sums import accumulator_of
 from autocast._autodiff.tape import NOWHERE, Edge, Pullback, Tape
+from autocast._autodiff.threads import trace_served
 from autocast._autodiff.traced import (
     HANDLERS,
     Traced,
@@ -32,7 +33,7 @@ from autocast._autodiff.traced import (
     values_of,
     would_drop,
 )
-from autocast._context import OBSERVER, TRACER, context_variable, setting
+from autocast._context import OBSERVER, context_variable, setting
 from autocast._numerics.dispatch.array import wrap
 from autocast._numerics.dispatch.fusing import Symbol
 from autocast._numerics.dispatch.operands import (
@@ -83,8 +84,8 @@ def keep(operand: Any) -> Any:
     if not isinstance(value, np.ndarray):
         is_sequence = hasattr(value, "__len__") and not isinstance(value, str)
         return np.array(value) if is_sequence else value
-    tape, value = TRACER.get(), plain(value)
-    return wrap(tape.keep(value) if isinstance(tape, Tape) else value.copy("K"))
+    tape, value = trace_served(), plain(value)
+    return wrap(value.copy("K") if tape is None else tape.keep(value))
 
 
 def wide(gradient: NDArray, *operands: Any) -> list[Any]:
@@ -117,7 +118,7 @@ def only(mask: Any, gradient: NDArray) -> NDArray:
 def _tape_of(operands: Sequence[Traced]) -> Tape:
     tape = operands[0]._tape
     if any(operand._tape is not tape for operand in operands):
-        raise would_drop("Mixing the values of two gradient calls")
+        raise would_drop("Mixing the values of two gradient calls", "Compute both in one.")
     return tape
 
 
@@ -128,7 +129,7 @@ def record(value: Any, pairs: Pairs, name: str = "the layer") -> Any:
         return value
     if not is_float(value) or is_special(value):
         kind = value.dtype if type(value) in (np.ndarray, np.complex64) else type(value).__name__
-        raise would_drop(f"A result of type {kind}", "Only plain real arrays are traced.")
+        raise would_drop(f"A result of type {kind}", "Compute with plain real arrays.")
     tape = _tape_of([operand for operand, _ in live])
     if (observer := OBSERVER.get()) is not None:
         live = [(x, observer.pullback(pullback, name, x.size)) for x, pullback in live]

@@ -62,12 +62,14 @@ class Tape:
         self._required: list[tuple[int, NDArray]] = []
         self._is_spent = False
         self.rounded_to: set[DType] = set()  # the dtypes that gradients will be rounded to
+        self.sources: dict[int, int] = {}  # for each node, a bit for each variable that it is from
 
     def add(self, edges: list[Edge]) -> int:
-        node = next(self._numbers)
-        self._edges[node] = edges
+        node, sources = next(self._numbers), 0
         for edge in edges:
             self.rounded_to.add(edge.dtype)
+            sources |= self.sources.get(edge.node, 0)
+        self._edges[node], self.sources[node] = edges, sources
         return node
 
     def reaches(self, node: int, others: set[int]) -> bool:
@@ -145,5 +147,6 @@ class Tape:
     def close(self) -> None:
         self.is_open, self._is_spent = False, True
         self._edges.clear()
+        self.sources.clear()
         self._borrowed.clear()
         self._copies.clear()

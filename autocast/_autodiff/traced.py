@@ -10,7 +10,10 @@ from typing import Any
 import numpy as np
 
 from autocast import _nest
+from autocast._autodiff.callers import calling_library, is_assigning_item
 from autocast._autodiff.tape import Tape
+from autocast._autodiff.threads import Helper, trace_served
+from autocast._context import TRACER
 from autocast._numerics.dispatch.array import Array
 from autocast._numerics.dispatch.function_table import Kind
 from autocast._numerics.dispatch.operands import is_float, is_narrow, is_scalar
@@ -31,24 +34,36 @@ _ASKING_FUNCTIONS = (
     *(np.all, np.any, np.iscomplexobj, np.isrealobj),
     *(np.shares_memory, np.may_share_memory),
 )
+_CONVERSION = "Conversion to an ndarray"
 _ADVICE = {
-    "Conversion to an ndarray": (
+    _CONVERSION: (
         "That happens in np.asarray, np.array and plain.dot(x), in a list where NumPy expects an "
         "array, and in plain[i] = x. Use the value itself, the @ operator, np.stack, or a buffer "
         "from np.zeros_like(x)."
     ),
     "float()": "Use NumPy's functions in place of math's.",
 }
+_INSTEAD_OF_A_LIBRARY = (
+    "autocast.layers.activations has softmax, log_softmax, sigmoid and their kin. Write anything "
+    "else with NumPy's functions, or give it a rule with autocast.custom_gradient."
+)
 _UFUNC_MODULES = ("numpy", "scipy.special")
 
 
 def is_live(value: Any) -> bool:
-    """Return whether `value` is traced. One that outlives its trace is a constant."""
-    return type(value) is Traced and value._tape.is_open
+    """Return whether `value` is traced.
+
+    One that outlives its trace is a constant, except to a later gradient of the same variables.
+    """
+    return type(value) is Traced and (value._tape.is_open or _is_adopted(value))
+
+
+def _is_adopted(value: "Traced") -> bool:
+    return (trace := trace_served()) is not None and trace.adopt(value)
 
 
 def live_in(*nests: Any) -> list["Traced"]:
-    return [leaf for leaf in _nest.leaves(nests) if type(leaf) is Traced and leaf._tape.is_open]
+    return [leaf for leaf in _nest.leaves(nests) if type(leaf) is Traced and is_live(leaf)]
 
 
 def value_of(leaf: Any) -> Any:
@@ -60,6 +75,9 @@ def values_of(nest: Any) -> Any:
 
 
 def would_drop(what: str, advice: str = "") -> TypeError:
+    # A library's own calls would mean nothing to the user. In a backward pass, none is to blame.
+    if trace_served() and (library := calling_library()):
+        what, advice = f"{library} works on plain arrays, and", _INSTEAD_OF_A_LIBRARY
     return TypeError(
         f"{what} would drop the gradient of a traced value. {advice}{advice and ' '}If no gradient "
         "is to flow here, take autocast.stop_gradient(x) first."
@@ -72,6 +90,13 @@ def no_rule(name: str, advice: str = "") -> TypeError:
         advice
         or "Write it with other NumPy functions, or give it a rule with autocast.custom_gradient.",
     )
+
+
+def _check_conversion(how: str) -> None:
+    """Refuse to give away a traced array, unless a thread that may have other aims asks for it."""
+    if type(helper := TRACER.get()) is not Helper or is_assigning_item() or calling_library():
+        raise would_drop(how, _ADVICE.get(how, ""))
+    helper.has_converted |= how == _CONVERSION
 
 
 def _traced_call(key: Any, function: Function, args: Any, kwargs: Any, asks: bool = False) -> Any:
@@ -87,7 +112,10 @@ def _traced_call(key: Any, function: Function, args: Any, kwargs: Any, asks: boo
         result = function(*values_of(args), **values_of(kwargs))
         if not any(map(is_float, _nest.leaves(result))):
             return result
-    raise no_rule(getattr(key, "__name__", key))
+    name = getattr(key, "__name__", key)
+    if getattr(sys.modules.get("scipy.special"), name, None) is function and not hasattr(np, name):
+        raise no_rule(f"scipy.special.{name}", _INSTEAD_OF_A_LIBRARY)
+    raise no_rule(name)
 
 
 @functools.cache
@@ -141,17 +169,23 @@ class Traced(Tracked):
     """
 
     __slots__ = (
-        *("__weakref__", "_node", "_tape", "_value"),
+        *("__weakref__", "_node", "_sources", "_tape", "_value"),
         *("_retrace", "_source", "_views", "_written"),
     )
 
     def __init__(self, value: Any, tape: Tape, node: int) -> None:
         self._value, self._tape, self._node = value, tape, node
+        self._sources = tape.sources.get(node, -1)  # which the tape forgets when it closes
         self._retrace: Callable[[], Any] | None = None
         # What writes.py needs to make a write show through views.
         self._source: tuple[Traced, Function] | None = None
         self._views: list[weakref.ref[Traced]] = []
         self._written = False
+
+    def _take_over(self, other: "Traced") -> None:
+        """Stand for what `other` does, from now on."""
+        self._value, self._tape, self._node = other._value, other._tape, other._node
+        self._sources, self._retrace = other._sources, other._retrace
 
     @property
     def dtype(self) -> DType:
@@ -195,7 +229,7 @@ class Traced(Tracked):
 
     def _concrete(self, how: str = "", unrounded: bool = False) -> Any:
         if how and is_live(self):
-            raise would_drop(how, _ADVICE.get(how, ""))
+            _check_conversion(how)
         return self._value
 
     def _before_write(self, how: str) -> None:
@@ -260,4 +294,4 @@ class Traced(Tracked):
         return str(self._value)
 
     def __repr__(self) -> str:
-        return f"Traced({self._value!r})" if is_live(self) else repr(self._value)
+        return f"Traced({self._value!r})" if self._tape.is_open else repr(self._value)

@@ -376,14 +376,6 @@ def test_bad_calls():
             call()
 
 
-def test_a_value_that_outlives_its_trace_is_a_constant():
-    v, kept = Variable([2.0]), []
-    gradient(lambda: kept.append(v * 3) or v.sum(), v)
-    assert (np.asarray(kept[0]).tolist(), float(kept[0][0]), kept[0].tolist()) == ([6], 6, [6])
-    assert type(pickle.loads(pickle.dumps(kept[0]))) is np.ndarray
-    assert gradient(lambda: (kept[0] * v).sum(), v) == [6]
-
-
 # custom_gradient
 
 

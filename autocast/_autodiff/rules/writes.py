@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from autocast._autodiff.callers import is_assigning_item
 from autocast._autodiff.recording import handles, record
 from autocast._autodiff.rules.moves import kept_key
 from autocast._autodiff.sums import may_repeat
@@ -46,8 +47,7 @@ def _become(target: Traced, new: Traced) -> None:
     pending = [(target, new)]
     while pending:
         target, new = pending.pop()
-        target._value, target._tape, target._node = new._value, new._tape, new._node
-        target._retrace = new._retrace
+        target._take_over(new)
         views = [view for ref in target._views if (view := ref()) is not None]
         pending += [(view, view._source[1](target)) for view in views if view._source]
         target._views, target._written = [*map(weakref.ref, views)], True
@@ -103,6 +103,12 @@ def _with_items(target: Traced, key: Any, values: Any) -> Any:
 @handles(operator.setitem)
 def _setitem(function: Function, target: Traced, key: Any, values: Any) -> None:
     _require_target(target)
+    is_own_row = type(key) is int and type(values) is Traced and values._source is not None
+    if is_own_row and values._source[0] is target and not is_assigning_item():
+        raise TypeError(
+            "cannot shuffle the rows of a traced value in place, since NumPy would swap views of "
+            "them and lose some: write x = x[rng.permutation(len(x))]"
+        )
     _overwrite(target, _with_items(target, key, values))
 
 
