@@ -68,7 +68,7 @@ def _wrap_start(start: Task) -> Task:
             task = functools.partial(_help, weakref.ref(trace), thread.run)
 
             def run() -> None:
-                del thread.run  # which would keep the thread in a cycle
+                vars(thread).pop("run", None)  # which would keep the thread in a cycle
                 task()
 
             thread.run = run  # type: ignore[method-assign]

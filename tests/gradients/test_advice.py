@@ -104,9 +104,9 @@ ADVICE = [
         lambda x: np.sin(np.pi * x) / (np.pi * x),
     ),
     (
-        r"nansum with these arguments.*other NumPy",
-        lambda x: np.nansum(x, where=x > 0.7),
-        lambda x: np.nansum(np.where(x > 0.7, x, 0)),
+        r"average with these arguments.*other NumPy",
+        lambda x: np.average(x, returned=True)[0],
+        np.mean,
     ),
     (
         r"level of a quantile.*stop_gradient",
@@ -114,6 +114,11 @@ ADVICE = [
         lambda x: np.quantile(x, stop_gradient(x[0, 0] * 0 + 0.5)),
     ),
     (r"full_matrices=False", np.linalg.svd, lambda x: np.linalg.svd(x, full_matrices=False).Vh),
+    (
+        r"hermitian=False",
+        lambda x: np.linalg.pinv(x @ x.T, hermitian=True),
+        lambda x: np.linalg.pinv(x @ x.T, hermitian=False),
+    ),
     (r"no more columns than rows", np.linalg.qr, lambda x: np.linalg.qr(x.T).Q),
     (r"complex128.*plain real arrays", lambda x: abs(x + 1j), lambda x: np.hypot(x, 1)),
     (

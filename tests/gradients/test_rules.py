@@ -273,6 +273,9 @@ CASES = {
         for name in "nansum nanmean nanprod nanmax nanmin nanvar nanstd nanmedian".split()
     },
     "nanvar, ddof": holed(reduction(np.nanvar, 2, ddof=1)),
+    "nanmax, where": masked(np.nanmax, initial=0.3),
+    "nanmean, where": masked(np.nanmean),
+    "median, overwriting": on((5,), lambda x: np.median(x * 1, overwrite_input=True)),
     "nancumsum": holed(along(np.nancumsum)),
     "nancumprod": holed(along(np.nancumprod)),
     "quantile": quantile(np.quantile, 1),
@@ -417,10 +420,15 @@ CASES = {
         bound(np.linalg.svd, False, d.of(True, True, False)),
         d.of((3, 3), (2, 4, 2), (2, 3)),
     ),
+    "pinv": lambda d: (lambda x: np.linalg.pinv(x / 8 + np.eye(*x.shape)), d.of((2, 4), (4, 3))),
     "svdvals": lambda d: (np.linalg.svdvals, d.shape(2)),
     "qr": lambda d: (np.linalg.qr, d.of((3, 3), (2, 4, 2))),
     # Moves
     "compress": on((3, 2), lambda x: (x.compress([1, 0, 1], 0), np.extract(x > 0, x))),
+    "apply_along_axis": lambda d: (
+        functools.partial(np.apply_along_axis, d.of(np.sum, np.cumsum, np.diag), d.of(0, -1)),
+        d.shape(),
+    ),
     "partition": along(np.partition, 1, side=2),
     "meshgrid": lambda d: (
         functools.partial(np.meshgrid, sparse=d.of(False, True), indexing=d.of("xy", "ij")),

@@ -329,7 +329,7 @@ def assign_item(x):
         lambda x: np.pad(x, 1, "mean"),
         lambda x: np.max(x, initial=x[0]),
         lambda x: np.var(x, mean=np.zeros(1)),
-        lambda x: np.nansum(x, where=True),
+        lambda x: np.nanvar(x, mean=np.zeros(1)),
         lambda x: np.add(x, [x, x]),
         lambda x: np.subtract.reduce(x),
         lambda x: x * np.ma.masked_array([1, 2], [0, 1]),

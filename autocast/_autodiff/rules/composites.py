@@ -58,25 +58,19 @@ def _average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: bool = 
 
 
 def _with_nan_as(neutral: float, function: Function) -> Function:
-    def formula(a: Any, axis: Any = None, dtype: Any = None, keepdims: bool = False) -> Any:
-        return function(np.where(np.isnan(a), neutral, a), axis)
+    def formula(a: Any, axis: Any = None, *, dtype: Any = None, **options: Any) -> Any:
+        return function(np.where(np.isnan(a), neutral, a), axis, **options)
 
     return formula
 
 
 def _without_nan(function: Function) -> Function:
     def formula(
-        a: Any,
-        axis: Any = None,
-        dtype: Any = None,
-        keepdims: bool = False,
-        ddof: Any = 0,
-        correction: Any = 0,
+        a: Any, axis: Any = None, *, dtype: Any = None, where: Any = True, **options: Any
     ) -> Any:
-        options = {"ddof": ddof + correction} if ddof or correction else {}
-        is_nan = np.isnan(a)
-        where = ~is_nan | is_nan.all(axis, keepdims=True)  # since an empty slice would warn again
-        return function(np.where(is_nan, 0, a), axis, where=where, **options)
+        where = ~np.isnan(a) & where
+        counted = where | ~where.any(axis, keepdims=True)  # since an empty slice would warn again
+        return function(np.where(where, a, 0), axis, where=counted, **options)
 
     return formula
 
@@ -320,6 +314,7 @@ if hasattr(np, "cumulative_sum"):  # since NumPy 2.1
 
 
 def _with_formula(formula: Function, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    kwargs.pop("overwrite_input", None)  # The backward pass needs the input.
     require_arguments(function.__name__, formula, args, kwargs)  # now, not in the backward pass
     return as_one_step(function, formula, *args, **kwargs)
 

@@ -108,6 +108,22 @@ def _det(function: Function, a: Any) -> Any:
     return _recorded(function(value_of(a)), a, lambda x, g: g[..., None, None] * _cofactors(x))
 
 
+@rule_for(np.linalg.pinv)
+def _pinv(a: Any, rcond: Any = None, **cutoff: Any) -> Pairs:
+    if cutoff.pop("hermitian", False):
+        raise no_rule("This pinv", "Pass hermitian=False.")
+    kept = keep(a)
+
+    def pullback(g: NDArray) -> Any:
+        g, x = wide(g, kept)
+        inverse = np.linalg.pinv(x, rcond, **cutoff)
+        left, right = g.mT - x @ (inverse @ g.mT), g.mT - g.mT @ inverse @ x
+        outside = left @ inverse @ inverse.mT + inverse.mT @ inverse @ right
+        return outside - inverse.mT @ g @ inverse.mT
+
+    return [(a, pullback)]
+
+
 @handles(np.linalg.cholesky)
 def _cholesky(function: Function, a: Any, upper: bool = False) -> Any:
     def derivative(x: NDArray, g: NDArray) -> Any:

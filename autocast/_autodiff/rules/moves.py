@@ -271,6 +271,18 @@ def _split(function: Function, ary: Any, indices_or_sections: Any, *args: Any, *
     return [ary[(*before, slice(x[0], x[-1] + 1) if x.size else slice(0))] for x in runs]
 
 
+@handles(np.apply_along_axis)
+def _apply_along_axis(
+    function: Function, func1d: Function, axis: int, arr: Any, *args: Any, **kwargs: Any
+) -> Any:
+    rows, axis = np.moveaxis(arr, axis, -1), axis % np.ndim(arr)
+    outer = rows.shape[:-1]
+    results = np.stack([func1d(rows[i], *args, **kwargs) for i in np.ndindex(outer)])
+    inner = results.shape[1:]
+    places = range(axis, axis + len(inner))
+    return np.moveaxis(results.reshape(outer + inner), range(-len(inner), 0), places)
+
+
 @handles(np.moveaxis, np.rollaxis)
 def _move_axes(function: Function, a: Traced, *args: Any, **kwargs: Any) -> Any:
     # NumPy reads the arguments, on an empty array whose lengths are the numbers of its axes.
