@@ -4,8 +4,6 @@ Imports point downwards only. Where a lower layer has to call a higher one, the 
 of the context variables here.
 """
 
-import contextlib
-import dataclasses
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -15,6 +13,8 @@ from typing import Any, Protocol, TypeVar
 
 import numpy as np
 import numpy.typing as npt
+
+from autocast._unwinding import unwinding
 
 T = TypeVar("T")
 
@@ -28,18 +28,26 @@ def context_variable(name: str, default: T) -> ContextVar[T]:
     return variable
 
 
-@dataclasses.dataclass(slots=True, eq=False)
 class Frame:
-    """One open scope. Its place in the stack never changes, so copied contexts can share it."""
+    """One open scope. Its place in the stack never changes, so copied contexts can share it.
+
+    It has no ``__init__``, whose call would be a tenth of the cost of a scope.
+    """
+
+    __slots__ = ("dtype", "narrow", "outer", "owner", "was_widened")
 
     dtype: np.dtype[Any] | None
     narrow: bool
-    owner: object
-    outer: "Frame | None"
-    was_widened: bool = False  # whether a plain array has made a result float32, which layers ask
+    owner: object  # None at the bottom of the stack
+    outer: "Frame"
+    was_widened: bool  # whether a plain array has made a result float32, which layers ask
 
 
-SCOPE: ContextVar[Frame] = context_variable("scope", Frame(None, False, None, None))
+_NO_SCOPE = Frame()
+_NO_SCOPE.dtype = _NO_SCOPE.owner = None
+_NO_SCOPE.narrow = _NO_SCOPE.was_widened = False
+_NO_SCOPE.outer = _NO_SCOPE
+SCOPE = context_variable("scope", _NO_SCOPE)
 
 
 class Observer(Protocol):
@@ -101,23 +109,37 @@ TRACER: ContextVar[Tracer | None] = context_variable("tracer", None)
 BEFORE_WRITE: ContextVar[Callable[[Any], None] | None] = context_variable("write", None)
 
 
-@contextlib.contextmanager
+@unwinding
 def setting(hook: ContextVar[T], value: T) -> Iterator[None]:
-    token = hook.set(value)
+    [token] = map(hook.set, [value])  # After a plain call, Ctrl-C could lose the token.
     try:
         yield
     finally:
         hook.reset(token)
 
 
+def _variable_of_errstate() -> ContextVar[Any]:
+    context = Context()
+    context.run(np.seterr)
+    [variable] = context
+    return variable
+
+
+_ERRSTATE = _variable_of_errstate()
+
+
+def errstate(**modes: Any) -> AbstractContextManager[None]:
+    """Like `np.errstate`, which Ctrl-C can leave in force because its ``__exit__`` is in Python."""
+    context = copy_context()
+    context.run(np.errstate(**modes).__enter__)
+    return setting(_ERRSTATE, context[_ERRSTATE])
+
+
 def _context_for_thread() -> Context:
     """Return a copy of the current context, less all that autocast has set in it."""
     current, context, left_out = copy_context(), Context(), set(_OURS)
-    # The scope's variable stays in a context when its last scope has closed. The others do not.
-    if SCOPE.get().owner is not None or (_OURS - {SCOPE}).intersection(current):
-        # Audits and backward passes set np.errstate too. This finds NumPy's variable for that.
-        (errstate := Context()).run(np.seterr)
-        left_out.update(errstate)
+    if SCOPE.get() is not _NO_SCOPE or TRACER in current:
+        left_out.add(_ERRSTATE)  # Audits and backward passes set that too.
     for variable in set(current) - left_out:
         context.run(variable.set, current[variable])
     return context

@@ -14,7 +14,7 @@ from autocast._audit import decorating, outputs, randomness, reach
 from autocast._audit.observing import Observer
 from autocast._audit.replacements import Replacements
 from autocast._audit.sites import Site, is_users
-from autocast._context import OBSERVER, setting
+from autocast._context import OBSERVER, errstate, setting
 from autocast._numerics.dispatch.casting import cast
 from autocast._numerics.dispatch.operands import is_float
 from autocast._variables.scope import enable_auto_cast_variables
@@ -48,7 +48,7 @@ class Program:
     def run(self, observer: Observer) -> outputs.Output:
         with (
             writes_undone(),
-            np.errstate(all="log", under="ignore", call=observer),
+            errstate(all="log", under="ignore", call=observer),
             enable_auto_cast_variables(observer.scope_dtype),
             contextlib.ExitStack() as undo,
         ):
@@ -70,7 +70,7 @@ class Program:
             if inspect.isgenerator(result) or inspect.iscoroutine(result):
                 result.close()
                 raise TypeError(f"{self.fn!r:.60} did not run: audit a function that does the work")
-            with np.errstate(all="ignore"):
+            with errstate(all="ignore"):
                 return outputs.output_of(result)
 
     def try_run(self, observer: Observer) -> outputs.Output | None:

@@ -34,12 +34,16 @@ class Invocation:
         """Run a part of the body. No scope is held across a suspension, so none can leak."""
         callers = SCOPE.get()
         with self.around_steps:
-            SCOPE.set(self.frame)
             try:
+                SCOPE.set(self.frame)
                 return function(*args, **kwargs)
             finally:
-                self.frame = SCOPE.get()
-                SCOPE.set(callers)
+                # After an exception, even StopIteration, Python 3.10 lets Ctrl-C in at the start of
+                # this clause, unless it starts with `try`.
+                try:
+                    self.frame = SCOPE.get()
+                finally:
+                    SCOPE.set(callers)
 
     def _steps(self, body: Any, on_yield: Callable[[Any], Any]) -> Generator[Any, Any, Any]:
         """``yield from body``, with each resumption a `step`."""
@@ -59,17 +63,25 @@ class Invocation:
         return (yield from self._steps(awaitable, _unchanged))
 
     def generator(self, body: Any) -> Generator[Any, Any, Any]:
-        return self.finish((yield from self._steps(body, self.finish)))
+        try:
+            return self.finish((yield from self._steps(body, self.finish)))
+        except BaseException:  # If Ctrl-C came between steps, the body has yet to clean up.
+            self.step(body.close)
+            raise
 
     async def coroutine(self, body: Any) -> Any:
-        return self.finish(await self.wait(body))
+        try:
+            return self.finish(await self.wait(body))
+        except BaseException:
+            self.step(body.close)
+            raise
 
 
 def _unregistered(body: AsyncGenerator[Any, Any]) -> Any:
     """Return the first step of `body`, unknown to the event loop: its wrapper is to close it."""
     hooks = sys.get_asyncgen_hooks()
-    sys.set_asyncgen_hooks(firstiter=None, finalizer=_unchanged)
     try:
+        sys.set_asyncgen_hooks(firstiter=None, finalizer=_unchanged)
         return body.asend(None)
     finally:
         sys.set_asyncgen_hooks(*hooks)

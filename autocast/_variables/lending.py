@@ -54,8 +54,11 @@ def _overwrite(target: Any, source: Any, convert_item: Callable[[Any], Any]) -> 
     if isinstance(source, Tracked):
         target[...] = source  # It goes whole, since equal values can have different gradients.
     elif isinstance(source, dict):
-        target.clear()
-        target.update({key: convert_item(value) for key, value in source.items()})
+        items = {key: convert_item(value) for key, value in source.items()}
+        try:
+            target.clear()
+        finally:  # Ctrl-C must not leave the caller's dict empty.
+            target.update(items)
     else:
         target[:] = map(convert_item, source)
 

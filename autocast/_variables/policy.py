@@ -1,14 +1,36 @@
 """`Policy`: the dtype to compute in and the dtype to store in, under one name."""
 
 import dataclasses
+import functools
 from typing import Any
 
 from autocast._numerics.dispatch.casting import cast
 from autocast._numerics.formats import FLOAT32, DType, as_dtype, is_floating, public_dtype
+from autocast._numerics.formats.names import MIXED_POLICIES
 from autocast._variables.scope import enable_auto_cast_variables
 from autocast._variables.values import storable_dtype
 
-_MIXED = {"mixed_float16": "float16", "mixed_bfloat16": "bfloat16"}
+
+@functools.cache
+def _compute_dtype(name: str) -> DType:
+    return public_dtype(as_dtype(MIXED_POLICIES.get(name, name)))
+
+
+def _canonical(name: str) -> str:
+    if name.lower() in MIXED_POLICIES:
+        return name.lower()
+    problem = f"{name!r} is not a policy: expected 'mixed_float16', 'mixed_bfloat16' or"
+    if name.lower().startswith("mixed_"):
+        raise ValueError(
+            f"{problem} a dtype's name. To compute in another format over float32 variables, open "
+            "a scope such as enable_auto_cast_variables('float8_e4m3fn')"
+        )
+    try:
+        return storable_dtype(name).name
+    except TypeError:
+        raise ValueError(f"{problem} the name of a dtype of numbers, such as 'float32'") from None
+    except ValueError as error:
+        raise ValueError(f"{problem} a dtype's name ({error})") from None
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -33,26 +55,17 @@ class Policy:
                 f"a Policy takes a name, got {self.name!r}: pass a string such as 'mixed_float16' "
                 "or 'float32'"
             )
-        name = self.name.lower()
-        if name not in _MIXED:
-            try:
-                name = storable_dtype(self.name).name
-            except (TypeError, ValueError) as error:
-                raise ValueError(
-                    f"{self.name!r} is not a policy: expected 'mixed_float16', 'mixed_bfloat16' or "
-                    f"the name of a dtype ({error})"
-                ) from None
-        object.__setattr__(self, "name", name)
+        object.__setattr__(self, "name", _canonical(self.name))
 
     @property
     def compute_dtype(self) -> DType:
         """The dtype of activations, and of reads of the weights."""
-        return public_dtype(as_dtype(_MIXED.get(self.name, self.name)))
+        return _compute_dtype(self.name)
 
     @property
     def variable_dtype(self) -> DType:
         """The dtype of the masters."""
-        return FLOAT32 if self.name in _MIXED else self.compute_dtype
+        return FLOAT32 if self.name in MIXED_POLICIES else self.compute_dtype
 
     def cast_to_compute(self, nest: Any) -> Any:
         """Return `nest` with its floats cast to the compute dtype, if that is a float."""

@@ -1,7 +1,11 @@
 """The autocast scope."""
 
-import dataclasses
+import copy
+import functools
+import operator
 from collections.abc import Callable
+from contextvars import Token
+from types import MethodType
 from typing import Any, ParamSpec, TypeVar
 
 from autocast._context import SCOPE, Frame
@@ -9,10 +13,12 @@ from autocast._numerics.formats import (
     FORMATS,
     NARROW,
     DType,
+    Format,
     as_dtype,
     as_float_dtype,
     public_dtype,
 )
+from autocast._unwinding import EXIT_METHOD, Exit
 from autocast._variables.decorating import Invocation, decorate
 
 P = ParamSpec("P")
@@ -28,17 +34,39 @@ def current_dtype() -> DType | None:
     return None if dtype is None else public_dtype(dtype)
 
 
-def _without(frame: Frame, owner: object) -> Frame:
-    """Return the stack less the innermost frame of `owner`.
+@functools.lru_cache(64, typed=True)
+def _cast_to(dtype: Any) -> tuple[DType | None, bool]:
+    """Return what variables are cast to in a scope of `dtype`, and whether that is narrow."""
+    if dtype is None or as_dtype(dtype).type not in FORMATS:
+        return None, False
+    return as_float_dtype(dtype), as_dtype(dtype).type in NARROW
 
-    That is the top frame, unless a generator was suspended inside a ``with`` block. The frame is
-    missing if such a generator is closed from another thread or task.
-    """
-    if frame.outer is None:
+
+def _without(frame: Frame, owner: object) -> Frame:
+    """Return the stack less the innermost frame of `owner`, if it has one."""
+    if frame.owner is None:
         return frame
     if frame.owner is owner:
         return frame.outer
-    return dataclasses.replace(frame, outer=_without(frame.outer, owner))
+    if (outer := _without(frame.outer, owner)) is not frame.outer:
+        frame = copy.copy(frame)
+        frame.outer = outer
+    return frame
+
+
+# Each `next` of this endless iterator drops the top frame, and runs no Python code.
+_DROPS = map(SCOPE.set, map(operator.attrgetter("outer"), iter(SCOPE.get, None)))
+
+
+def _check_dropped(owner: object, token: Token[Frame]) -> None:
+    """Mend the stack, if the frame that was dropped is not `owner`'s.
+
+    That happens when a generator was suspended inside a ``with`` block. If it is closed from
+    another thread or task, `owner` has no frame there at all.
+    """
+    dropped = token.old_value
+    if type(dropped) is Frame and dropped.owner is not owner:
+        SCOPE.set(_without(dropped, owner))
 
 
 class enable_auto_cast_variables:
@@ -55,29 +83,42 @@ class enable_auto_cast_variables:
     bfloat16
     """
 
-    __slots__ = ("_dtype", "_narrow")
+    __slots__ = ("_dtype", "_exit", "_narrow", "_owner")
 
     def __init__(self, dtype: Any) -> None:
-        if callable(dtype) and not isinstance(dtype, type):
+        try:
+            self._dtype, self._narrow = _cast_to(dtype.storage if type(dtype) is Format else dtype)
+        except TypeError:
             raise TypeError(
-                f"expected a dtype, got {dtype!r}: as a decorator, write "
-                "@enable_auto_cast_variables('bfloat16')"
-            )
-        floating = dtype is not None and as_dtype(dtype).type in FORMATS
-        self._dtype = as_float_dtype(dtype) if floating else None
-        self._narrow = self._dtype is not None and self._dtype.type in NARROW
+                f"expected a dtype or None, got {dtype!r:.80}: write "
+                "enable_auto_cast_variables('bfloat16'), also as a decorator, or policy.scope()"
+            ) from None
+        self._owner, self._exit = object(), Exit()  # As the owner, `self` would be in a cycle.
+        # The frame is dropped before any Python code runs, so Ctrl-C cannot leave the scope open.
+        exits = map(MethodType(_check_dropped, self._owner), _DROPS)
+        self._exit.close = exits.__next__  # type: ignore[method-assign]
 
     def _frame(self) -> Frame:
-        return Frame(self._dtype, self._narrow, self, SCOPE.get())
+        frame = Frame()
+        frame.dtype, frame.narrow, frame.was_widened = self._dtype, self._narrow, False
+        frame.owner, frame.outer = self._owner, SCOPE.get()
+        return frame
 
     def __enter__(self) -> None:
-        SCOPE.set(self._frame())
+        frame = self._frame()
+        try:
+            SCOPE.set(frame)
+        except BaseException:  # Ctrl-C can come just after the call.
+            SCOPE.set(frame.outer)
+            raise
 
-    def __exit__(self, *exception: object) -> None:
-        SCOPE.set(_without(SCOPE.get(), self))
+    __exit__ = EXIT_METHOD
 
     def __call__(self, function: Callable[P, R]) -> Callable[P, R]:
         return decorate(function, lambda args, kwargs: Invocation(self._frame(), args, kwargs))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._dtype,)
 
     def __repr__(self) -> str:
         name = None if self._dtype is None else self._dtype.name

@@ -1,10 +1,11 @@
 """A master array that threads share: snapshots, cached casts and atomic writes."""
 
 import contextlib
+import operator
 import os
-import threading
 import weakref
 from collections.abc import Callable, Mapping
+from itertools import chain, starmap
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,9 +17,13 @@ from autocast._numerics.dispatch.origins import origin_of
 from autocast._numerics.dispatch.rounding import report_overflow
 from autocast._numerics.formats import NARROW, DType, NDArray
 from autocast._numerics.kernels.conversion import convert
+from autocast._unwinding import RLock
 from autocast._variables.selections import selected
 
 WHOLE = object()
+
+# The arguments of the calls of `setitem`, and then of `setattr`, that make up a write.
+_Plan = tuple[list[tuple[Any, Any, Any]], list[tuple[Any, str, Any]]]
 
 _view = np.ndarray.view
 
@@ -35,11 +40,10 @@ class _Cast(NamedTuple):
     overflowed: bool
 
 
-def _freeze(array: NDArray) -> tuple[NDArray, "weakref.ref[NDArray]"]:
-    """Return a view that cannot be made writeable, and a reference that dies with its last view."""
+def _freeze(array: NDArray) -> NDArray:
+    """Return a flat view that cannot be made writeable, and that lives as long as its own views."""
     memory = array.reshape(-1).view(np.uint8).data.toreadonly()
-    root = np.frombuffer(memory, array.dtype)  # NumPy makes this the base of all further views
-    return root.reshape(array.shape), weakref.ref(root)
+    return np.frombuffer(memory, array.dtype)  # NumPy makes this the base of all further views
 
 
 def _report_overflow() -> None:
@@ -77,8 +81,8 @@ class Storage:
         self.latest: Array | None = None  # that one, for the C extension, unless it overflowed
         self.settled: NDArray | None = self._master  # None during a write
         self._slices: list[weakref.ref[Array]] = []  # whose origins are views of the master
-        self._lock = threading.RLock()  # a warning's handler may read the variable
-        _ALL.add(self)
+        self._lock = RLock()  # a warning's handler may read the variable
+        _ALL.add(weakref.ref(self, _ALL.discard))
 
     @property
     def dtype(self) -> DType:
@@ -112,7 +116,13 @@ class Storage:
     def _lend(self) -> NDArray:
         with self._lock:
             if self._snapshot is None:
-                self._snapshot, self._lent = _freeze(self._master)
+                # A write that failed has dropped the snapshot, but a reader may still have it.
+                root = None if self._lent is None else self._lent()
+                if root is None:
+                    # A signal's handler can read during a write, which may then go in place.
+                    root = _freeze(self._master.copy() if self.settled is None else self._master)
+                    self._lent = weakref.ref(root)
+                self._snapshot = root.reshape(self._master.shape)
             return self._snapshot
 
     def _cast(self, dtype: DType) -> _Cast:
@@ -123,7 +133,7 @@ class Storage:
             if found is None:
                 array, overflowed = convert(self._master, dtype)
                 origin = self._lend() if self._is_origin_of(dtype) else None
-                found = _Cast(dtype, _freeze(array)[0], origin, overflowed)
+                found = _Cast(dtype, _freeze(array).reshape(array.shape), origin, overflowed)
             self.casts = (found, *self.casts)
             if dtype.type in NARROW and not found.overflowed:
                 self.latest = new_array(found.array, origin=found.origin)
@@ -170,24 +180,54 @@ class Storage:
         offset = part.__array_interface__["data"][0] - master.__array_interface__["data"][0]
         return np.ndarray(part.shape, part.dtype, self._lend(), offset, part.strides)
 
-    def _write(self, key: Any, values: NDArray) -> None:
+    def _prepare(self, key: Any, values: NDArray, plan: _Plan) -> None:
+        """Add a write to `plan`, and do all of it that does not change the value."""
         self.latest, self.casts, self._snapshot, self.settled = None, (), None, None
-        try:
-            while self._slices:
-                if (held := self._slices.pop()()) is not None and (origin := origin_of(held)):
-                    origin.detach()
-            if key is WHOLE:
-                self._master, self._lent = np.asarray(values, order="C"), None
-                return
-            if self._lent is not None and self._lent() is not None:
-                self._master, self._lent = self._master.copy(), None
-            self._master[key] = values  # NumPy checks the key and the shapes before it writes
-        finally:
-            self.settled = self._master.view()
+        while self._slices:
+            if (held := self._slices.pop()()) is not None and (origin := origin_of(held)):
+                origin.detach()
+        items, fields = plan
+        if key is WHOLE:
+            master = np.asarray(values, order="C")
+        else:
+            is_lent = self._lent is not None and self._lent() is not None
+            master = self._master.copy() if is_lent else self._master
+            items.append((master, key, values))  # NumPy checks these before it writes.
+        fields += [
+            (self, "_master", master),
+            (self, "_lent", None),
+            # These three are cleared again, in case a signal's handler has read the variable.
+            (self, "latest", None),
+            (self, "casts", ()),
+            (self, "_snapshot", None),
+            (self, "settled", master.view()),
+        ]
 
     def clear_cache(self) -> None:
         with self._lock:
             self.latest, self.casts = None, ()
+
+
+def _carry_out(plan: _Plan) -> None:
+    """Write in one loop in C, where no signal's handler can run. To do it twice does no harm."""
+    items, fields = plan
+    list(chain(starmap(operator.setitem, items), starmap(setattr, fields)))
+
+
+def _write(writes: Mapping[Storage, tuple[Any, NDArray]]) -> None:
+    plan: _Plan = ([], [])
+    ticket = id(plan)
+    try:
+        for storage, (key, values) in writes.items():
+            storage._prepare(key, values, plan)
+        _UNDER_WAY[ticket] = plan
+        _carry_out(plan)
+    except BaseException:
+        for storage in writes:
+            storage.settled = storage._master.view()
+        raise
+    finally:
+        _UNDER_WAY.pop(ticket, None)
 
 
 def commit(
@@ -200,23 +240,34 @@ def commit(
     With the key `WHOLE`, they are a new array that becomes the master. `confirm` is called when
     all is computed and nothing written, and may raise.
     """
-    with contextlib.ExitStack() as locks:
-        for storage in sorted(changes, key=id):
-            locks.enter_context(storage._lock)
+    locks = [storage._lock for storage in sorted(changes, key=id)]
+    held: list[RLock] = []
+    # Both loops over the locks run in C, so Ctrl-C cannot come between a lock and its record.
+    releases = map(RLock.release, held)
+    try:
+        held.extend(filter(RLock.acquire, locks))
         writes = {storage: change(storage._master) for storage, change in changes.items()}
         confirm()
-        for storage, (key, values) in writes.items():
-            storage._write(key, values)
+        _write(writes)
+    finally:
+        list(releases)
 
 
-_ALL: "weakref.WeakSet[Storage]" = weakref.WeakSet()
+# A WeakSet's callback is in Python, and would swallow a Ctrl-C that came while it ran.
+_ALL: set[weakref.ref[Storage]] = set()
+_UNDER_WAY: dict[int, _Plan] = {}
 
 
-def _renew_locks() -> None:
-    """Free a forked child of locks held by threads that it does not have."""
-    for storage in _ALL:
-        storage._lock = threading.RLock()
+def _recover_in_child() -> None:
+    """Finish the writes, and free the locks, of the threads that a forked child does not have."""
+    for plan in _UNDER_WAY.values():
+        with contextlib.suppress(Exception):  # A bad key or shape, which the parent reports.
+            _carry_out(plan)
+    _UNDER_WAY.clear()
+    for reference in _ALL.copy():
+        if (storage := reference()) is not None:
+            storage._lock, storage.settled = RLock(), storage._master.view()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_renew_locks)
+    os.register_at_fork(after_in_child=_recover_in_child)

@@ -40,6 +40,15 @@ def require_current(strategy: object, what: str) -> None:
         )
 
 
+def as_call(args: Any, kwargs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Return the arguments for a user's function. An array as `args` would be taken row by row."""
+    if not isinstance(args, tuple | list):
+        raise TypeError(f"args must be a tuple or list, got {type(args).__name__}: write (x,)")
+    if not isinstance(kwargs, Mapping | None):
+        raise TypeError(f"kwargs must be a dict, got {type(kwargs).__name__}: write {{'name': x}}")
+    return tuple(args), dict(kwargs or {})
+
+
 class ReplicaContext:
     """One replica of a running step. Get it from `get_replica_context`.
 
@@ -179,8 +188,12 @@ class ReplicaContext:
         strategy, group = self._strategy, self._group
 
         def merge(calls: list[Any]) -> list[Any]:
-            if len({(len(args), frozenset(kwargs)) for args, kwargs in calls}) > 1:
-                raise ValueError("the replicas gave merge_call different arguments: give each all")
+            forms = [f"{len(args)} args and kwargs {sorted(kwargs)}" for args, kwargs in calls]
+            if len(set(forms)) > 1:
+                raise ValueError(
+                    f"the replicas gave merge_call different arguments ({'; '.join(forms)}): pass "
+                    "the same ones in each, with None where a replica has no value"
+                )
             args, kwargs = regroup(calls, group.has_remote_replicas)
             context = contextvars.copy_context() if self._caller is None else self._caller.copy()
             context.run(MERGING.set, not group.is_default)
@@ -191,7 +204,7 @@ class ReplicaContext:
             )
             return split(result, group.collectives)
 
-        return self._rendezvous("merge_call", (tuple(args), dict(kwargs or {})), merge)[self._index]
+        return self._rendezvous("merge_call", as_call(args, kwargs), merge)[self._index]
 
 
 def once(label: str, action: Callable[[], Any]) -> None:

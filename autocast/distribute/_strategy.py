@@ -1,6 +1,5 @@
 """`Strategy`: the base class, written once for any implementation of `Collectives`."""
 
-import contextlib
 import contextvars
 import functools
 import operator
@@ -9,7 +8,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from autocast import _nest
-from autocast._context import STRATEGY
+from autocast._context import STRATEGY, setting
+from autocast._unwinding import unwinding
 from autocast._variables.distributed import DistributedVariable
 from autocast._variables.variable import Variable
 from autocast._variables.wrapper import AutoCastVariable
@@ -18,10 +18,25 @@ from autocast.distribute._collectives import Rendezvous
 from autocast.distribute._dataset import DistributedDataset
 from autocast.distribute._group import ReplicaGroup
 from autocast.distribute._per_replica import PerReplica, check_inputs, regroup, split
-from autocast.distribute._replica import MERGING, REPLICA, ReplicaContext, require_current, within
+from autocast.distribute._replica import (
+    MERGING,
+    REPLICA,
+    ReplicaContext,
+    as_call,
+    require_current,
+    within,
+)
 from autocast.distribute._strategy_variables import SyncOnReadVariable
 
 _BY_TOKEN: "weakref.WeakValueDictionary[str, Strategy]" = weakref.WeakValueDictionary()
+
+# What a replica is to do in place of each method that needs all replicas at once.
+_IN_A_REPLICA = {
+    "scope": "it is in the strategy's scope already, so leave the call out",
+    "run": "it is a part of a step already, so call the function directly",
+    "reduce": "use get_replica_context().all_reduce",
+    "gather": "use get_replica_context().all_gather",
+}
 
 
 def _unpickle(token: str, cls: type["Strategy"], options: dict[str, Any]) -> "Strategy":
@@ -66,19 +81,15 @@ class Strategy:
         require_current(self, f"call {method}")
         if REPLICA.get() is not None:
             raise RuntimeError(
-                f"cannot call strategy.{method} inside a replica: use all_reduce, all_gather or "
-                "merge_call of get_replica_context()"
+                f"cannot call strategy.{method} inside a replica: {_IN_A_REPLICA[method]}"
             )
 
-    @contextlib.contextmanager
+    @unwinding
     def scope(self) -> Iterator["Strategy"]:
         """Return a context in which ``Variable(...)`` makes this strategy's kind of variable."""
         self._require_cross_replica("scope")
-        token = STRATEGY.set(self._as_current)
-        try:
+        with setting(STRATEGY, self._as_current):
             yield self
-        finally:
-            STRATEGY.reset(token)
 
     def run(
         self,
@@ -95,12 +106,10 @@ class Strategy:
         self._require_cross_replica("run")
         if MERGING.get():
             raise RuntimeError(
-                "cannot call strategy.run inside a merge_call: let the step end first"
+                "cannot call strategy.run inside a merge_call: call it after the step has ended"
             )
         self._group.collectives.count_step()
-        if not isinstance(args, tuple | list):
-            raise TypeError(f"args must be a tuple or list, got {type(args).__name__}: write (x,)")
-        call, caller = (tuple(args), dict(kwargs or {})), contextvars.copy_context()
+        call, caller = as_call(args, kwargs), contextvars.copy_context()
         check_inputs(call, self._group.collectives)
 
         def job(index: int, args: Any, kwargs: Any, rendezvous: Rendezvous) -> Any:

@@ -17,12 +17,12 @@ ROOT = Path(__file__).parents[2]
 FAULTS = {
     "_variables/scope.py": (
         "variables/test_scope.py",
-        ("leaving keeps the scope", "SCOPE.set(_without(SCOPE.get(), self))", "pass"),
+        ("leaving keeps the scope", "close = exits.__next__", "close = int"),
         ("leaving pops any frame", "if frame.owner is owner:", "if True:"),
-        ("scopes do not nest", "self, SCOPE.get())", "self, Frame(None, False, None, None))"),
-        ("leaving swallows errors", "SCOPE.set(_without(", "return SCOPE.set(_without("),
-        ("integers cast", "as_float_dtype(dtype) if floating", "as_dtype(dtype) if dtype"),
-        ("any scope is narrow", " and self._dtype.type in NARROW", ""),
+        ("scopes do not nest", "self._owner, SCOPE.get()", "self._owner, SCOPE.get().outer"),
+        ("leaving swallows errors", "dropped, owner))", "dropped, owner))\n    return True"),
+        ("integers cast", "return None, False", "return dtype and as_dtype(dtype), False"),
+        ("any scope is narrow", "as_dtype(dtype).type in NARROW", "True"),
     ),
     "_variables/lending.py": (
         "variables/test_full_precision.py",
@@ -102,8 +102,8 @@ FAULTS = {
         "variables",
         (
             "casts go stale",
-            "self.settled = None, (), None, None",
-            "self.settled = None, self.casts, None, None",
+            '(self, "casts", ()),',
+            "",
         ),
         (
             "the cache ignores the dtype",
@@ -113,12 +113,12 @@ FAULTS = {
         ("three casts are kept", "is not found)[:1]", "is not found)[:2]"),
         (
             "a snapshot changes",
-            "if self._lent is not None and self._lent() is not None:",
-            "if False:",
+            "is_lent = self._lent is not None and self._lent() is not None",
+            "is_lent = False",
         ),
         ("a row is a view", "picked.copy() if is_slice else picked", "picked"),
         ("a cached overflow is silent", "if cast.overflowed:", "if False:"),
-        ("writes take no lock", "locks.enter_context(storage._lock)", "pass"),
+        ("writes take no lock", "held.extend(filter(RLock.acquire, locks))", "pass"),
     ),
     "_variables/factory.py": (
         "variables/test_factory.py variables/test_objects.py",

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import contextvars
 import gc
 import inspect
 import threading
@@ -12,6 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import (
     BF16,
+    COPIERS,
     F16,
     F32,
     F64,
@@ -250,3 +252,53 @@ def test_only_a_narrow_scope_keeps_float64_out(dtype):
     with scope(dtype):
         result = as_array([1], F16) + np.ones(1)
     assert result.dtype == (F32 if dtype is not None and dtype.itemsize < 4 else F64)
+
+
+def test_a_scope_works_in_an_exit_stack_and_by_hand():
+    half = scope(F16)
+    with pytest.raises(KeyError), contextlib.ExitStack() as stack:
+        stack.enter_context(half)
+        half.__enter__()
+        half.__exit__(None, None, None)
+        assert is_now(F16)
+        raise KeyError
+    assert is_now(None)
+
+
+@pytest.mark.parametrize("copier", COPIERS)
+def test_a_scope_can_be_copied(copier):
+    with copier(scope(BF16)):
+        assert is_now(BF16)
+
+
+def test_a_generator_that_is_closed_in_another_thread_leaves_its_scopes_alone():
+    def generator():
+        with scope(F16):
+            yield
+
+    def close(outer):
+        contextvars.Context().run(next, body := generator())
+        with outer:
+            body.close()
+            return current_dtype()
+
+    outers = [scope(BF16), contextlib.nullcontext()]
+    assert [contextvars.Context().run(close, outer) for outer in outers] == [BF16, None]
+
+
+def test_a_generator_cleans_up_in_its_scope_when_the_wrapper_raises():
+    seen = []
+
+    @scope(F16)
+    @full_precision
+    def generator(x, y):
+        try:
+            x += 1  # Since `y` overlaps, the wrapper refuses this at the yield.
+            yield
+        finally:
+            seen.append(current_dtype())
+
+    x = as_array([1, 2], F16)
+    with pytest.raises(ValueError, match="overlaps") as caught:
+        next(generator(x, x[::-1]))
+    assert seen == [None] and caught.traceback

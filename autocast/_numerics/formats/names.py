@@ -23,6 +23,9 @@ _ALIASES = {
 _ALIASES["float8_e4m3fn"] += ("e4m3", "f8_e4m3", "fp8_e4m3")
 _NAMES = {alias: name for name, aliases in _ALIASES.items() for alias in aliases}
 
+# Each has float32 variables, and computes in this dtype.
+MIXED_POLICIES = {"mixed_float16": "float16", "mixed_bfloat16": "bfloat16"}
+
 
 @functools.lru_cache(64)
 def _dtype_named(name: str) -> DType:
@@ -32,8 +35,11 @@ def _dtype_named(name: str) -> DType:
             f"the dtype {name!r} is ambiguous: name one of {', '.join(_FLOAT8_NAMES)} "
             "(or float64, if you meant NumPy's eight bytes)"
         )
-    if lower.startswith("mixed_"):
-        raise ValueError(f"{name!r} names a policy, not a dtype: use Policy({name!r}).scope()")
+    if lower in MIXED_POLICIES:
+        raise ValueError(
+            f"{name!r} names a policy, not a dtype: pass {MIXED_POLICIES[lower]!r}, which it "
+            "computes in, or 'float32', which its variables are stored in"
+        )
     try:
         return np.dtype(_NAMES.get(lower, lower if lower in np.sctypeDict else name))
     except (TypeError, ValueError, SyntaxError):
