@@ -4,6 +4,7 @@ import contextlib
 import os
 from typing import Any
 
+from autocast._checkpoint import roles
 from autocast._checkpoint.filling import filled
 from autocast._checkpoint.matching import check_fit, is_variable, read_for, read_masters
 from autocast._checkpoint.model_files import Checkpoint, open_checkpoint
@@ -69,7 +70,7 @@ def load(path: str | os.PathLike[str], *, dtype: Any = None) -> dict[str, NDArra
 def load_metadata(path: str | os.PathLike[str]) -> dict[str, str]:
     """Return the ``metadata`` that a file, or all the shards of a model, were saved with."""
     with open_checkpoint(path) as checkpoint:
-        return checkpoint.metadata
+        return {key: text for key, text in checkpoint.metadata.items() if key != roles.KEY}
 
 
 def restore(path: str | os.PathLike[str], nest: Any, *, partial: bool = False) -> None:
@@ -85,10 +86,15 @@ def restore(path: str | os.PathLike[str], nest: Any, *, partial: bool = False) -
         If the file cannot be read, lacks a variable, or has a leaf in another shape or kind of
         dtype, or with values that would overflow it. If a leaf that cannot be changed, such as a
         Python number, differs from the file's. Unless `partial` is true, also if the file lacks an
-        array of the nest, or has one that the nest has no place for.
+        array of the nest, or has one that the nest has no place for. If it has another optimizer's
+        state.
     """
     leaves = named_leaves(nest)
     with open_checkpoint(path) as checkpoint:
+        try:
+            leaves = roles.rearranged(leaves, checkpoint.files, checkpoint.metadata)
+        except ValueError as error:
+            raise ValueError(f"cannot restore '{path}': {error}") from None
         masters = read_into(checkpoint, path, leaves, partial)
         others = [
             x for x, leaf in leaves.items() if x in checkpoint.files and not is_variable(leaf)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from autocast import _arguments, _nest
+from autocast._checkpoint import roles
 from autocast._checkpoint.dtypes import DTYPES, FLOAT4, pack_float4
 from autocast._checkpoint.header import METADATA, sort_metadata
 from autocast._checkpoint.replacing import replacing
@@ -18,6 +19,9 @@ from autocast._numerics.dispatch.casting import imported
 from autocast._numerics.dispatch.operands import as_plain, refuse_masked
 from autocast._numerics.formats import NDArray, as_dtype
 from autocast._variables.scope import CASTING_OFF
+from autocast._variables.ties import source_of
+from autocast._variables.transactions import claiming
+from autocast._variables.variable import Variable
 
 _ADVICE = {
     **dict.fromkeys((errno.ENOSPC, errno.EDQUOT), "Free some space, or save elsewhere"),
@@ -81,6 +85,8 @@ def _checked_metadata(metadata: Any) -> dict[str, str]:
                 f"metadata must map strings to strings, got {key!r}: {value!r:.80}. Convert with "
                 "str or json.dumps."
             )
+    if roles.KEY in metadata:
+        raise ValueError(f"the metadata key {roles.KEY!r} is reserved: leave it out")
     return dict(metadata)
 
 
@@ -136,8 +142,13 @@ def save(
     """
     location = _arguments.path("path", path)
     leaves = named_leaves(nest)
-    arrays = {name: _as_stored(name, leaf) for name, leaf in leaves.items()}
-    text = {} if metadata is None else _checked_metadata(metadata)
+    text = ({} if metadata is None else _checked_metadata(metadata)) | roles.as_metadata(leaves)
+    # Variables give snapshots, so another thread's step has to wait for the reads alone.
+    arrays = claiming(
+        (x for x in map(source_of, leaves.values()) if isinstance(x, Variable)),
+        lambda: {name: _as_stored(name, leaf) for name, leaf in leaves.items()},
+        writes=False,
+    )
 
     def write() -> None:
         try:
