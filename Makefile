@@ -9,7 +9,7 @@ VERSIONS := test-oldest test-newest test-free-threaded
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
 PYTEST := $(BIN)/python -m pytest --quiet --numprocesses=auto --maxprocesses=4 --dist=worksteal
-ON_REFERENCE := tests/values tests/variables tests/test_files.py tests/test_kernels.py \
+ON_REFERENCE := tests/values tests/variables tests/test_files.py tests/files tests/test_kernels.py \
 	tests/gradients/test_tracer.py tests/layers/test_catalogue.py
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard autocast/_numerics/csrc/*/*)
 
