@@ -53,9 +53,11 @@ test-oldest:
 test-newest:
 	tests/other_versions.sh newest $(NEWEST_PYTHON) --pre numpy
 
-# Some of the libraries that the tests import would turn the GIL back on.
+# Some of the libraries that the tests import would turn the GIL back on. Unless pip is held to
+# wheels, it builds safetensors with Rust when only a pre-release has one for this Python.
 test-free-threaded:
-	PYTHON_GIL=0 tests/other_versions.sh free-threaded $(FREE_THREADED_PYTHON) numpy
+	PYTHON_GIL=0 PIP_ONLY_BINARY=safetensors \
+		tests/other_versions.sh free-threaded $(FREE_THREADED_PYTHON) numpy
 
 test-mutants: .venv/has-test
 	$(BIN)/python tests/release/mutants.py
