@@ -72,7 +72,7 @@ def test_a_cached_cast_outlives_its_replacement():
     race(write, lambda: check(v * 1), lambda: check(v * ones), lambda: check(v.T.dot(ones) / 8))
 
 
-def test_an_array_that_threads_share_may_change_its_origin():
+def test_an_array_that_threads_share_may_change_its_origin_and_shape():
     v, ones = autocast.as_variables(np.ones((2, 8))), np.ones(8, np.float32)
     with scope(F16):
         shared = [v[0] * 2]
@@ -81,8 +81,20 @@ def test_an_array_that_threads_share_may_change_its_origin():
     def write():
         shared[0] = value = v[0] * 2
         origin_of(value)  # which replaces the tuple that the extension wrote
+        value.shape = (1, 8)  # which replaces its plain array
 
     def read():
-        assert ((shared[0] + 1) * ones == 3).all()
+        sums = [shared[0] + 1 for _ in range(10)]
+        copies = [shared[0].astype(np.float32) for _ in range(10)]
+        assert (sums[-1] * ones == copies[-1] + 1).all()
 
     race(write, read, read)
+
+
+def test_a_list_may_change_while_it_is_an_index():
+    h, index = autocast.cast(np.ones(1000), F16), [999] * 50
+
+    def write():
+        index[:] = range(950, 1000)  # These integers are new objects, and the old ones are freed.
+
+    race(write, lambda: h[index])

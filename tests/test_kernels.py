@@ -225,7 +225,7 @@ def test_workers_take_the_callers_floating_point_mode_and_keep_their_own(after_b
             mode = type(usual)(*usual)
             mode[{index}] |= bits
             libm.fesetenv(mode)
-            found, expected = np.multiply(h, x / 3, dtype="f4"), x * (x / 3)
+            found, expected = h * (x / 3), x * (x / 3)
             libm.fesetenv(usual)
             assert (expected.tobytes() == (x * (x / 3)).tobytes()) == (bits == 0)
             assert found.tobytes() == expected.tobytes()
