@@ -35,6 +35,7 @@ ALONG_AXES = """
     x.sum(axis, where=mask, initial=3); x.mean(axis, where=mask); x.mean(axis, dtype="f4")
     x.var(axis, dtype="f4", ddof=1); x.T.std(axis, keepdims=True); x.var(axis, where=mask)
     np.nansum(x, axis); np.nanmean(x, axis); np.nanstd(x, axis, ddof=1); np.nanvar(x, axis)
+    np.var(x, axis, correction=1); np.linalg.norm(x.ravel(), np.int64(2))
     np.average(x, axis); np.average(x, axis, weights=y); np.ptp(x, axis); ones.prod(axis)
     np.hypot.reduce(x, axis); x.T.max(axis); x.min(axis, where=mask, initial=1)
     np.nanmax(x, axis); np.nanmin(x, axis); np.fmax.reduce(x, axis); x.any(axis); x.all(axis)

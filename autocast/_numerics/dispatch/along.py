@@ -89,6 +89,8 @@ def _of_function(apply: Apply, operation: Operation, args: Args, kwargs: Kwargs)
     options = {key: x for key, x in given.items() if not _is_default(key, x)}
     if operation.ufunc is not None and "out" in options:
         (options["out"],) = options["out"]
+    if "correction" in options and "ddof" not in options:
+        options["ddof"] = options.pop("correction")
     keys = [*names[: 2 if name == "vecdot" else 1], "weights", "where"]
     operands = {key: options.pop(key) for key in keys if not is_single(options.get(key))}
     require(all(map(is_real, operands.values())))

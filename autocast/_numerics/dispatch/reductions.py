@@ -6,6 +6,7 @@ raise, as for a lane of nothing but NaN, it raises `Unusual`, and NumPy's own fu
 
 import dataclasses
 import functools
+import numbers
 from collections.abc import Callable
 from typing import Any
 
@@ -91,7 +92,8 @@ def _root(variance: Reduction) -> Reduction:
 
 
 def _vector_norm(lanes: Lanes, *, ord: Any = 2) -> NDArray:
-    require(isinstance(ord, int | float))
+    require(isinstance(ord, numbers.Real))
+    ord = float(ord)
     if abs(ord) == np.inf:
         return lanes.reduce(np.maximum if ord > 0 else np.minimum, np.abs)
     if ord == 0:
