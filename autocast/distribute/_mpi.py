@@ -12,6 +12,7 @@ import functools
 import os
 import pickle
 import threading
+import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -90,6 +91,7 @@ class MPICollectives(Collectives):
         # Objects go through pkl5 because a plain communicator cannot send more than 2 GB.
         self._objects = pkl5.Intracomm(self._comm)
         self._steps = self._strategies = 0
+        self._longest_step = 0.0  # in seconds
         self._stepping_thread: int | None = None
         self._step_error: BaseException | None = None
         self._interrupts: list[float] | None = None  # This is a list while Ctrl-C is held back.
@@ -137,8 +139,15 @@ class MPICollectives(Collectives):
                     f"failed in the middle of an exchange:\n{traceback.format_exc()}"
                 )
 
-    def _maximum(self, values: NDArray) -> list[int]:
-        self._wait(self._comm.Iallreduce(MPI.IN_PLACE, values, MPI.MAX))
+    def _maximum(self, values: NDArray, error: BaseException | None = None) -> list[int]:
+        """Reduce `values`. A replica that has raised `error` does not wait for that for ever."""
+        request = self._comm.Iallreduce(MPI.IN_PLACE, values, MPI.MAX)
+        # The others may be waiting for it in an MPI call of their own, or only finishing the step.
+        patience = 3 * _mpi_channel.GRACE_SECONDS + 2 * self._longest_step
+        until = np.inf if error is None else time.monotonic() + patience
+        if not _mpi_channel.wait(request, self._interrupts, until):
+            shown = "".join(traceback.format_exception(error))
+            _mpi_channel.abort(f"has failed, and the other ranks did not answer\n{shown}")
         return values.tolist()  # type: ignore[no-any-return]
 
     def _compare(
@@ -148,7 +157,7 @@ class MPICollectives(Collectives):
         channel = self._channel
         while channel.exited_rank is None:
             header = _mpi_channel.header(self._steps, label, signature, error is not None)
-            *fields, failed, exiting = self._maximum(header)
+            *fields, failed, exiting = self._maximum(header, error)
             highest, lowest = fields[:3], [-field for field in fields[3:]]
             if exiting >= 0:
                 channel.exited_rank = exiting
@@ -206,7 +215,7 @@ class MPICollectives(Collectives):
             self._stepping_thread = previous
 
     def run(self, jobs: Sequence[Callable[[Rendezvous], Any]]) -> list[Any]:
-        self._stepping_thread = threading.get_ident()
+        self._stepping_thread, start = threading.get_ident(), time.monotonic()
         try:
             try:
                 result = jobs[0](self._rendezvous)
@@ -215,6 +224,7 @@ class MPICollectives(Collectives):
                     self._collective(END_OF_STEP, error=error)
                 raise
             self._collective(END_OF_STEP)
+            self._longest_step = max(self._longest_step, time.monotonic() - start)
             return [result]
         except StepAborted:
             cause = self._step_error

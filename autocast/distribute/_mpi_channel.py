@@ -26,7 +26,7 @@ from autocast.distribute import _exit_status
 from autocast.distribute._collectives import Signature
 
 _SPIN_SECONDS = 0.02  # A rank polls for this long, and then sleeps between polls to free its core.
-_GRACE_SECONDS = 5.0  # The other ranks have this long to answer Ctrl-C, or a rank's failure.
+GRACE_SECONDS = 5.0  # The other ranks have this long to answer Ctrl-C, or a rank's failure.
 
 _OPEN: list[Channel] = []
 _NUMBERS = itertools.count()
@@ -74,7 +74,7 @@ def wait(request: MPI.Request, interrupts: Sequence[float] | None, until: float 
         now = time.monotonic()
         if now > until:
             return False
-        if interrupts and now > interrupts[0] + _GRACE_SECONDS:
+        if interrupts and now > interrupts[0] + GRACE_SECONDS:
             abort("was interrupted, and the other ranks did not answer")
         if now < start + _SPIN_SECONDS and hasattr(os, "sched_yield"):
             os.sched_yield()
@@ -120,7 +120,7 @@ def _free_unused() -> None:
 def _leave_all(status: int) -> bool:
     """Return whether the job must be aborted: this rank has failed, and others may still run."""
     channels = [x for x in _OPEN if x._process == os.getpid()]
-    until = time.monotonic() + _GRACE_SECONDS if status else np.inf
+    until = time.monotonic() + GRACE_SECONDS if status else np.inf
     with uninterrupted() as interrupts:
         requests = [request for channel in channels for request in channel.leave()]
         all_left = all(wait(request, interrupts, until) for request in requests)

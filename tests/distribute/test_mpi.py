@@ -31,7 +31,7 @@ def raises(error, message, call):
 
 def shorten_the_grace():
     from autocast.distribute import _mpi_channel
-    _mpi_channel._GRACE_SECONDS = 0.2
+    _mpi_channel.GRACE_SECONDS = 0.2
 
 def say(text):
     os.write(1, f"{text}\\n".encode())
@@ -238,6 +238,21 @@ def test_a_rank_that_fails_ends_a_job_that_waits_in_a_call_of_its_own(launcher, 
     status, output = run(code + fault, launcher=launcher)
     assert status != 0
     assert shown in output
+
+
+def test_a_replica_that_raises_waits_for_slow_ones_but_not_for_ever():
+    status, output = run(
+        """
+        strategy = MPIStrategy()
+        shorten_the_grace()
+        strategy.run(time.sleep, (1,))
+        raises(KeyError, "0", lambda: strategy.run(lambda: {}[0] if rank else time.sleep(1)))
+        say("recovered")
+        strategy.run(lambda: 1 / (1 - rank) and MPI.COMM_WORLD.Barrier())
+        """
+    )
+    assert (status != 0, output.count("recovered\n")) == (True, 2), output
+    assert "ZeroDivisionError" in output
 
 
 @pytest.mark.parametrize("before", ["pass", "MPIStrategy(MPI.COMM_SELF)"])
