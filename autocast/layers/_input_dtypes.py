@@ -36,13 +36,16 @@ def _taken_within(layer: Any, usage: Usage) -> set[Any]:
 
 def _taken_by(layer: Any, usage: Usage) -> set[Any]:
     """Return the dtypes in which `layer` and those within it take their inputs."""
-    within, dtype = _taken_within(layer, usage), storage_of(layer.compute_dtype)
     if layer._needs_exact_inputs:
         return {_EXACT}
+    dtype = storage_of(layer.compute_dtype)
     if layer._needs_floats and not (layer._computes_wide or layer._moves_values):
-        within = within & {_EXACT}  # Its own products come before any layer within.
-    elif not (layer.built or layer._needs_floats or layer._moves_values):
-        within = within | {_UNKNOWN}
+        # Its own products come before any layer within, but a subclass may look ids up first.
+        within = set() if layer._is_built_in else _taken_within(layer, usage) & {_EXACT}
+    elif layer.built or layer._needs_floats or layer._moves_values:
+        within = _taken_within(layer, usage)
+    else:
+        within = _taken_within(layer, usage) | {_UNKNOWN}
     if dtype.type not in FORMATS or (within and not layer._autocast):
         return within
     return within | {accumulator_of(dtype) if layer._computes_wide else dtype}

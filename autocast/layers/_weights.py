@@ -106,9 +106,13 @@ class BaseLayer(Trackable):
         is_built = vars(self).get("built", False)
         return is_built and role in self._roles and option in ("regularizer", "constraint")
 
+    @property
+    def _is_built_in(self) -> bool:
+        return type(self).__module__.startswith("autocast.")
+
     def _is_set_up(self) -> bool:
         """Return whether no subclass's ``__init__`` can still be setting attributes of its own."""
-        return vars(self).get("built", False) or type(self).__module__.startswith("autocast.")
+        return vars(self).get("built", False) or self._is_built_in
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name!r} policy={self._policy.name}>"

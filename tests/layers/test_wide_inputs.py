@@ -216,6 +216,24 @@ def test_an_activation_that_is_a_layer_leaves_the_product_narrow(cls):
     assert layer(x).dtype == BF16
 
 
+def test_a_subclass_of_a_built_in_layer_may_hold_wide_layers():
+    class Normed(Dense):
+        def __init__(self, first):
+            super().__init__(1, kernel_initializer="ones")
+            self.first = first
+
+        def call(self, x):
+            return abs(self.first(x))[0].reshape(1, 4) @ self.kernel
+
+    autocast.set_global_policy("mixed_bfloat16")
+    table = layers.Embedding(
+        2004, 1, embeddings_initializer=lambda *_: np.arange(2004)[:, None] % 4
+    )
+    assert Normed(table)(CLOSE) == 6
+    expected = abs(astype(standardized(CLOSE), BF16).astype(F64)).sum(1, keepdims=True)
+    assert_same(Normed(layers.LayerNormalization())(CLOSE), astype(expected, BF16))
+
+
 def test_a_float32_layers_output_is_not_rounded_by_the_layer_around_it():
     autocast.set_global_policy("mixed_bfloat16")
     head = Dense(4, kernel_initializer="identity", dtype="float32")
