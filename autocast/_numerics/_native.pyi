@@ -35,11 +35,13 @@ def register_rules(
     promote_types: Callable[..., Any],
     callers: tuple[dict[str, bool], Callable[[], bool]],
     ufuncs: list[tuple[np.ufunc, str, float | None, bool]],
+    limits: tuple[int, int, int, int],
     /,
 ) -> None:
     """Hand down what the fast paths need. A class comes with the descriptors of its slots.
 
-    Each ufunc has its role, what its folds start from, and whether its operands are bounds.
+    Each ufunc has its role, what its folds start from, and whether its operands are bounds. The
+    `limits` are those of origins.py, and then that of sums.py.
     """
 
 def register_variables(
@@ -48,6 +50,7 @@ def register_variables(
     view: tuple[Any, ...],
     storage: tuple[Any, ...],
     tracer: ContextVar[Any],
+    large_slice: int,
     /,
 ) -> None:
     """Name the classes whose cached casts the fast paths may read."""

@@ -30,7 +30,7 @@ _view = np.ndarray.view
 # The origin of a slice is a copy of those values, unless they are over this share of the master.
 # Then it is a view, which is copied before a write if it is still held.
 _LARGE_SHARE = 1 / 64
-_LARGE_SLICE = 1 << 14  # values; fast_variables.c leaves larger slices to this module
+LARGE_SLICE = 1 << 14  # values; fast_variables.c leaves larger slices to this module
 
 
 class _Cast(NamedTuple):
@@ -173,7 +173,7 @@ class Storage:
 
     def _kept(self, part: NDArray, master: NDArray) -> NDArray:
         """Return a slice of `master` as an array that no write will change."""
-        if part.size <= max(_LARGE_SLICE, master.size * _LARGE_SHARE):
+        if part.size <= max(LARGE_SLICE, master.size * _LARGE_SHARE):
             return part.copy()
         if master is not self._master:
             return part  # of a snapshot

@@ -9,7 +9,7 @@ from autocast._context import SCOPE, TRACER
 from autocast._numerics.dispatch import fast_paths
 from autocast._numerics.formats import DType, NDArray, is_floating
 from autocast._numerics.kernels.backend import NATIVE, native
-from autocast._variables.storage import Storage
+from autocast._variables.storage import LARGE_SLICE, Storage
 from autocast._variables.variable import Variable, traced
 from autocast._variables.views import VariableView
 
@@ -135,5 +135,6 @@ if NATIVE:
         fast_paths.with_slots(VariableView, "_source", "_method", "_arguments"),
         fast_paths.with_slots(Storage, "latest", "settled"),
         TRACER,
+        LARGE_SLICE,
     )
 fast_paths.put_in_front(AutoCastVariable, {"__getitem__": ("select", None)})

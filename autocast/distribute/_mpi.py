@@ -24,6 +24,7 @@ from mpi4py.util import pkl5
 from autocast._interrupts import uninterrupted
 from autocast._numerics.dispatch.rounding import report_overflow
 from autocast._numerics.formats import DType, NDArray
+from autocast._numerics.kernels.cpus import available_cpus
 from autocast._numerics.kernels.threads import limit_threads
 from autocast.distribute import _mpi_channel, _mpi_sum
 from autocast.distribute._collectives import (
@@ -64,7 +65,7 @@ def _cpu_share(comm: MPI.Intracomm) -> int:
     host = comm.Split_type(MPI.COMM_TYPE_SHARED)
     rivals = sum(not theirs.isdisjoint(cpus) for theirs in host.allgather(set(cpus)))
     host.Free()
-    return max(1, len(cpus) // rivals)
+    return max(1, available_cpus() // rivals)
 
 
 class MPICollectives(Collectives):

@@ -176,7 +176,7 @@ def test_ctrl_c_at_any_call_of_run_leaves_nothing_behind():
     assert interruptible(code) == "True\n"
 
 
-@pytest.mark.parametrize("number", ["SIGINT"])
+@pytest.mark.parametrize("number", ["SIGINT", "SIGTERM"])
 def test_run_does_not_raise_until_a_merge_is_whole(number):
     code = f"""
         _threads._GRACE_SECONDS = 0

@@ -10,7 +10,7 @@ import numpy as np
 
 from autocast._context import OBSERVER, SCOPE, Frame
 from autocast._numerics import disguise
-from autocast._numerics.dispatch import ufunc_table
+from autocast._numerics.dispatch import origins, sums, ufunc_table
 from autocast._numerics.dispatch.array import Array
 from autocast._numerics.dispatch.function_table import KINDS, Kind, implementation_of, takes_like
 from autocast._numerics.dispatch.promotion import promote_types
@@ -112,6 +112,7 @@ def install() -> None:
         promote_types,
         (disguise.IS_LIBRARY, disguise.is_called_by_library),
         ufunc_table.rows_for_c(),
+        (origins.MOST_STEPS, origins.MOST_HELD, origins.SMALL, sums.LONG),
     )
     put_in_front(Value, _OPERATORS | _METHODS | {"__array_function__": ("function", _functions())})
     put_in_front(Array, _OF_ARRAYS)

@@ -22,10 +22,10 @@ from autocast._numerics.kernels.conversion import to_float32
 # An origin holds its operands' origins, and through them masters that may have been replaced. To
 # bound that, it is computed at once if its chain is this long, or if it holds this many times
 # its own size.
-_MOST_STEPS = 32
-_MOST_HELD = 8
+MOST_STEPS = 32
+MOST_HELD = 8
 # Any origin may hold this many values, so that a sum of two embedding rows stays on the fast path.
-_SMALL = 2048  # fast_operands.c has it too
+SMALL = 2048
 
 
 class _Memory:
@@ -127,9 +127,9 @@ def derive(
             memory.arrays = weakref.WeakValueDictionary()
         memory.arrays[id(array)], memory.arrays[id(result)] = array, result
     if viewed:
-        if steps >= _MOST_STEPS:
+        if steps >= MOST_STEPS:
             origin.values()
-    elif steps >= _MOST_STEPS or held > max(_MOST_HELD * result.size, _SMALL):
+    elif steps >= MOST_STEPS or held > max(MOST_HELD * result.size, SMALL):
         result._origin = np.asarray(unrounded(result, origin))
 
 

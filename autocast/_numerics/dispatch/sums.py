@@ -18,7 +18,6 @@ from autocast._numerics.dispatch.operands import is_float
 from autocast._numerics.formats import FLOAT32, FLOAT64, NDArray
 
 # Adding up to this many float32 values one by one loses less than one rounding to float16 does.
-# reduction.c has the same limit.
 LONG = 4096
 
 _LEAST_SAFE = 2.0**-48  # below this, squares may have been subnormal in float32

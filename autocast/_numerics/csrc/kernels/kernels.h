@@ -72,6 +72,9 @@ typedef struct {
     float initial; /* the first operand of every fold */
     Statistic statistic;
     ptrdiff_t ddof; /* less than `length` */
+    /* A sum down a longer column than this goes in stages, whose totals are added in float64, so
+       that its error does not grow with its length. */
+    ptrdiff_t long_column;
     View input, output;
     ptrdiff_t outer, length, inner;
 } Reduction;

@@ -8,13 +8,7 @@
 #include "core/scratch.h"
 #include "core/status.h"
 
-enum {
-    MAX_PIECES = 64,
-    /* A sum down a longer column than this goes in stages, whose totals are added in float64, so
-       that its error does not grow with its length. sums.py has the same limit. */
-    LONG_COLUMN = 4096,
-    STAGE_ROWS = 256
-};
+enum { MAX_PIECES = 64, STAGE_ROWS = 256 };
 
 typedef struct {
     float loaded[BLOCK], squares[BLOCK], totals[BLOCK], centres[BLOCK];
@@ -210,7 +204,7 @@ static int add_stages(const Reduction *job, Buffers *buffers, ptrdiff_t first, p
 static int fold_columns(const Reduction *job, Buffers *buffers, ptrdiff_t first, ptrdiff_t count,
                         const float *centres, float *totals)
 {
-    if (job->loop.basic == BASIC_add && job->length > LONG_COLUMN)
+    if (job->loop.basic == BASIC_add && job->length > job->long_column)
         return add_stages(job, buffers, first, count, centres, totals);
     return fold_stage(job, buffers, first, count, 0, job->length, centres, totals);
 }

@@ -132,6 +132,8 @@ extern struct Known {
     PyObject *promote_types;             /* of promotion.py */
     PyObject *is_library, *is_called_by_library; /* of disguise.py */
     PyObject *rules;                     /* maps a ufunc to the bytes of its Rule */
+    Py_ssize_t most_steps, most_held, small; /* the limits of origins.py */
+    Py_ssize_t long_sum, large_slice;        /* those of sums.py and storage.py */
     PyArray_Descr *float32, *boolean;
 } known;
 

@@ -134,13 +134,12 @@ bool are_single_values(const Operands *operands, const View *views)
     return true;
 }
 
-/* As in origins.py: the fields of a tuple that stands for an origin, and the limits on it. */
+/* As in origins.py: the fields of a tuple that stands for an origin. */
 enum { STEPS, HELD, OWNER, NAME, OPTIONS, FIRST_OPERAND };
-enum { MOST_STEPS = 32, MOST_HELD = 8, SMALL = 2048 };
 
 static bool plan_origin(Operands *operands, bool is_reduction)
 {
-    Py_ssize_t most_held = SMALL;
+    Py_ssize_t most_held = known.small;
     for (int i = 0; i < operands->count; i++) {
         PyObject *origin = operands->each[i].origin;
         Py_ssize_t steps = 0, held = 0;
@@ -156,9 +155,10 @@ static bool plan_origin(Operands *operands, bool is_reduction)
         operands->steps = greater(operands->steps, steps + 1);
         operands->held += held;
         if (origin && !is_reduction)
-            most_held = greater(most_held, MOST_HELD * PyArray_SIZE(operands->each[i].values));
+            most_held =
+                greater(most_held, known.most_held * PyArray_SIZE(operands->each[i].values));
     }
-    return operands->steps < MOST_STEPS && operands->held <= most_held;
+    return operands->steps < known.most_steps && operands->held <= most_held;
 }
 
 PyObject *with_origin(PyObject *result, const Operands *operands, PyObject *owner, PyObject *name,

@@ -24,7 +24,7 @@ PyObject *reduce(PyObject *ufunc, Statistic statistic, PyObject *input, const Op
     Rule rule;
     if (!find_rule(ufunc, &rule) || !rule.folds)
         Py_RETURN_NOTIMPLEMENTED;
-    Reduction job = {rule.loop, rule.initial, statistic, .ddof = options->ddof};
+    Reduction job = {rule.loop, rule.initial, statistic, options->ddof, known.long_sum};
     Operands operands;
     PyObject *value;
     if (read_operands(&operands, &input, 1, ARITHMETIC, &job.input) &&

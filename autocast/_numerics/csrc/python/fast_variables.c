@@ -3,8 +3,6 @@
 #include "core/isa.h"
 #include "python/fast_path.h"
 
-enum { LARGE_SLICE = 1 << 14 }; /* values, as in storage.py */
-
 /* A new reference to the variable's storage, while nothing is traced, or NULL. */
 static PyObject *storage_of(PyObject *wrapper)
 {
@@ -84,7 +82,7 @@ static PyObject *cast_any(PyObject *storage, PyArrayObject *master, PyObject *ke
         return NULL;
     *is_slice = (uintptr_t)PyArray_DATA(picked) - (uintptr_t)PyArray_DATA(master) <
                 (uintptr_t)PyArray_NBYTES(master);
-    if (*is_slice && PyArray_SIZE(picked) > LARGE_SLICE)
+    if (*is_slice && PyArray_SIZE(picked) > known.large_slice)
         return NULL;
     if (*is_slice)
         Py_SETREF(*origin, PyArray_NewCopy(picked, NPY_KEEPORDER));
@@ -106,7 +104,7 @@ static bool is_short_row(PyArrayObject *master, PyObject *key, npy_intp *row)
     *row = PyLong_CheckExact(key) ? PyLong_AsLongAndOverflow(key, &overflow) : 0;
     return !overflow && PyArray_NDIM(master) > 1 && PyArray_DIM(master, 0) > 1 && *row >= 0 &&
            *row < PyArray_DIM(master, 0) && PyArray_ISCARRAY_RO(master) &&
-           PyArray_SIZE(master) > 0 && PyArray_STRIDE(master, 0) <= 4 * LARGE_SLICE;
+           PyArray_SIZE(master) > 0 && PyArray_STRIDE(master, 0) <= 4 * known.large_slice;
 }
 
 /* variable[key], as selections.py has it. */

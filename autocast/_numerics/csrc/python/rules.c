@@ -1,4 +1,4 @@
-/* What the Python code hands down: its types, its context variables and its table of ufuncs. */
+/* What the Python code hands down: its types, context variables, limits and table of ufuncs. */
 #include "python/binding.h"
 
 #include <structmember.h>
@@ -139,14 +139,15 @@ static int kept_type(PyObject *object, void *type)
 PyObject *register_rules(PyObject *Py_UNUSED(module), PyObject *args)
 {
     PyObject *scope, *observer, *promote_types, *is_library, *is_called_by_library, *rows;
-    if (!PyArg_ParseTuple(args, "(O&O&O&O&O&)(O&O&)(O&O&O&O&)O!O!O(OO)O!",
+    if (!PyArg_ParseTuple(args, "(O&O&O&O&O&)(O&O&)(O&O&O&O&)O!O!O(OO)O!(nnnn)",
                           kept_type, &known.array, slot, &known.narrow, slot, &known.origin,
                           slot, &known.is_scalar, slot, &known.rebinds,
                           kept_type, &known.format, slot, &known.format_storage,
                           kept_type, &known.frame, slot, &known.frame_dtype,
                           slot, &known.frame_narrow, slot, &known.frame_widened,
                           &PyContextVar_Type, &scope, &PyContextVar_Type, &observer,
-                          &promote_types, &is_library, &is_called_by_library, &PyList_Type, &rows))
+                          &promote_types, &is_library, &is_called_by_library, &PyList_Type, &rows,
+                          &known.most_steps, &known.most_held, &known.small, &known.long_sum))
         return NULL;
     known.scope = Py_NewRef(scope);
     known.observer = Py_NewRef(observer);
@@ -162,11 +163,12 @@ PyObject *register_rules(PyObject *Py_UNUSED(module), PyObject *args)
 PyObject *register_variables(PyObject *Py_UNUSED(module), PyObject *args)
 {
     PyObject *tracer;
-    if (!PyArg_ParseTuple(args, "O&O&(O&O&O&O&)(O&O&O&)O!", kept_type, &known.wrapper, kept_type,
-                          &known.variable, kept_type, &known.view, slot, &known.view_source, slot,
-                          &known.view_method, slot, &known.view_arguments, kept_type,
-                          &known.storage, slot, &known.latest, slot, &known.settled,
-                          &PyContextVar_Type, &tracer))
+    if (!PyArg_ParseTuple(args, "O&O&(O&O&O&O&)(O&O&O&)O!n",
+                          kept_type, &known.wrapper, kept_type, &known.variable,
+                          kept_type, &known.view, slot, &known.view_source,
+                          slot, &known.view_method, slot, &known.view_arguments,
+                          kept_type, &known.storage, slot, &known.latest, slot, &known.settled,
+                          &PyContextVar_Type, &tracer, &known.large_slice))
         return NULL;
     known.tracer = Py_NewRef(tracer);
     Py_RETURN_NONE;
