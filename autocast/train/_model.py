@@ -1,27 +1,22 @@
-"""`Model`."""
+"""`Model`: its public methods, and the checks of their arguments."""
 
 import contextlib
-import copy
 import functools
 import os
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from autocast import _arguments, _nest
-from autocast._autodiff.gradients import trainable_but, without_warnings
 from autocast._context import STRATEGY, setting
 from autocast._numerics.dispatch.operands import is_narrow
-from autocast._variables.transactions import claiming
-from autocast._variables.undoing import UndoLog, writes_undone
 from autocast._variables.variable import Variable
 from autocast.distribute._strategies import _default_strategy
 from autocast.distribute._strategy import Strategy
-from autocast.distribute._strategy_variables import SyncOnReadVariable
 from autocast.layers import _shapes
 from autocast.layers._layer import Layer
-from autocast.train import _data, _optimizers, _overview, _skips, _targets, _weights_file
+from autocast.train import _data, _optimizers, _overview, _running, _skips, _targets, _weights_file
 from autocast.train._loop import Loop
 from autocast.train._objective import Objective
 from autocast.train._optimizer import Optimizer
@@ -30,8 +25,6 @@ from autocast.train._scaled_optimizer import LossScaleOptimizer
 from autocast.train.callbacks import Callback, History, _Run
 
 _Path = str | os.PathLike[str]
-
-_IN_USE: dict[int, object] = {}  # This has the ids of the objectives that are keeping a run's logs.
 
 
 class Model(Layer):
@@ -177,76 +170,12 @@ class Model(Layer):
         """The names of what `evaluate` returns, once a batch has been seen."""
         return ["loss", *self._objective.trackers()] if self._objective else []
 
-    # Steps
+    # Running
 
     def _all_state(self) -> list[Variable]:
         """Return what to claim for a step. An optimizer's count stands for all of its state."""
         counts = [] if self.optimizer is None else [self.optimizer._iterations]
         return [*self.weights, self._shuffler.passes, *counts]
-
-    def _train_step(self, loop: Loop, objective: Objective, class_weight: Any, batch: Any) -> bool:
-        """Take a step, and return whether it was applied.
-
-        If it was not, or has failed, what its forward pass wrote is undone: moving statistics,
-        recurrent states and the counts of random draws.
-        """
-        writes = UndoLog()
-
-        def on_share(x: Any, y: Any, weights: Any) -> None:
-            if class_weight is not None:
-                weights = _data.class_weighted(y, weights, class_weight)
-
-            def loss() -> Any:
-                with writes.recording():
-                    outputs = self(x, training=True)
-                return objective.loss(x, y, weights, outputs, self)
-
-            # The trainable weights cannot be listed yet, because this step may build more of them.
-            watches = trainable_but(self.non_trainable_weights)
-            with without_warnings():  # What is not finite shows as a skipped step.
-                self.optimizer._minimize(loss, watches, lambda: self.trainable_weights)
-
-        def step() -> bool:
-            before = self.optimizer.iterations
-            try:
-                loop.run(on_share, batch)
-            finally:
-                if not (applied := self.optimizer.iterations != before):
-                    writes.undo()
-            return bool(applied)
-
-        was_built = self._is_complete()
-        applied = claiming(self._all_state(), step, writes=True)
-        if not was_built:  # Building may have added layers.
-            self._add_loss_scale()
-        return applied
-
-    @contextlib.contextmanager
-    def _own_objective(self, objective: Objective) -> Iterator[Objective]:
-        """Yield `objective`; or a copy while another run, as of a callback or a thread, has it."""
-        run = object()
-        try:
-            is_free = _IN_USE.setdefault(id(objective), run) is run
-            yield (
-                objective
-                if is_free
-                else claiming(
-                    self._all_state(),
-                    lambda: copy.deepcopy(objective, {id(self): self}),
-                    writes=False,
-                )
-            )
-        finally:
-            if _IN_USE.get(id(objective)) is run:
-                del _IN_USE[id(objective)]
-
-    def _share_statistics(self) -> None:
-        """Give all replicas the mean of their moving statistics, as a saved file would."""
-        for variable in self.weights:
-            if isinstance(variable, SyncOnReadVariable) and variable.aggregation == "mean":
-                variable.assign(variable.numpy())
-
-    # Running
 
     def _takes_one_array(self) -> bool:
         return False
@@ -254,48 +183,6 @@ class Model(Layer):
     def _make_batches(self, data: _data.Batch, *args: Any) -> _data.Batches:
         is_batched = _data.is_dataset(data[0], self._takes_one_array() and data[1] is None)
         return _data.Batches(data, is_batched, *args)
-
-    def _read_only_epoch(
-        self, loop: Loop, mode: str, batches: _data.Batches, step: Any, logs: Any
-    ) -> None:
-        """Run an epoch in which each batch sees the weights of a whole step of any other thread.
-
-        All see the same step, unless callbacks or a generator run in between, and might wait for
-        that thread.
-        """
-        state = self._all_state()
-
-        def claimed(batch: _data.Batch) -> None:
-            claiming(state, lambda: step(batch), writes=False)
-
-        def epoch() -> None:
-            loop.epoch(mode, batches.epoch(False), claimed, logs, self._steps_per_execution)
-
-        is_unbroken = batches.is_in_memory and not loop.has_users_callbacks
-        claiming(state, epoch, writes=False) if is_unbroken else epoch()
-
-    def _run_test(self, loop: Loop, objective: Objective, batches: _data.Batches) -> dict[str, Any]:
-        def on_share(x: Any, y: Any, weights: Any) -> None:
-            objective.loss(x, y, weights, self(x, training=False), self)
-
-        objective.reset()
-        loop.call("test_begin", {})
-        step = functools.partial(loop.run, on_share)
-        self._read_only_epoch(loop, "test", batches, step, objective.logs)
-        loop.call("test_end", logs := objective.logs())
-        return logs
-
-    def _logs_of_file(self, path: str, batches: _data.Batches) -> dict[str, Any]:
-        """Return what `evaluate` gives with the weights of a file, and leave the model as it is."""
-        objective, strategy = self._compiled()
-        loop = Loop(self, strategy, [], 0)
-
-        def measure() -> dict[str, Any]:
-            with self._own_objective(objective) as own, loop, writes_undone():
-                _weights_file.read(self, path, False)
-                return self._run_test(loop, own, batches)
-
-        return claiming(self._all_state(), measure, writes=True)
 
     def fit(
         self,
@@ -351,10 +238,10 @@ class Model(Layer):
         def logs_of_file(path: str, is_validation: bool) -> dict[str, Any]:
             if is_validation:
                 validation.require(2)
-                return self._logs_of_file(path, validation)
+                return _running.logs_of_file(self, path, validation)
             unshuffled = self._make_batches(data, batch_size, steps_per_epoch, "steps_per_epoch")
             unshuffled.require(2)
-            return self._logs_of_file(path, unshuffled)
+            return _running.logs_of_file(self, path, unshuffled)
 
         loop = Loop(self, strategy, callbacks, verbose, epochs=epochs, steps=batches.steps)
         self.history, self.stop_training, logs = History(), False, {}
@@ -362,9 +249,9 @@ class Model(Layer):
         skips = _skips.Skips(self, loop)
 
         def step(batch: _data.Batch) -> None:
-            skips.note(self._train_step(loop, objective, class_weight, batch), batch)
+            skips.note(_running.train_step(self, loop, objective, class_weight, batch), batch)
 
-        with self._own_objective(objective) as objective, loop:
+        with _running.own_objective(self, objective) as objective, loop:
             run = _Run(first, bool(validated) or loop.has_users_callbacks, objective, logs_of_file)
             for callback in loop.callbacks:
                 callback._begin_fit(run)
@@ -378,11 +265,13 @@ class Model(Layer):
                     "train", batches.epoch(True), step, objective.logs, per_execution
                 ):
                     break
-                self._share_statistics()
+                _running.share_statistics(
+                    self,
+                )
                 skips.note_loss((logs := objective.logs())["loss"])
                 self._skipped_validation = bool(validated) and epoch not in validated
                 if epoch in validated:
-                    results = self._run_test(loop, objective, validation)
+                    results = _running.run_test(self, loop, objective, validation)
                     logs |= {f"val_{name}": value for name, value in results.items()}
                 loop.call("epoch_end", epoch, logs)
                 self._skipped_validation = False
@@ -410,8 +299,8 @@ class Model(Layer):
         batches = self._make_batches((x, y, sample_weight), batch_size, steps)
         batches.require(1)
         loop = Loop(self, strategy, callbacks, verbose, epochs=1, steps=batches.steps)
-        with self._own_objective(objective) as own, loop:
-            logs = self._run_test(loop, own, batches)
+        with _running.own_objective(self, objective) as own, loop:
+            logs = _running.run_test(self, loop, own, batches)
         return logs if return_dict else list(logs.values()) if len(logs) > 1 else logs["loss"]
 
     def predict(
@@ -445,7 +334,7 @@ class Model(Layer):
 
         with Loop(self, strategy, callbacks, verbose, epochs=1, steps=batches.steps) as loop:
             loop.call("predict_begin", {})
-            self._read_only_epoch(loop, "predict", batches, step, latest)
+            _running.read_only_epoch(self, loop, "predict", batches, step, latest)
             loop.call("predict_end", {})
         joined = map(np.concatenate, zip(*map(_nest.leaves, parts), strict=True))
         return _nest.map_leaves(lambda _: next(joined), parts[0])

@@ -1,0 +1,129 @@
+"""Runs a model's steps and epochs, each whole in the eyes of other threads and of callbacks."""
+
+import contextlib
+import copy
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+from autocast._autodiff.gradients import trainable_but, without_warnings
+from autocast._variables.transactions import claiming
+from autocast._variables.undoing import UndoLog, writes_undone
+from autocast.distribute._strategy_variables import SyncOnReadVariable
+from autocast.train import _data, _weights_file
+from autocast.train._loop import Loop
+from autocast.train._objective import Objective
+
+_IN_USE: dict[int, object] = {}  # This has the ids of the objectives that are keeping a run's logs.
+
+
+def train_step(model: Any, loop: Loop, objective: Objective, class_weight: Any, batch: Any) -> bool:
+    """Take a step, and return whether it was applied.
+
+    If it was not, or has failed, what its forward pass wrote is undone: moving statistics,
+    recurrent states and the counts of random draws.
+    """
+    writes = UndoLog()
+
+    def on_share(x: Any, y: Any, weights: Any) -> None:
+        if class_weight is not None:
+            weights = _data.class_weighted(y, weights, class_weight)
+
+        def loss() -> Any:
+            with writes.recording():
+                outputs = model(x, training=True)
+            return objective.loss(x, y, weights, outputs, model)
+
+        # The trainable weights cannot be listed yet, because this step may build more of them.
+        watches = trainable_but(model.non_trainable_weights)
+        with without_warnings():  # What is not finite shows as a skipped step.
+            model.optimizer._minimize(loss, watches, lambda: model.trainable_weights)
+
+    def step() -> bool:
+        before = model.optimizer.iterations
+        try:
+            loop.run(on_share, batch)
+        finally:
+            if not (applied := model.optimizer.iterations != before):
+                writes.undo()
+        return bool(applied)
+
+    was_built = model._is_complete()
+    applied = claiming(model._all_state(), step, writes=True)
+    if not was_built:  # Building may have added layers.
+        model._add_loss_scale()
+    return applied
+
+
+@contextlib.contextmanager
+def own_objective(model: Any, objective: Objective) -> Iterator[Objective]:
+    """Yield `objective`; or a copy while another run, as of a callback or a thread, has it."""
+    run = object()
+    try:
+        is_free = _IN_USE.setdefault(id(objective), run) is run
+        yield (
+            objective
+            if is_free
+            else claiming(
+                model._all_state(),
+                lambda: copy.deepcopy(objective, {id(model): model}),
+                writes=False,
+            )
+        )
+    finally:
+        if _IN_USE.get(id(objective)) is run:
+            del _IN_USE[id(objective)]
+
+
+def share_statistics(model: Any) -> None:
+    """Give all replicas the mean of their moving statistics, as a saved file would."""
+    for variable in model.weights:
+        if isinstance(variable, SyncOnReadVariable) and variable.aggregation == "mean":
+            variable.assign(variable.numpy())
+
+
+def read_only_epoch(
+    model: Any, loop: Loop, mode: str, batches: _data.Batches, step: Any, logs: Any
+) -> None:
+    """Run an epoch in which each batch sees the weights of a whole step of any other thread.
+
+    All see the same step, unless callbacks or a generator run in between, and might wait for
+    that thread.
+    """
+    state = model._all_state()
+
+    def claimed(batch: _data.Batch) -> None:
+        claiming(state, lambda: step(batch), writes=False)
+
+    def epoch() -> None:
+        loop.epoch(mode, batches.epoch(False), claimed, logs, model._steps_per_execution)
+
+    is_unbroken = batches.is_in_memory and not loop.has_users_callbacks
+    claiming(state, epoch, writes=False) if is_unbroken else epoch()
+
+
+def run_test(
+    model: Any, loop: Loop, objective: Objective, batches: _data.Batches
+) -> dict[str, Any]:
+    def on_share(x: Any, y: Any, weights: Any) -> None:
+        objective.loss(x, y, weights, model(x, training=False), model)
+
+    objective.reset()
+    loop.call("test_begin", {})
+    step = functools.partial(loop.run, on_share)
+    read_only_epoch(model, loop, "test", batches, step, objective.logs)
+    loop.call("test_end", logs := objective.logs())
+    return logs
+
+
+def logs_of_file(model: Any, path: str, batches: _data.Batches) -> dict[str, Any]:
+    """Return what `evaluate` gives with the weights of a file, and leave the model as it is."""
+    objective, strategy = model._compiled()
+    loop = Loop(model, strategy, [], 0)
+
+    def measure() -> dict[str, Any]:
+        with own_objective(model, objective) as own, loop, writes_undone():
+            _weights_file.read(model, path, False)
+            return run_test(model, loop, own, batches)
+
+    return claiming(model._all_state(), measure, writes=True)
