@@ -14,7 +14,8 @@ from autocast.train import _data, _weights_file
 from autocast.train._loop import Loop
 from autocast.train._objective import Objective
 
-_IN_USE: dict[int, object] = {}  # This has the ids of the objectives that are keeping a run's logs.
+# This has the ids of the objectives and metrics that are keeping a run's logs.
+_IN_USE: dict[int, object] = {}
 
 
 def train_step(model: Any, loop: Loop, objective: Objective, class_weight: Any, batch: Any) -> bool:
@@ -57,22 +58,22 @@ def train_step(model: Any, loop: Loop, objective: Objective, class_weight: Any, 
 
 @contextlib.contextmanager
 def own_objective(model: Any, objective: Objective) -> Iterator[Objective]:
-    """Yield `objective`; or a copy while another run, as of a callback or a thread, has it."""
-    run = object()
+    """Yield `objective`; or a copy while another run, as of a callback or a thread, has it.
+
+    That may be a run of another model, which was compiled with the same metric objects.
+    """
+
+    def copied() -> Objective:
+        return copy.deepcopy(objective, {id(model): model})
+
+    run, keys = object(), [id(x) for x in (objective, *objective.given_metrics)]
     try:
-        is_free = _IN_USE.setdefault(id(objective), run) is run
-        yield (
-            objective
-            if is_free
-            else claiming(
-                model._all_state(),
-                lambda: copy.deepcopy(objective, {id(model): model}),
-                writes=False,
-            )
-        )
+        is_free = all(_IN_USE.setdefault(key, run) is run for key in keys)
+        yield objective if is_free else claiming(model._all_state(), copied, writes=False)
     finally:
-        if _IN_USE.get(id(objective)) is run:
-            del _IN_USE[id(objective)]
+        for key in keys:
+            if _IN_USE.get(key) is run:
+                del _IN_USE[key]
 
 
 def share_statistics(model: Any) -> None:

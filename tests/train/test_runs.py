@@ -90,11 +90,14 @@ def test_predictions_keep_an_order_that_rounding_would_lose():
 # Other runs at the same time
 
 
-def test_evaluate_in_a_callback_leaves_the_epochs_logs():
+@pytest.mark.parametrize("of_another_model", [False, True])
+def test_evaluate_in_a_callback_leaves_the_epochs_logs(of_another_model):
     def evaluate(self, batch, logs):
-        found.append(self.model.evaluate(X, Y + 100, **QUIET))
+        found.append(evaluated.evaluate(X, Y + 100, **QUIET))
 
-    model, found = made(optimizer=SGD(0), metrics=[train.metrics.MeanAbsoluteError()]), []
+    metrics, found = [train.metrics.MeanAbsoluteError()], []
+    model = made(optimizer=SGD(0), metrics=metrics)
+    evaluated = made(metrics=metrics) if of_another_model else model
     expected = model.fit(X, Y, 4, shuffle=False, **QUIET).history
     options = {"shuffle": False, "callbacks": [hook("on_train_batch_end", evaluate)]}
     assert model.fit(X, Y, 4, **options, **QUIET).history == expected
