@@ -3,7 +3,7 @@
 import itertools
 import math
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from typing import Any
 
 import numpy as np
@@ -163,8 +163,8 @@ class Batches:
             )
 
     def skip_epochs(self, count: int) -> None:
-        """Start where `count` epochs would have stopped, if the data is arrays or a sequence."""
-        can_skip = self._arrays is not None or isinstance(self._source, Sequence)
+        """Start where `count` epochs would have stopped, if the data can be indexed."""
+        can_skip = self._arrays is not None or hasattr(self._source, "__getitem__")
         if can_skip and self._per_pass and (start := count * (self._steps or 0) % self._per_pass):
             self._current = self._one_pass(start)
 

@@ -195,6 +195,20 @@ def test_the_state_is_kept_whether_compile_comes_before_or_after(policy, rate, c
     assert resumed.optimizer.skipped_steps == model.optimizer.skipped_steps
 
 
+def test_batches_that_are_indexed_resume_where_they_stopped():
+    class Indexed:
+        def __len__(self):
+            return len(X)
+
+        def __getitem__(self, i):
+            seen.append(i)
+            return X[i : i + 1], Y[i : i + 1]
+
+    seen = []
+    made().fit(Indexed(), epochs=3, initial_epoch=2, steps_per_epoch=3, **QUIET)
+    assert seen[-3:] == [6, 7, 8]
+
+
 def test_what_is_newly_chosen_after_a_load_stays(tmp_path):
     def loaded(optimizer, **options):
         (model := made(compiles=False)).load_weights(path, **options)
