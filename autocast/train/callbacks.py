@@ -111,7 +111,7 @@ class _Monitor(Callback):
         self.monitor, self.verbose = _arguments.label("monitor", monitor), verbose
         self.mode = _arguments.choice("mode", mode, ("auto", "min", "max"))
         self.best = math.nan  # Any number beats this.
-        self._run: _Run | None = None
+        self._objective: Objective | None = None
 
     def _begin_fit(self, run: _Run) -> None:
         if self.monitor.startswith("val_") and not run.may_validate:
@@ -119,12 +119,12 @@ class _Monitor(Callback):
                 f"{type(self).__name__} monitors {self.monitor!r}, but this fit never validates: "
                 f"pass validation_data, or monitor={self.monitor[4:]!r}"
             )
-        self._run = run
+        self._objective = run.objective
 
     def _rises(self) -> bool:
         if self.mode != "auto":
             return self.mode == "max"
-        metrics = self._run.objective.trackers() if self._run else {}
+        metrics = self._objective.trackers() if self._objective else {}
         if (rises := _directions.higher_is_better(self.monitor, metrics)) is None:
             raise ValueError(
                 f"{type(self).__name__} cannot tell whether a higher {self.monitor!r} is better: "

@@ -1,7 +1,9 @@
 """`fit` and its callbacks lose no work: bad batches, resumed runs, other threads."""
 
+import gc
 import pickle
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -336,6 +338,14 @@ def test_a_monitor_that_could_not_work_is_an_error(kind, tmp_path):
     with pytest.raises(ValueError, match="pass mode='max'"):
         fit("score", first=scoring)
     assert fit("score", "max", scoring) == 1
+
+
+def test_a_monitor_keeps_no_data_alive_and_can_be_pickled():
+    x, stopper = X.copy(), EarlyStopping("loss")
+    made().fit(x, Y, callbacks=[stopper], **QUIET)
+    x = weakref.ref(x)
+    gc.collect()
+    assert x() is None and pickle.loads(pickle.dumps(stopper)).best == stopper.best
 
 
 def test_validation_cannot_choose_among_batches(tmp_path):
