@@ -142,12 +142,16 @@ def _open(path: Path, stack: contextlib.ExitStack) -> Checkpoint:
     return _open_shards(path, places)
 
 
+def file_at(location: str | os.PathLike[str]) -> Path:
+    """Return the file or the index that a path stands for, which may be that of a folder."""
+    path = Path(_arguments.path("path", location))
+    return _file_in(path) if path.is_dir() else path
+
+
 @contextlib.contextmanager
 def open_checkpoint(location: str | os.PathLike[str]) -> Iterator[Checkpoint]:
     """Open a file, an index or a folder, or raise an error that says what is wrong with it."""
-    path = Path(_arguments.path("path", location))
-    if path.is_dir():
-        path = _file_in(path)
+    path = file_at(location)
     with contextlib.ExitStack() as stack:
         checkpoint = None
         # The error is raised after this one has gone, with the memory that its traceback holds.

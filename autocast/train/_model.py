@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from autocast import _arguments, _nest
+from autocast._checkpoint.model_files import file_at
 from autocast._context import STRATEGY, setting
 from autocast._numerics.dispatch.operands import is_narrow
 from autocast._variables.variable import Variable
@@ -362,7 +363,7 @@ class Model(Layer):
         path = _arguments.path("filepath", filepath)
         self._add_loss_scale()
         self._saved_optimizer = _weights_file.read(self, path, include_optimizer)
-        self._loaded_from = os.path.abspath(path)
+        self._loaded_from = os.path.realpath(file_at(path))
 
 
 def _require_made_under(strategy: Strategy, what: str, owner: Any) -> None:

@@ -248,7 +248,7 @@ class ModelCheckpoint(_Monitor):
         if any(field is not None for _, field, _, _ in string.Formatter().parse(self.filepath)):
             path, may_be_replaced = loaded if run.initial_epoch else None, False
         else:
-            path, may_be_replaced = os.path.abspath(self.filepath.format()), True
+            path, may_be_replaced = os.path.realpath(self.filepath.format()), True
             if not (run.initial_epoch or self.model.optimizer.iterations or path == loaded):
                 path = None
         # Rank 0 decides for all, since the file may be on its host alone.

@@ -249,14 +249,17 @@ def test_models_that_share_an_optimizer_keep_their_own_state(tmp_path):
 
 @pytest.mark.parametrize("monitor", ["val_loss", "loss"])
 @pytest.mark.parametrize("recorded", [True, False])
-@pytest.mark.parametrize("how", ["initial_epoch", "load", "load another", "same model"])
+@pytest.mark.parametrize(
+    "how", ["initial_epoch", "load", "load link", "load folder", "load last", "same model"]
+)
 def test_a_run_that_goes_on_must_beat_the_best_file(monitor, recorded, how, tmp_path):
     def fit(model, y, **options):
         checkpoint = ModelCheckpoint(best, monitor, save_best_only=True)
         model.fit(X, y, validation_data=(X, Y), callbacks=[checkpoint], **options, **QUIET)
         return best.read_bytes()
 
-    best, model = tmp_path / "best", made(optimizer=SGD(0.1))
+    best, model = tmp_path / "best.safetensors", made(optimizer=SGD(0.1))
+    (tmp_path / "link").symlink_to(best)
     fit(model, Y, epochs=5)
     model.save_weights(tmp_path / "last", include_optimizer=True)
     if not recorded:
@@ -265,7 +268,8 @@ def test_a_run_that_goes_on_must_beat_the_best_file(monitor, recorded, how, tmp_
     if how != "same model":
         model = made(optimizer=SGD(0.1))
     if how.startswith("load"):
-        model.load_weights(best if how == "load" else tmp_path / "last")
+        paths = {"load": best, "load link": tmp_path / "link", "load folder": tmp_path}
+        model.load_weights(paths.get(how, tmp_path / "last"))
     model.set_weights([w + 5 for w in model.get_weights()])
     first = 10 * (how == "initial_epoch")
     assert fit(model, Y, epochs=first + 1, initial_epoch=first) == kept
