@@ -208,7 +208,8 @@ class ModelCheckpoint(_Monitor):
     The file also has all that is needed to resume, unless `save_weights_only`.
 
     With `save_best_only`, a run that goes on from earlier training or from that file must beat the
-    file. A run that starts afresh replaces it.
+    file. A run that starts afresh replaces it. Until `monitor` has been finite, the latest weights
+    are saved, but they replace no other file.
     """
 
     def __init__(
@@ -251,9 +252,7 @@ class ModelCheckpoint(_Monitor):
             path, may_be_replaced = os.path.realpath(self.filepath.format()), True
             if not (run.initial_epoch or self.model.optimizer.iterations or path == loaded):
                 path = None
-        # Rank 0 decides for all, since the file may be on its host alone.
-        notes = load_metadata(path) if path and is_first() and os.path.isfile(path) else None
-        notes = get_strategy()._group.collectives.broadcast("ModelCheckpoint", [[]], notes)
+        notes = _metadata_of(path)
         try:
             if notes and notes.get("monitor") == self.monitor:
                 return float(notes["monitored_value"])
@@ -280,23 +279,43 @@ class ModelCheckpoint(_Monitor):
         if self.save_freq == "epoch":
             self._save(logs)
 
+    def _path_for(self, logs: _Logs) -> str:
+        fields = {**(logs or {}), "epoch": self._epoch + 1, "batch": self._last_batch + 1}
+        try:
+            return self.filepath.format_map(fields)
+        except KeyError as error:
+            raise ValueError(f"the filepath names {error}: use one of {list(fields)}") from None
+
     def _save(self, logs: _Logs) -> None:
         notes = {}
         if self.save_best_only:
-            if (value := self._current(logs)) is None or not self._beats(value, self.best):
+            if (value := self._current(logs)) is None:
                 return
+            if not self._beats(value, self.best):
+                # One bad sample makes every epoch's loss NaN, though the weights go on learning.
+                if not (math.isnan(self.best) and _has_no_best(self._path_for(logs))):
+                    return
+                value = math.nan
             notes = {"monitor": self.monitor, "monitored_value": repr(value)}
-        fields = {**(logs or {}), "epoch": self._epoch + 1, "batch": self._last_batch + 1}
-        try:
-            path = self.filepath.format_map(fields)
-        except KeyError as error:
-            raise ValueError(f"the filepath names {error}: use one of {list(fields)}") from None
+        path = self._path_for(logs)
         os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
         with setting(NOTES, notes):
             self.model.save_weights(path, include_optimizer=not self.save_weights_only)
         if notes:  # This comes last, so that a save that fails leaves the value to beat.
             self.best = float(notes["monitored_value"])
         self._say(f"Epoch {self._epoch + 1}: saved {path!r}")
+
+
+def _metadata_of(path: str | None) -> dict[str, str] | None:
+    """Return a file's metadata, or None if there is no file. It may be on rank 0's host alone."""
+    notes = load_metadata(path) if path and is_first() and os.path.isfile(path) else None
+    collectives = get_strategy()._group.collectives
+    return collectives.broadcast("ModelCheckpoint", [[]], notes)  # type: ignore[no-any-return]
+
+
+def _has_no_best(path: str) -> bool:
+    """Return whether there is no file, or one that was saved for want of a finite value."""
+    return (notes := _metadata_of(path)) is None or notes.get("monitored_value") == "nan"
 
 
 def _frequency(name: str, value: Any) -> int | str:

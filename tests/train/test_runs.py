@@ -289,6 +289,22 @@ def test_a_resumed_run_with_a_file_for_each_best_epoch(tmp_path):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["1", "2"]
 
 
+@pytest.mark.parametrize("monitor", ["loss", "val_loss"])
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_one_bad_sample_neither_prevents_a_checkpoint_nor_replaces_one(monitor, bad, tmp_path):
+    def fit(model, y):
+        checkpoint = ModelCheckpoint(best, monitor, save_best_only=True)
+        model.fit(X, y, 4, 3, 0, [checkpoint], validation_data=(X, y))
+        return best.read_bytes()
+
+    best, spoiled = tmp_path / "best", np.append(Y[:-1], bad)
+    first = fit(model := made(), spoiled)
+    (loaded := made()).load_weights(best)
+    assert_same_weights(loaded, model)
+    assert (kept := fit(model, Y)) != first
+    assert fit(model, spoiled) == fit(made(), spoiled) == kept
+
+
 def test_a_best_file_that_cannot_be_measured_is_not_replaced(tmp_path):
     def fit(**options):
         checkpoint = ModelCheckpoint(best, "loss", save_best_only=True, **options)
