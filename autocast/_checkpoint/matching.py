@@ -78,6 +78,8 @@ def _mismatches(
             yield f"{inner!r} would go inside a {kind}, so pass a dict of its variables instead"
     if leaves and len(opaque) == len(leaves):
         yield "the nest has no variables and no arrays"
+    elif partial and targets and files.keys().isdisjoint(leaves):
+        yield f"none of the nest's paths is among the file's, which begin {list(files)[:2]}"
 
 
 def check_fit(checkpoint: Checkpoint, path: Any, leaves: dict[str, Any], partial: bool) -> None:

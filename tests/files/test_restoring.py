@@ -134,6 +134,15 @@ def test_an_array_that_the_file_lacks_is_left_alone_only_when_asked(path):
     assert nest == {"w": 1, "m": 5}
 
 
+def test_a_partial_restore_that_would_restore_nothing_is_refused(path):
+    save(path, {"w": 1.0})
+    nest = {"params": {"w": np.zeros(())}}
+    with pytest.raises(ValueError, match=r"none of the nest's paths.*\['w'\]"):
+        restore(path, nest, partial=True)
+    restore(path, nest["params"], partial=True)
+    assert nest["params"]["w"] == 1
+
+
 @pytest.mark.parametrize("partial", [False, True])
 def test_an_object_that_holds_weights_is_not_skipped(path, partial):
     save(path, {"w": 1.0, "layer": {"w": 2.0}})
