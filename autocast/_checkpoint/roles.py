@@ -5,9 +5,13 @@ them, so `save` notes both in the metadata, and `restore` goes by those notes.
 """
 
 import json
+import zlib
+from collections import Counter
 from collections.abc import Collection, Mapping
+from operator import attrgetter
 from typing import Any, NamedTuple
 
+from autocast._numerics.dispatch.operands import as_plain
 from autocast._variables.state import StateVariable
 from autocast._variables.variable import Variable
 from autocast._variables.wrapper import unwrap
@@ -19,13 +23,21 @@ class _Note(NamedTuple):
     role: str
     path: str | None  # of its weight, if that is in the same nest
     name: str
+    checksum: int | None = None  # of its weight's values, if that has no path
 
 
 def _notes(leaves: Mapping[str, Any]) -> dict[str, _Note]:
     variables = {path: x for path, x in leaves.items() if isinstance(x, Variable)}
     paths = {id(unwrap(variables[path])): path for path in sorted(variables)}
+
+    def note(x: StateVariable) -> _Note:
+        weight = x.weight() if x.weight else None
+        if weight is None or id(weight) in paths:
+            return _Note(x.role, paths.get(id(weight)), x.name)
+        return _Note(x.role, None, x.name, zlib.crc32(as_plain(weight.numpy()).tobytes()))
+
     return {
-        path: _Note(x.role, paths.get(id(x.weight())) if x.weight else None, x.name)
+        path: note(x)
         for path, x in variables.items()
         if isinstance(x, StateVariable) and x.role not in path
     }
@@ -43,13 +55,20 @@ def _by_list(notes: Mapping[str, _Note]) -> dict[str, dict[str, _Note]]:
     return lists
 
 
-def _places(own: dict[str, _Note], stored: dict[str, _Note]) -> dict[str, str]:
-    """Return where in the file each variable of one list is: by its weight's path, or its name."""
-    for field in ("path", "name"):
-        keys = [{(x.role, getattr(x, field)): path for path, x in n.items()} for n in (own, stored)]
+def _places(
+    own: dict[str, _Note], stored: dict[str, _Note], leaves: Mapping[str, Any]
+) -> dict[str, str]:
+    """Return where in the file each variable of one list is: by its weight's path, values or name.
+
+    Names come last, because layers are numbered in the order in which they are made.
+    """
+    for fields in (["path"], ["path", "checksum"], ["name"]):
+        key_of = attrgetter("role", *fields)
+        keys = [{key_of(x): path for path, x in notes.items()} for notes in (own, stored)]
         if keys[0].keys() == keys[1].keys() and len(keys[0]) == len(own) == len(stored):
             return {path: keys[1][key] for key, path in keys[0].items()}
-    # Names that layers are given differ from model to model, so the order has to serve.
+    # The order has to serve. If it is wrong, a shape or a checksum must show that.
+    alike = Counter((note.role, leaves[path].shape) for path, note in own.items())
     for path, note in own.items():
         other = stored.get(path, note)
         if other.role != note.role:
@@ -61,6 +80,12 @@ def _places(own: dict[str, _Note], stored: dict[str, _Note]) -> dict[str, str]:
             raise ValueError(
                 f"{path!r} is for {other.path!r} in the file, but for {note.path!r} in the nest: "
                 "build the optimizer for the variables that the saved one had"
+            )
+        is_other = None not in (other.checksum, note.checksum) and other.checksum != note.checksum
+        if is_other and alike[note.role, leaves[path].shape] > 1:
+            raise ValueError(
+                f"{path!r} may be for any of several weights of one shape: restore the weights "
+                "first, so that their values tell which, or give each the name that it had"
             )
     return {}
 
@@ -81,7 +106,7 @@ def rearranged(
         stored = _by_list({k: _Note(*x) for k, x in json.loads(metadata.get(KEY, "{}")).items()})
         places: dict[str, str] = {}
         for prefix, own in lists.items():
-            places |= _places(own, stored.get(prefix, {}))
+            places |= _places(own, stored.get(prefix, {}), leaves)
     except (TypeError, AttributeError, RecursionError, json.JSONDecodeError) as error:
         raise ValueError(f"its metadata {KEY!r} is damaged ({error}): save it again") from None
     for prefix, own in lists.items():

@@ -142,11 +142,11 @@ def save(
     """
     location = _arguments.path("path", path)
     leaves = named_leaves(nest)
-    text = ({} if metadata is None else _checked_metadata(metadata)) | roles.as_metadata(leaves)
+    text = {} if metadata is None else _checked_metadata(metadata)
     # Variables give snapshots, so another thread's step has to wait for the reads alone.
-    arrays = claiming(
+    arrays, notes = claiming(
         (x for x in map(source_of, leaves.values()) if isinstance(x, Variable)),
-        lambda: {name: _as_stored(name, leaf) for name, leaf in leaves.items()},
+        lambda: ({k: _as_stored(k, leaf) for k, leaf in leaves.items()}, roles.as_metadata(leaves)),
         writes=False,
     )
 
@@ -154,7 +154,7 @@ def save(
         try:
             if location.endswith(("/", os.sep)):
                 raise OSError(errno.EISDIR, "It names a folder")
-            _write(location, arrays, text)
+            _write(location, arrays, text | notes)
         except OSError as error:
             advice = _ADVICE.get(error.errno or 0, "Save elsewhere")
             message = f"cannot save to '{path}': {error.strerror or error}. {advice}."

@@ -214,6 +214,28 @@ def test_each_weight_gets_its_own_state_back(form, tmp_path):
     assert autocast.load_metadata(tmp_path / "run") == {"note": "mine"}
 
 
+@pytest.mark.parametrize("names", [(None, None), ("dense", "dense_1")])
+@pytest.mark.parametrize("dtype", [F32, BF16])
+def test_listed_state_finds_weights_whose_names_do_not_tell(names, dtype, tmp_path):
+    def made(order):
+        return {
+            key: autocast.Variable(np.zeros(2), dtype=dtype, name=name)
+            for key, name in zip(order, names, strict=True)
+        }
+
+    params, saved = made("vq"), Adam()
+    saved.apply_gradients({"v": np.full(2, 1.0), "q": np.full(2, -2.0)}, params)
+    autocast.save(tmp_path / "weights", params)
+    autocast.save(tmp_path / "state", saved.variables)
+    (optimizer := Adam()).build(params := made("qv"))
+    if names[0] is None:
+        with pytest.raises(ValueError, match="restore the weights first"):
+            autocast.restore(tmp_path / "state", optimizer.variables)
+    autocast.restore(tmp_path / "weights", params)
+    autocast.restore(tmp_path / "state", optimizer.variables)
+    assert means(optimizer, params) == {"q": -0.2, "v": 0.1}
+
+
 def test_state_has_the_rate_the_scale_and_the_counts(tmp_path):
     params, saved = stepped(LossScaleOptimizer(Adam(0.5), initial_scale=64))
     saved.apply_gradients({"v": np.full(2, np.nan), "q": None}, params)
