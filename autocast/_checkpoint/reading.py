@@ -6,7 +6,7 @@ from typing import Any
 
 from autocast._checkpoint import roles
 from autocast._checkpoint.filling import filled
-from autocast._checkpoint.matching import check_fit, is_variable, read_for, read_masters
+from autocast._checkpoint.matching import check_fit, is_variable, read_for, read_masters, refusal
 from autocast._checkpoint.model_files import Checkpoint, open_checkpoint
 from autocast._checkpoint.scales import read_scaled, scale_of
 from autocast._checkpoint.schemes import refuse_unknown_schemes
@@ -94,7 +94,7 @@ def restore(path: str | os.PathLike[str], nest: Any, *, partial: bool = False) -
         try:
             leaves = roles.rearranged(leaves, checkpoint.files, checkpoint.metadata)
         except ValueError as error:
-            raise ValueError(f"cannot restore '{path}': {error}") from None
+            raise refusal(path, error) from None
         masters = read_into(checkpoint, path, leaves, partial)
         others = [
             x for x, leaf in leaves.items() if x in checkpoint.files and not is_variable(leaf)
