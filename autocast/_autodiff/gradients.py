@@ -14,7 +14,7 @@ from autocast._autodiff.sums import accumulator_of
 from autocast._autodiff.tape import NOWHERE, Edge, Tape
 from autocast._autodiff.threads import Helper, follow_work
 from autocast._autodiff.traced import Traced, is_live, live_in, value_of, values_of, would_drop
-from autocast._context import TRACER, setting
+from autocast._context import TRACER, errstate, setting
 from autocast._numerics.dispatch.operands import NUMPY_VALUES, dtype_of, is_float
 from autocast._numerics.dispatch.rounding import round_to
 from autocast._numerics.dispatch.value import read, read_master
@@ -31,7 +31,7 @@ Watch = Callable[[Variable], Variable | None]  # gives the variable whose gradie
 
 def without_warnings() -> contextlib.AbstractContextManager[None]:
     """Return an `np.errstate` that ignores what would warn, and keeps every other setting."""
-    return np.errstate(**{kind: "ignore" for kind, mode in np.geterr().items() if mode == "warn"})  # type: ignore[arg-type]
+    return errstate(**{kind: "ignore" for kind, mode in np.geterr().items() if mode == "warn"})
 
 
 def key_of(variable: Variable) -> Reference:

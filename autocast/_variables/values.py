@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from autocast import _nest
+from autocast._context import errstate
 from autocast._numerics.dispatch.array import Array, wrap
 from autocast._numerics.dispatch.operands import as_plain, dtype_of, refuse_masked
 from autocast._numerics.dispatch.rounding import round_to
@@ -65,7 +66,7 @@ def _in_dtype(array: NDArray, leaves: list[Any], dtype: DType, purpose: str) -> 
         return array.astype(dtype, copy=False)
     if any(type(leaf) is float for leaf in leaves):
         raise TypeError(f"{purpose} must be {dtype}, got a Python float: pass integers")
-    with np.errstate(invalid="ignore"):
+    with errstate(invalid="ignore"):
         converted = array.astype(dtype)
     if array.dtype.kind == "f" and _is_python(leaves):  # integers that NumPy could only round
         array = np.array(leaves, object).reshape(array.shape)

@@ -8,7 +8,16 @@ from typing import Any, TypeVar
 import numpy as np
 
 from autocast import _arguments
-from autocast._context import BEFORE_WRITE, OBSERVER, SCOPE, STRATEGY, TRACER, Distributor, setting
+from autocast._context import (
+    BEFORE_WRITE,
+    OBSERVER,
+    SCOPE,
+    STRATEGY,
+    TRACER,
+    Distributor,
+    errstate,
+    setting,
+)
 from autocast._numerics.dispatch.operands import as_plain, dtype_of, plain
 from autocast._numerics.formats import DType, NDArray, public_dtype
 from autocast._variables import updates, values
@@ -403,7 +412,7 @@ class Variable(Viewable):
             self._storage = Storage(state["_storage"].copy())
 
     def _describe(self, detail: str, show_scalar: Callable[[Any], str]) -> str:
-        with np.errstate(over="ignore"), setting(TRACER, None):
+        with errstate(over="ignore"), setting(TRACER, None):
             value = as_plain(self[...])
         text = repr(value) if value.ndim else show_scalar(value[()])
         text = f"\n{text}" if "\n" in text else text

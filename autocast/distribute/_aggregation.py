@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from autocast import _nest
+from autocast._context import errstate
 from autocast._numerics.dispatch.rounding import round_to, widen
 from autocast._numerics.dispatch.value import read
 from autocast._numerics.formats import FORMATS, DType, NDArray
@@ -106,7 +107,7 @@ def shares_of(values: NDArray, count: int) -> tuple[NDArray, NDArray]:
         return np.asarray(other + values % count).astype(values.dtype), other
     # Each share is a multiple of the value's last place, so that no partial sum is rounded.
     format, wide = FORMATS[values.dtype.type], widen(values)
-    with np.errstate(all="ignore"):
+    with errstate(all="ignore"):
         exponent = np.maximum(np.frexp(wide)[1] - 1, format.min_exponent) - format.mantissa_bits
         other = np.copysign(np.ldexp(np.ldexp(abs(wide), -exponent) // count, exponent), wide)
         finite = np.isfinite(wide)

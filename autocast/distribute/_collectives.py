@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from autocast._context import errstate
 from autocast._numerics.dispatch.operands import dtype_of
 from autocast._numerics.dispatch.rounding import widen
 from autocast._numerics.dispatch.value import Value
@@ -117,7 +118,7 @@ def add_up(parts: Sequence[NDArray], mean: bool, out: NDArray) -> bool:
     """Add `parts` in order, in float32 or wider, into `out`. Return whether that overflowed."""
     total = out if out.itemsize >= 4 else np.empty(out.shape, FLOAT32)
     overflows = []
-    with np.errstate(all="ignore", over="call", call=lambda *_: overflows.append(True)):
+    with errstate(all="ignore", over="call", call=lambda *_: overflows.append(True)):
         if len(parts) == 1:
             total[...] = widen(parts[0])
         for i, part in enumerate(parts[1:]):

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from autocast import _nest
+from autocast._context import errstate
 from autocast._numerics.dispatch.operands import ARRAYS, as_plain
 from autocast._numerics.formats import FLOAT64, FORMATS, NDArray
 from autocast.distribute._collectives import Collectives
@@ -37,7 +38,7 @@ def _sample(array: NDArray) -> NDArray:
     """Return some values of a batch, by which processes can tell that they have the same one."""
     if not array.size or not (array.dtype.kind in "biu" or array.dtype.type in FORMATS):
         return np.zeros(0)
-    with np.errstate(invalid="ignore"):
+    with errstate(invalid="ignore"):
         return np.asarray(array.flat[(_PLACES * array.size).astype(np.intp)], FLOAT64)
 
 

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 from mpi4py import MPI
 
+from autocast._context import errstate
 from autocast._numerics.dispatch.rounding import widen
 from autocast._numerics.formats import DType, NDArray
 from autocast._numerics.kernels.conversion import convert
@@ -98,6 +99,6 @@ def all_sum(
             totals[i] = flat[start : start + arrays[i].size].reshape(arrays[i].shape)
             start += arrays[i].size
             if sent_as[i].scale != 1:
-                with np.errstate(under="ignore"):
+                with errstate(under="ignore"):
                     totals[i] /= sent_as[i].scale
     return totals, overflowed

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from autocast import _nest
+from autocast._context import errstate
 from autocast._numerics.dispatch.operands import NUMPY_VALUES, as_plain
 from autocast._numerics.formats import NDArray
 from autocast.distribute._collectives import Collectives, describe
@@ -95,7 +96,7 @@ def _check_batches(shares: list[Share], collectives: Collectives) -> None:
     (lengths, sample), *others = collectives.gather("the batches of run", [[]], [own])
     for replica, (its_lengths, its_sample) in enumerate(others, 1):
         is_alike = (its_lengths, its_sample.shape) == (lengths, sample.shape)
-        with np.errstate(all="ignore"):
+        with errstate(all="ignore"):
             # Hosts with different CPUs may differ in the last place of what they have computed.
             if is_alike and np.allclose(its_sample, sample, 2**-6, 1e-5, equal_nan=True):
                 continue

@@ -111,6 +111,24 @@ def layer_calls():
     interrupt(lambda: layer(x, training=True), check, seconds=3e-4)
 
 
+def warnings_stay_on():
+    w, strategy = autocast.as_variables(np.zeros(2)), MirroredStrategy(2)
+    ones = np.ones(2, np.float32)
+    shares = autocast.distribute.PerReplica([ones, ones])
+    works = {
+        "masters": scope("bfloat16")(lambda: w * w - ones),
+        "a gradient": autocast.value_and_grad(w.sum, w),
+        "a reduction": lambda: strategy.reduce("sum", shares, axis=0),
+    }
+    before = np.geterr()
+    for name, work in works.items():
+
+        def check(name=name):
+            assert np.geterr() == before, name
+
+        interrupt(work, check, 500, 3e-4)
+
+
 def arguments():
     @full_precision
     def count(state):

@@ -20,6 +20,11 @@ def test_an_interrupt_leaves_no_context_open(loop):
     run_loop(loop)
 
 
+@pytest.mark.native
+def test_an_interrupt_leaves_numpys_warnings_on():
+    run_loop("warnings_stay_on")
+
+
 def test_an_interrupt_leaves_the_arguments_of_full_precision_whole():
     run_loop("arguments")
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from autocast._context import OBSERVER
+from autocast._context import OBSERVER, errstate
 
 _BLOCK = 1 << 15
 
@@ -38,7 +38,7 @@ def in_blocks(
         return call([*parts.values()], outs)
 
     inputs = [np.asarray(operands[i]) for i in moving]
-    with np.errstate(all="ignore"):
+    with errstate(all="ignore"):
         empty = [None if out is None else np.empty(0, out.dtype) for out in outs]
         samples = on_block([np.empty(0, array.dtype) for array in inputs], empty)
     same = "overlap_assume_elementwise"

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from autocast._context import errstate
 from autocast._numerics.dispatch.operands import as_plain, is_narrow
 from autocast._numerics.dispatch.rounding import widen
 from autocast._numerics.dispatch.ufunc_table import BOUNDS
@@ -30,7 +31,7 @@ def comparable(operand: Any, dtype: DType | None) -> Any:
         return operand
     number = widen(number)
     rounded = widen(convert(number, dtype)[0])
-    with np.errstate(invalid="ignore"):
+    with errstate(invalid="ignore"):
         in_range = (np.abs(number) <= FORMATS[dtype.type].max) & (rounded != 0)
         return np.where(in_range, rounded, number)
 

@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 
+from autocast._context import errstate
 from autocast._numerics.formats import FLOAT32
 from autocast._numerics.kernels.conversion import to_float32
 
@@ -48,7 +49,7 @@ class Origin:
 
     def values(self) -> Any:
         if callable(source := self._source):
-            with np.errstate(all="ignore"):  # the narrow run has reported its errors
+            with errstate(all="ignore"):  # the narrow run has reported its errors
                 source = self._source = source().astype(self.dtype, copy=False)
             self.steps = 0
         return source

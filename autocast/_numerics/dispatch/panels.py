@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from autocast._context import OBSERVER
+from autocast._context import OBSERVER, errstate
 from autocast._numerics.dispatch import reductions, sums
 from autocast._numerics.dispatch.along import (
     Along,
@@ -94,7 +94,7 @@ def _reduced(along: Along, promoted: DType | None) -> Any:
     assert plan.compute is not None
     lanes = Lanes([*operands.values()], along.axes, where, plan.compute)
     if along.name in reductions.LINEAR or along.name in reductions.SQUARING:
-        with np.errstate(all="ignore"):
+        with errstate(all="ignore"):
             result = reduction(lanes, **options)
         if not sums.is_safe(result, along.name in reductions.LINEAR):
             result = reduction(dataclasses.replace(lanes, dtype=FLOAT64), **options)

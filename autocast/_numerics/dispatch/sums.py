@@ -14,6 +14,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from autocast import _nest
+from autocast._context import errstate
 from autocast._numerics.dispatch.operands import is_float
 from autocast._numerics.formats import FLOAT32, FLOAT64, NDArray
 
@@ -80,7 +81,7 @@ def accurately(function: Callable[..., Any], operands: list[Any], axis: Any) -> 
         if not any(isinstance(x, np.ndarray) and _is_long(x, axis, is_pairwise) for x in entered):
             if not has_bfloat16:
                 return function(*args, **kwargs)
-            with np.errstate(all="ignore"):
+            with errstate(all="ignore"):
                 result = function(*args, **kwargs)
             if all(is_safe(x, is_linear) for x in _nest.leaves(result)):
                 return result
