@@ -141,6 +141,7 @@ def test_two_hosts_train_to_the_weights_of_one_process(hosts, tmp_path, wire, it
 )
 @pytest.mark.parametrize("culprit", [0, 1])
 def test_a_rank_that_dies_or_raises_ends_the_job_on_both(hosts, fault, waiting, shown, culprit):
+    mark = hosts.program.with_name("time of the fault")
     status, output = hosts.run(
         f"""
         from mpi4py import MPI
@@ -148,6 +149,7 @@ def test_a_rank_that_dies_or_raises_ends_the_job_on_both(hosts, fault, waiting, 
         class Fault(train.callbacks.Callback):
             def on_epoch_end(self, epoch, logs=None):
                 if MPI.COMM_WORLD.rank == {culprit}:
+                    open({str(mark)!r}, "w").close()
                     {fault}
                 {waiting}
 
@@ -159,3 +161,5 @@ def test_a_rank_that_dies_or_raises_ends_the_job_on_both(hosts, fault, waiting, 
     deadline = time.monotonic() + 10
     while hosts.processes():  # The other host's may outlive mpiexec by a moment.
         assert time.monotonic() < deadline
+    print(seconds := time.time() - mark.stat().st_mtime, "seconds from the fault to the end")
+    assert seconds < 15

@@ -240,6 +240,36 @@ def test_a_rank_that_fails_ends_a_job_that_waits_in_a_call_of_its_own(launcher, 
     assert shown in output
 
 
+def test_a_status_that_main_returns_ends_the_job_under_mpi4pys_launcher():
+    status, _ = run(
+        """
+        def main():
+            MPIStrategy()
+            shorten_the_grace()
+            return 3 if rank else MPI.COMM_WORLD.Barrier()
+        sys.exit(main())
+        """,
+        launcher="-m mpi4py",
+    )
+    assert status != 0
+
+
+def test_a_rank_may_start_processes():
+    passes(
+        """
+        import multiprocessing, warnings
+        warnings.filterwarnings("ignore", ".*fork", DeprecationWarning)
+        strategy = MPIStrategy()
+        if rank:
+            child = multiprocessing.get_context("fork").Process(target=sys.exit, args=(3,))
+            child.start()
+            child.join()
+            assert child.exitcode == 3
+        assert strategy.run(all_reduce, (1,)).values == (2,)
+        """
+    )
+
+
 def test_a_replica_that_raises_waits_for_slow_ones_but_not_for_ever():
     status, output = run(
         """
