@@ -26,6 +26,7 @@ from autocast._autodiff.threads import trace_served
 from autocast._autodiff.traced import (
     HANDLERS,
     Traced,
+    ViewCall,
     is_live,
     live_in,
     no_rule,
@@ -185,10 +186,6 @@ def record_jointly(
     ]
 
 
-def _call_with(function: Function, before: Any, after: Any, kwargs: Any, argument: Any) -> Any:
-    return function(*before, argument, *after, **kwargs)
-
-
 def note_view(result: Any, function: Function, args: Sequence[Any], kwargs: Any) -> Any:
     """Return the result of a call. If it is a view of an argument, writes will show in both."""
     if type(result) is not Traced or not isinstance(value := result._value, np.ndarray):
@@ -199,10 +196,7 @@ def note_view(result: Any, function: Function, args: Sequence[Any], kwargs: Any)
         if value is source._value:
             return source
         if np.may_share_memory(as_plain(value), as_plain(source._value)):
-            result._source = (
-                source,
-                functools.partial(_call_with, function, args[:i], args[i + 1 :], kwargs),
-            )
+            result._source = source, ViewCall(function, args[:i], args[i + 1 :], kwargs)
             result._written = source._written
             source._views.append(weakref.ref(result))
             break

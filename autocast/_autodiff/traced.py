@@ -1,10 +1,11 @@
 """`Traced`: a value that depends on the variables being differentiated."""
 
+import dataclasses
 import functools
 import operator
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -159,6 +160,19 @@ def _retraced(function: Function, arguments: Any, index: int, dtype: DType) -> A
         return _nest.leaves(function(*args, **kwargs))[index].astype(dtype, copy=False)
 
 
+@dataclasses.dataclass(slots=True)
+class ViewCall:
+    """A call that gave a view, less the argument that it is a view of."""
+
+    function: Function
+    before: Sequence[Any]
+    after: Sequence[Any]
+    kwargs: dict[str, Any]
+
+    def __call__(self, argument: Any, **options: Any) -> Any:
+        return self.function(*self.before, argument, *self.after, **self.kwargs | options)
+
+
 class Traced(Tracked):
     """Acts as its array in NumPy code, and records what is done with it.
 
@@ -178,7 +192,7 @@ class Traced(Tracked):
         self._sources = tape.sources.get(node, -1)  # which the tape forgets when it closes
         self._retrace: Callable[[], Any] | None = None
         # What writes.py needs to make a write show through views.
-        self._source: tuple[Traced, Function] | None = None
+        self._source: tuple[Traced, ViewCall] | None = None
         self._views: list[weakref.ref[Traced]] = []
         self._written = False
 

@@ -480,6 +480,38 @@ def test_the_gradient_of_windows_takes_little_memory(use, most, dtype):
     assert_same(found[0][:, 0], np.convolve(np.ones(9985, F32), np.ones(16, F32)))
 
 
+@pytest.mark.parametrize("dtype", [None, BF16], ids=str)
+def test_the_gradient_of_every_nth_window_takes_little_memory(dtype):
+    w, found = wrapper(np.ones(160_000, F32)), []
+
+    def fn():
+        return np.lib.stride_tricks.sliding_window_view(w, 400)[::200].sum()
+
+    with scope(dtype):
+        assert peak_bytes(lambda: found.append(gradient(fn, w))) < 8 * w.nbytes
+    assert_same(found[0], np.repeat(F32.type([1, 2, 1]), [200, 159_600, 200]))
+
+
+@pytest.mark.parametrize(
+    "key", [np.s_[::2], np.s_[:, 1::3], np.s_[::-2, ::2], np.s_[9::2]], ids=str
+)
+@pytest.mark.parametrize(("window", "axis"), [((3, 2), None), (3, 1), ((2, 3), (0, 0))])
+def test_every_nth_window_gives_its_gradient_to_its_own_places(window, axis, key):
+    def picked(x):
+        return np.lib.stride_tricks.sliding_window_view(x, window, axis)[key]
+
+    w, places = Variable(np.ones((7, 8))), picked(np.arange(56).reshape(7, 8))
+    weights = np.arange(1.0, places.size + 1).reshape(places.shape)
+
+    def fn():
+        windows = picked(x := w * 1)
+        x *= 3  # which shows in the windows
+        return np.sum(windows * weights)
+
+    expected = 3.0 * np.bincount(places.ravel(), weights.ravel(), 56).reshape(7, 8)
+    assert_same(gradient(fn, w), expected)
+
+
 def test_filling_a_buffer_does_not_keep_each_version():
     w = Variable(normal(64, 64) / 8)
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
+from numpy.lib.stride_tricks import sliding_window_view
 
 from autocast import _nest
 from autocast._autodiff.recording import (
@@ -45,7 +46,8 @@ def kept_key(key: Any) -> tuple[Any, ...]:
 
 @rule_for(operator.getitem)
 def _getitem(a: Any, key: Any) -> Pairs:
-    return [(a, functools.partial(Patch, kept_key(key)))]
+    key = kept_key(key)
+    return _strided_windows(a, key) or [(a, functools.partial(Patch, key))]
 
 
 def _reshaped(a: Any, order: Any) -> Pairs:
@@ -174,7 +176,7 @@ def _by_position(function: Function, /, *args: Any, **kwargs: Any) -> Any:
     )
 
 
-@rule_for(np.lib.stride_tricks.sliding_window_view)
+@rule_for(sliding_window_view)
 def _windows(x: Any, window_shape: Any, axis: Any = None, subok: bool = False) -> Pairs:
     """The windows' gradient is many times the operand's size, so it goes a slice at a time."""
     axes = range(x.ndim) if axis is None else normalize_axis_tuple(axis, x.ndim, None, True)
@@ -191,6 +193,30 @@ def _windows(x: Any, window_shape: Any, axis: Any = None, subok: bool = False) -
 
     def pullback(g: NDArray) -> NDArray:
         return functools.reduce(folded, axes[::-1], as_plain(g))
+
+    return [(x, pullback)]
+
+
+def _strided_windows(windows: Any, key: tuple[Any, ...]) -> Pairs:
+    """Return the pair for a use such as ``sliding_window_view(x, 400)[::160]``, or no pair.
+
+    It leads straight to `x`, because the gradient of all the windows would be mostly zeros.
+    """
+    if type(windows) is not Traced or windows._source is None:
+        return []
+    x, view_of = windows._source
+    if view_of.function is not sliding_window_view or len(key) > x.ndim:
+        return []
+    if not all(type(i) is slice for i in key) or all(i.step in (None, 1) for i in key):
+        return []
+    shape = x.shape
+
+    def pullback(g: NDArray) -> NDArray:
+        total = np.zeros(shape, accumulator_of(g.dtype))
+        picked = view_of(total, writeable=True)[key]
+        for place in np.ndindex(g.shape[len(shape) :]):  # At one place, no two windows overlap.
+            picked[(..., *place)] += widen(as_plain(g)[(..., *place)])
+        return total
 
     return [(x, pullback)]
 
