@@ -19,6 +19,7 @@ from autocast._numerics.dispatch.operands import NUMPY_VALUES, dtype_of, is_floa
 from autocast._numerics.dispatch.rounding import round_to
 from autocast._numerics.dispatch.value import read, read_master
 from autocast._numerics.formats import FLOAT32, FORMATS, NDArray, is_floating
+from autocast._unwinding import unwinding
 from autocast._variables.distributed import DistributedVariable
 from autocast._variables.scope import CASTING_OFF
 from autocast._variables.ties import source_of
@@ -112,12 +113,16 @@ class Trace(Tape):
     def cut_off(self, result: Any) -> Any:
         """Return what another thread has computed from a traced value that it converted."""
         node = self._dead_end(
-            "Conversion to an ndarray, in a thread's task whose result is used here,",
-            "In the task, use the value itself for np.asarray(x), and @ for plain.dot(x).",
+            "Conversion to an ndarray or a number, in a thread's task whose result is used here,",
+            "In the task, use the value itself for np.asarray(x) or float(x), NumPy's functions "
+            "for math's, and @ for plain.dot(x).",
         )
-        return _nest.substitute(
-            lambda x: Traced(value_of(x), self, node) if is_float(value_of(x)) else x, result
-        )
+
+        def cut(leaf: Any) -> Any:
+            value = np.float64(leaf) if type(leaf) is float else value_of(leaf)
+            return Traced(value, self, node) if is_float(value) else leaf
+
+        return _nest.substitute(cut, result)
 
     def adopt(self, kept: Traced) -> bool:
         """Trace a value of an earlier gradient if it is from a watched variable, and say if so.
@@ -227,7 +232,7 @@ def open_trace() -> Trace | None:
     return tracer if isinstance(tracer, Trace) and tracer.is_open else None
 
 
-@contextlib.contextmanager
+@unwinding
 def tracing(watches: Watch) -> Iterator[Trace]:
     if open_trace():
         raise NotImplementedError(

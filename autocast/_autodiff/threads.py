@@ -22,7 +22,7 @@ class Helper:
     """The tracer of a thread while it works for another thread's gradient.
 
     Unlike that thread, it may convert traced values, since its work may be of no concern to the
-    gradient. If it `has_converted` one to an ndarray, no gradient may reach what it returns.
+    gradient. If it `has_converted` one, no gradient may reach what it returns.
     """
 
     def __init__(self, trace: Callable[[], Any]) -> None:

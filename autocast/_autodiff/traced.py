@@ -43,10 +43,12 @@ _ADVICE = {
         "from np.zeros_like(x)."
     ),
     "float()": "Use NumPy's functions in place of math's.",
+    "flat": "Use x.reshape(-1) in place of x.flat.",
 }
 _INSTEAD_OF_A_LIBRARY = (
-    "autocast.layers.activations has softmax, log_softmax, sigmoid and their kin. Write anything "
-    "else with NumPy's functions, or give it a rule with autocast.custom_gradient."
+    "autocast.layers.activations has softmax, log_softmax, sigmoid and their kin, and logsumexp is "
+    "np.logaddexp.reduce. Write anything else with NumPy's functions, or give it a rule with "
+    "autocast.custom_gradient."
 )
 _UFUNC_MODULES = ("numpy", "scipy.special")
 
@@ -97,7 +99,7 @@ def _check_conversion(how: str) -> None:
     """Refuse to give away a traced array, unless a thread that may have other aims asks for it."""
     if type(helper := TRACER.get()) is not Helper or is_assigning_item() or calling_library():
         raise would_drop(how, _ADVICE.get(how, ""))
-    helper.has_converted |= how == _CONVERSION
+    helper.has_converted = True
 
 
 def _traced_call(key: Any, function: Function, args: Any, kwargs: Any, asks: bool = False) -> Any:

@@ -81,6 +81,7 @@ ADVICE = [
         lambda x: math.exp(x[0, 0]),
         lambda x: np.exp(x[0, 0]),
     ),
+    (r"x\.reshape\(-1\)", lambda x: x.flat[::2], lambda x: x.reshape(-1)[::2]),
     (r"Write a = a \+ x", lambda x: added_in_place(np.ones((2, 3)), x), lambda x: np.ones(3) + x),
     (
         r"make the array with np\.zeros_like",
@@ -132,7 +133,7 @@ ADVICE = [
         activations.log_softmax,
     ),
     (
-        r"^scipy\.special\.logsumexp .*NumPy's functions",
+        r"^scipy\.special\.logsumexp .*np\.logaddexp\.reduce",
         scipy.special.logsumexp,
         lambda x: np.logaddexp.reduce(x, None),
     ),

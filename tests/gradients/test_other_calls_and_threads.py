@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import math
 import pickle
 import threading
 import weakref
@@ -160,6 +161,18 @@ def test_what_a_task_computes_from_a_converted_value_takes_no_gradient(pool):
     assert gradient(lambda: np.sum(w + pool.submit(lambda: X @ w).result()), w).tolist() == [2.5, 2]
     constant = lambda: X.dot(stop_gradient(w))  # noqa: E731
     assert gradient(lambda: np.sum(w + pool.submit(constant).result()), w).tolist() == [1, 1]
+
+
+@pytest.mark.parametrize(
+    "convert", [float, math.exp, lambda x: x.item(), lambda x: x[None].tolist()[0]]
+)
+def test_a_number_that_a_task_takes_from_a_traced_value_takes_no_gradient(convert, pool):
+    w = Variable(1.0)
+    with pytest.raises(TypeError, match=r"or a number, in a thread's task.*the value itself"):
+        gradient(lambda: w + pool.submit(lambda: convert(w * 2)).result(), w)
+    assert gradient(lambda: w + pool.submit(lambda: w * 2).result(), w) == 3
+    constant = lambda: convert(stop_gradient(w * 2))  # noqa: E731
+    assert gradient(lambda: w + pool.submit(constant).result(), w) == 1
 
 
 def test_a_thread_cannot_lose_a_gradient_in_a_buffer_or_a_library():
