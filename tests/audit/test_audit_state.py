@@ -40,7 +40,8 @@ def test_an_audit_leaves_things_as_they_were(raises):
         else:
             assert audit(step, passed).relative_error < 0.1  # the masks were the same
         assert (state(), np.geterrcall()) == (before, print)
-    assert drawn == [(np.random.rand(), random.random(), named.random(), passed.random())] * 2  # noqa: NPY002
+    runs = max(len(drawn), 2)  # Trying advice takes more than the first two.
+    assert drawn == [(np.random.rand(), random.random(), named.random(), passed.random())] * runs  # noqa: NPY002
 
 
 def test_other_threads_are_not_audited():

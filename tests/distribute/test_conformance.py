@@ -657,7 +657,7 @@ def test_reducing_a_variable_reduces_what_the_replicas_read(strategy):
 @on_several
 def test_what_a_step_cannot_hold(strategy, path):
     with strategy.scope():
-        count = Variable(0, aggregation="sum")
+        count = Variable(0, dtype="int32", aggregation="sum")
     twin = copy.deepcopy(count)
     for error, message, step in [
         (ValueError, "does not fit int32", lambda: count.assign(2**30 + 5)),

@@ -59,7 +59,7 @@ def test_a_variable_and_its_copy_do_not_mix():
     with strategy.scope():
         v = autocast.Variable(0.0, aggregation="sum")
     pair = [pickle.loads(pickle.dumps(v)) for _ in range(2)]
-    with pytest.raises(RuntimeError, match="different copies"):
+    with pytest.raises(RuntimeError, match="different duplicates"):
         strategy.run(lambda: pair[get_replica_context().replica_id_in_sync_group].assign(1.0))
 
 

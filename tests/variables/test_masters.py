@@ -187,6 +187,10 @@ def set_a_row(h, w, g):
     h[0] = w[2]
 
 
+def set_a_row_from_another(h, w, g):
+    h[0] = h[1]
+
+
 def doubled(x):
     return x * 2.001
 
@@ -237,7 +241,7 @@ FORGETTING = {
     "activation": lambda h, w, g: h * as_array(g, BF16),
     "through a view": written(lambda h, w, g: operator.imul(h[1:], 1.001)),
     "beside a view": written(lambda h, w, g: [h.T, operator.imul(h, 1.001)]),
-    "from a view": written(lambda h, w, g: operator.setitem(h, 0, h[1])),
+    "from a view": written(set_a_row_from_another),
     "into a plain array": lambda h, w, g: written(set_a_row)(h - g, w, g),
     "copyto": written(lambda h, w, g: np.copyto(h, 0.1, where=MASK)),
     "fill_diagonal": written(lambda h, w, g: np.fill_diagonal(h, 0.1)),

@@ -44,6 +44,9 @@ def test_a_pools_thread_keeps_nothing_of_the_place_where_it_started():
                     start()
             return place
 
+        def gradient(start):
+            autocast.value_and_grad(lambda: (start(), w.sum())[1], w)()
+
         def backward_pass(start):
             @autocast.custom_gradient
             def same(x):
@@ -63,7 +66,7 @@ def test_a_pools_thread_keeps_nothing_of_the_place_where_it_started():
             within(MirroredStrategy(2).scope()),
             within(summary.record_if(False)),
             lambda start: MirroredStrategy(1).run(start),
-            lambda start: autocast.value_and_grad(lambda: (start(), w.sum())[1], w)(),
+            gradient,
             lambda start: autocast.audit(lambda: (start(), w * 2)[1]),
             backward_pass,
             layer,
@@ -73,6 +76,8 @@ def test_a_pools_thread_keeps_nothing_of_the_place_where_it_started():
                 place(lambda: seen.append(pool.submit(state).result()))
                 assert seen
                 seen.append(pool.submit(state).result())
+            if place is gradient:  # which follows that one task, and no later one
+                assert seen.pop(0)[0] == ["autocast_tracer"]
             assert seen == [expected] * len(seen), (place, seen)
         """
     )
