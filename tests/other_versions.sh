@@ -17,6 +17,10 @@ python=$place/environment/bin/python
 # NumPy goes first, so that --pre holds for it alone. The pin keeps other libraries from changing it.
 "$python" -m pip install --quiet "$@"
 version=$("$python" -c 'import numpy; print(numpy.__version__)')
+# The tests only read events with TensorBoard. Its server needs grpcio, which has no wheels for some
+# Pythons and is very slow to build.
+sed -i 's/^    "tensorboard",$/    "absl-py",/' pyproject.toml
+"$python" -m pip install --quiet --no-deps tensorboard
 "$python" -m pip install --quiet --editable '.[test]' "numpy==$version"
 # The extension is optional at install, so a failed build would otherwise pass.
 AUTOCAST_KERNELS= "$python" -c 'import autocast, autocast._numerics._native; autocast.show_config()'
