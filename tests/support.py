@@ -182,6 +182,8 @@ def in_threads(*jobs):
 
 
 uses_fix = pytest.mark.filterwarnings("ignore:numpy.fix is deprecated")  # since NumPy 2.5
+# NumPy 2.6 deprecates `dot` of a matrix and an array of three axes or more.
+uses_dot_of_stacks = pytest.mark.filterwarnings("ignore:numpy.dot received arrays with a.ndim")
 
 
 def run_python(code, check=True, **environment):

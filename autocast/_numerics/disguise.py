@@ -65,6 +65,16 @@ def converted(format: Any, caller: FrameType | None) -> Any:
     return format.storage if _module_of(caller).startswith(_FINFOS) else _FLOAT32
 
 
+def dtype_for_finfo(array: Any) -> Any:
+    """Return the real dtype for ``finfo(array)``. To other callers, an array is no dtype.
+
+    From NumPy 2.6 on, `isinstance` knows that a Format is no dtype, so `finfo` converts the array.
+    """
+    if not _module_of(sys._getframe().f_back).startswith(_FINFOS):
+        raise AttributeError("__numpy_dtype__")
+    return getattr(array.dtype, "storage", array.dtype)
+
+
 class PosesAsFloat32:
     """Makes NumPy take an object for the dtype float32, so that buffers made with it are wide."""
 

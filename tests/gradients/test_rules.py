@@ -22,6 +22,7 @@ from support import (
     quiet,
     scope,
     seeds,
+    uses_dot_of_stacks,
     uses_fix,
     wrapper,
 )
@@ -535,6 +536,7 @@ def test_ufunc(name, data):
 
 @pytest.mark.parametrize("name", CASES)
 @uses_fix
+@uses_dot_of_stacks
 @FEW
 @given(data=st.data())
 def test_function(name, data):
@@ -557,6 +559,7 @@ def test_function(name, data):
         "quantile",
     ],
 )
+@uses_dot_of_stacks
 @settings(max_examples=4 * settings().max_examples)
 @given(data=st.data())
 def test_a_function_with_many_forms(name, data):
@@ -565,6 +568,7 @@ def test_a_function_with_many_forms(name, data):
 
 
 @uses_fix
+@uses_dot_of_stacks
 def test_every_rule_has_a_case(monkeypatch):
     used = set()
 
@@ -615,6 +619,7 @@ SINGLE = """
 
 
 @pytest.mark.parametrize("name", [x for x in UFUNCS if x != "float_power"] + SINGLE)
+@uses_dot_of_stacks
 @FEW
 @given(data=st.data(), dtype=st.sampled_from([F16, BF16]))
 def test_a_narrow_gradient_is_rounded_once(name, data, dtype):
@@ -630,6 +635,7 @@ def test_a_narrow_gradient_is_rounded_once(name, data, dtype):
 
 @pytest.mark.parametrize("name", CASES)
 @uses_fix
+@uses_dot_of_stacks
 @settings(max_examples=2)
 @given(data=st.data())
 def test_in_a_scope_a_traced_call_gives_what_a_plain_one_does(name, data):
@@ -716,6 +722,7 @@ def test_a_determinant_that_is_nan_has_a_gradient_that_is():
 
 
 @uses_fix
+@uses_dot_of_stacks
 def test_numpy_s_own_code_never_gets_a_traced_value():
     """How it treats what is not an ndarray changes between releases."""
     found = set()

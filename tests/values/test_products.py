@@ -26,6 +26,7 @@ from support import (
     plain_arrays,
     quiet,
     scope,
+    uses_dot_of_stacks,
 )
 
 
@@ -105,6 +106,7 @@ if hasattr(np, "matvec"):
 
 
 @pytest.mark.parametrize("function", CONTRACTIONS.values(), ids=CONTRACTIONS)
+@uses_dot_of_stacks
 def test_thin_products_however_written_stream_the_weights(function):
     rng = np.random.default_rng(0)
     x, w = as_array(rng.normal(size=(2, 1024)), BF16), as_array(rng.normal(size=(1024, 2048)), BF16)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from support import BF16, F16, F32, in_threads, wrapper
 
-from autocast import Policy, current_dtype, global_policy, set_global_policy
+from autocast import Format, Policy, current_dtype, global_policy, set_global_policy
 
 
 @pytest.mark.parametrize(
@@ -23,7 +23,7 @@ def test_policies_are_frozen_values(name, canonical, compute, variable):
         compute,
         variable,
     )
-    assert isinstance(policy.compute_dtype, np.dtype)
+    assert isinstance(policy.compute_dtype, np.dtype | Format)
     assert repr(policy) == f'<Policy "{canonical}">'
     same = [
         Policy(canonical),

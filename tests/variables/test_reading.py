@@ -270,8 +270,11 @@ def test_snapshots_cannot_be_written(dtype):
                 write()
         if dtype == F16:
             value.shape = (2, 1)  # An Array has no resize.
-        else:
+        elif np.lib.NumpyVersion(np.__version__) < "2.6.0a0":
             value.resize((2, 1))
+        else:
+            with pytest.raises(ValueError, match="read-only"):
+                value.resize((2, 1))
         assert v.read_value().tolist() == [1, 2]
 
 

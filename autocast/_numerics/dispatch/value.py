@@ -144,6 +144,8 @@ class Value:
     def dtype(self) -> DType:
         raise NotImplementedError
 
+    __numpy_dtype__ = property(disguise.dtype_for_finfo)
+
     def _materialize(self, unrounded: bool = False) -> Any:
         """Return a plain array, an Array or a traced value. `unrounded` asks for a master."""
         raise NotImplementedError
