@@ -20,8 +20,8 @@ version=$("$python" -c 'import numpy; print(numpy.__version__)')
 # The tests only read events with TensorBoard. Its server needs grpcio, which has no wheels for some
 # Pythons and is very slow to build.
 sed -i 's/^    "tensorboard",$/    "absl-py",/' pyproject.toml
-"$python" -m pip install --quiet --no-deps tensorboard
 "$python" -m pip install --quiet --editable '.[test]' "numpy==$version"
+"$python" -m pip install --quiet --no-deps tensorboard
 # The extension is optional at install, so a failed build would otherwise pass.
 AUTOCAST_KERNELS= "$python" -c 'import autocast, autocast._numerics._native; autocast.show_config()'
 AUTOCAST_KERNELS= "$python" -m pytest --quiet --numprocesses=auto --maxprocesses=4 --dist=worksteal
