@@ -55,8 +55,9 @@ test-newest:
 
 # Some of the libraries that the tests import would turn the GIL back on. Unless pip is held to
 # wheels, it builds safetensors with Rust when only a pre-release has one for this Python.
+# Its allocator would reserve a gigabyte at start, in which a limit on address space has no effect.
 test-free-threaded:
-	PYTHON_GIL=0 PIP_ONLY_BINARY=safetensors \
+	PYTHON_GIL=0 MIMALLOC_ARENA_RESERVE=32M PIP_ONLY_BINARY=safetensors \
 		tests/other_versions.sh free-threaded $(FREE_THREADED_PYTHON) numpy
 
 test-mutants: .venv/has-test

@@ -602,13 +602,22 @@ def test_rows_cost_rows(strategy, synchronization):
     v = make(
         strategy, np.ones((20_000, 64), F32), aggregation="mean", synchronization=synchronization
     )
+
+    def scatter():
+        v.scatter_add(IndexedSlices(v[[3]], [3]))
+
+    def step():
+        # All replicas start first, because free-threaded Python spends a megabyte on each thread.
+        get_replica_context().all_reduce("sum", 1)
+        if me():
+            scatter()
+        else:
+            assert peak_bytes(scatter) < v.nbytes / 50
+
     with scope(BF16):
-        for use in (
-            lambda: v[[3]],
-            lambda: v.take([3], 0),
-            lambda: strategy.run(lambda: v.scatter_add(IndexedSlices(v[[3]], [3]))),
-        ):
+        for use in (lambda: v[[3]], lambda: v.take([3], 0)):
             assert peak_bytes(use) < v.nbytes / 50
+        strategy.run(step)
 
 
 @on_all
