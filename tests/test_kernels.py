@@ -1,10 +1,8 @@
 """Which kernels run, on how many threads, and that they agree with their references."""
 
-import contextlib
 import itertools
 import os
 import platform
-import threading
 
 import numpy as np
 import pytest
@@ -139,7 +137,7 @@ def test_any_number_of_threads_gives_the_same_bits(thread_count):
 
 
 SMALL_STACK = """
-import threading, numpy as np, autocast
+import sys, threading, numpy as np, autocast
 from autocast import train
 autocast.set_num_threads({threads})
 x = np.random.default_rng(0).normal(size=(5000, 100)) / 8
@@ -179,19 +177,22 @@ expected = [np.asarray(job()).tobytes() for job in [*jobs, step]]
 threading.stack_size({size})
 found = []
 for job in [*jobs, step]:
+    if job is step and sys.version_info < (3, 11):  # whose calls of Python use the C stack too
+        threading.stack_size(2 * {size})
     run(job, {threads} > 1)
 assert found == expected
 """
 
 
 def smallest_stack():
-    """Python allows 32 KB, but some of its builds, and the C library on Arm, ask for more."""
-    size = 32 * 1024
-    while True:
-        with contextlib.suppress(ValueError):
-            threading.stack_size(threading.stack_size(size))
-            return size
-        size *= 2
+    """Python allows 32 KB, but some of its builds, Arm's C library and NumPy 2.0 need more."""
+    plain = """
+        import threading, numpy as np
+        threading.stack_size({})
+        threading.Thread(target=lambda: np.ones((5000, 100), "f4").var()).start()
+    """
+    sizes = (kilobytes * 1024 for kilobytes in (32, 64, 128, 256))
+    return next(x for x in sizes if not run_python(plain.format(x), check=False).returncode)
 
 
 @pytest.mark.native

@@ -1,6 +1,7 @@
 """Large operands are widened a part at a time, and give what they would whole."""
 
 import functools
+import operator
 
 import numpy as np
 import pytest
@@ -113,6 +114,8 @@ def test_parts_give_what_the_whole_does(shape, dtype, layout, seed):
     theirs = names_for(astype(x, F64), astype(y, F64))
     for call in CALLS:
         found, exact = eval(call, ours), eval(call, theirs)
+        if type(exact) is int:  # Older NumPy's `count_nonzero` gives that in place of an intp.
+            found, exact = np.intp(operator.index(found)), np.intp(exact)
         if np.result_type(exact).kind != "f":
             assert type(found) is type(exact) and np.array_equal(found, exact), call
             continue
@@ -182,7 +185,10 @@ def test_contiguous_sums_have_the_bits_of_numpys():
     x = as_array(np.random.default_rng(0).normal(1, size=(3, 501, 701)), F16)
     for function in (np.sum, np.mean, np.var, np.std):
         for axis in (None, (1, 2), 2):
-            assert_same(function(x, axis, dtype=F32), function(wide(x), axis))
+            with np.errstate():
+                np.setbufsize(2**21)  # Older NumPy sums pairwise only within a buffer.
+                expected = function(wide(x), axis)
+            assert_same(function(x, axis, dtype=F32), expected)
 
 
 @functools.cache
