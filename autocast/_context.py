@@ -128,11 +128,16 @@ def _variable_of_errstate() -> ContextVar[Any]:
 _ERRSTATE = _variable_of_errstate()
 
 
-def errstate(**modes: Any) -> AbstractContextManager[None]:
+@unwinding
+def errstate(**modes: Any) -> Iterator[None]:
     """Like `np.errstate`, which Ctrl-C can leave in force because its ``__exit__`` is in Python."""
     context = copy_context()
-    context.run(np.errstate(**modes).__enter__)
-    return setting(_ERRSTATE, context[_ERRSTATE])
+    context.run(np.errstate(**modes).__enter__)  # noqa: TID251
+    [token] = map(_ERRSTATE.set, [context[_ERRSTATE]])
+    try:
+        yield
+    finally:
+        _ERRSTATE.reset(token)
 
 
 def _context_for_thread() -> Context:

@@ -10,6 +10,7 @@ import numpy as np
 
 from autocast import _objects
 from autocast._audit import measures
+from autocast._context import errstate
 from autocast._numerics.dispatch.casting import imported
 from autocast._numerics.dispatch.operands import as_plain, is_float
 from autocast._numerics.dispatch.rounding import widen
@@ -145,7 +146,7 @@ def error_between(found: Output, exact: Output) -> Error:
     """Return the largest errors of the parts of a result. One of another form is infinitely off."""
     if len(found) != len(exact):
         return Error(math.inf)
-    with np.errstate(all="ignore"):
+    with errstate(all="ignore"):
         errors = [x for pair in zip(found, exact, strict=True) for x in _errors_of_part(*pair)]
     columns = zip(*errors, strict=True)
     return Error(*(max((x for x in column if x is not None), default=None) for column in columns))

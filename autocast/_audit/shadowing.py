@@ -13,7 +13,7 @@ from autocast._audit import measures, outputs
 from autocast._audit.observing import Observer, Run
 from autocast._audit.shadows import Shadow, Shadows, owner_of
 from autocast._audit.sites import Site, users_calls
-from autocast._context import OBSERVER, setting
+from autocast._context import OBSERVER, errstate, setting
 from autocast._numerics.dispatch.array import Array
 from autocast._numerics.dispatch.function_table import Kind
 from autocast._numerics.dispatch.operands import as_plain, is_float, is_narrow
@@ -112,7 +112,7 @@ class Shadower(Observer):
 
     def rounded(self, wide: NDArray, narrow: NDArray, overflowed: bool, name: str) -> None:
         if not self._thread.backward:
-            with np.errstate(all="ignore"):
+            with errstate(all="ignore"):
                 exact = self._shadow_of(wide)
                 for source in self._sources([wide]):
                     source.is_used = True
@@ -122,7 +122,7 @@ class Shadower(Observer):
     def read(self, variable: Any, value: Any) -> None:
         if is_narrow(value) and self._shadows.get(narrow := as_plain(value)) is None:
             master = widen(as_plain(variable._master().read(None)))
-            with np.errstate(all="ignore"):
+            with errstate(all="ignore"):
                 if shadow := self._record(narrow, master, f"read of {variable.name!r}"):
                     shadow.error = _error(measures.sample(narrow), measures.sample(master))
 
@@ -155,7 +155,7 @@ class Shadower(Observer):
         calls_back = any(callable(x) and not isinstance(x, type | Format) for x in leaves)
         if self._thread.backward or operation.kind in _WITHOUT_ARITHMETIC or calls_back:
             return run(operation)
-        with setting(OBSERVER, None), np.errstate(all="ignore"):
+        with setting(OBSERVER, None), errstate(all="ignore"):
             before = max(map(self._error_of, leaves))
             results = run(operation) if operation.kind is Kind.MOVE else None
             if _are_views(results, leaves):

@@ -16,7 +16,7 @@ from autocast._audit.observing import Observer, Run, Step, Underway
 from autocast._audit.replacements import Replacements
 from autocast._audit.sites import Site, users_calls
 from autocast._audit.wide import WideArrays
-from autocast._context import OBSERVER, SCOPE
+from autocast._context import OBSERVER, SCOPE, errstate
 from autocast._numerics.dispatch.array import Array
 from autocast._numerics.dispatch.operands import as_plain, dtype_of, is_narrow
 from autocast._numerics.dispatch.operation import Operation
@@ -50,7 +50,7 @@ def _overflowing(wide: NDArray, dtype: DType) -> NDArray:
     return np.extract(np.isfinite(wide) & ~np.isfinite(widen(convert(wide, dtype)[0])), wide)
 
 
-@np.errstate(all="ignore")
+@errstate(all="ignore")
 def _unobserved(operation: Operation) -> Any:
     token = OBSERVER.set(None)  # `setting` would cost as much as a small operation does.
     try:
@@ -188,7 +188,7 @@ class Watcher(Observer):
         wide = widen(as_plain(wide))
         if not np.isfinite(wide).all():
             self._check_not_finite(wide, narrow.dtype, name)
-        with np.errstate(all="ignore"):
+        with errstate(all="ignore"):
             self._check_range(
                 wide, narrow.dtype, overflowed, name, "gradients" if backward else "activations"
             )
@@ -253,7 +253,7 @@ class Watcher(Observer):
         is_plain = variable._reads_as.type not in NARROW and SCOPE.get().narrow
         if is_plain and site.layer is None:
             self.wide.note_used([master], variable.name, site)
-        with np.errstate(all="ignore"):
+        with errstate(all="ignore"):
             ends = np.array([master.min(), master.max()] if master.size else [0.0, 0.0])
             overflows = convert(ends if np.isfinite(ends).all() else master, dtype)[1]
             error = (

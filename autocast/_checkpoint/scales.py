@@ -10,6 +10,7 @@ import numpy as np
 from autocast._checkpoint.dtypes import DTYPES, FLOAT8
 from autocast._checkpoint.model_files import Checkpoint, read_json
 from autocast._checkpoint.tensor_file import CHUNK, unreadable
+from autocast._context import errstate
 from autocast._numerics.formats import FLOAT64, FORMATS, DType, NDArray
 from autocast._numerics.kernels.conversion import to_float32
 
@@ -97,7 +98,7 @@ def _scaled_rows(checkpoint: Checkpoint, name: str, scale: str) -> Iterator[NDAr
         # A leading axis of one makes a vector into a row.
         index = np.unravel_index(i * count + np.arange(len(rows)), (1, *shape[:-1]))
         factors = scales[None][tuple(x // b for x, b in zip(index, (1, *block), strict=False))]
-        with np.errstate(all="ignore"):  # Only what is not finite in the file can be so here.
+        with errstate(all="ignore"):  # Only what is not finite in the file can be so here.
             scaled = rows * factors.astype(FLOAT64).repeat(block[-1], 1)[:, : shape[-1]]
         yield scaled
 

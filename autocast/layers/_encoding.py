@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from autocast import _arguments
+from autocast._context import errstate
 from autocast._numerics.formats import FLOAT32, FLOAT64, FORMATS, NDArray, storage_of
 from autocast.layers import _shapes, _tokens
 from autocast.layers._layer import Layer
@@ -145,7 +146,7 @@ class Discretization(Encoder):
             boundaries = np.zeros((self.num_bins or 1) - 1)
         # So that a float32 which is written like a boundary lies on it.
         dtype = FLOAT32 if values.dtype.type in FORMATS and values.itemsize <= 4 else FLOAT64
-        with np.errstate(over="ignore"):
+        with errstate(over="ignore"):
             ids = np.searchsorted(boundaries.astype(dtype), values.astype(dtype), "right")
         return self._encoded(np.asarray(ids, np.int64), len(boundaries) + 1)
 

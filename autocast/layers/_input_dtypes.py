@@ -11,7 +11,7 @@ import numpy as np
 from autocast import _nest
 from autocast._autodiff.sums import accumulator_of
 from autocast._autodiff.traced import Traced, value_of
-from autocast._context import OBSERVER, setting
+from autocast._context import OBSERVER, errstate, setting
 from autocast._numerics.dispatch.operands import dtype_of, is_float
 from autocast._numerics.formats import FLOAT32, FLOAT64, FORMATS, NARROW, DType, storage_of
 from autocast.layers._frames import CALL, CallFrame, Usage
@@ -83,13 +83,13 @@ def _source_of(x: Any, frame: CallFrame) -> Any:
     That layer could not see this one, which was not yet made or is not among its own.
     """
     source = frame.sources[id(x)][1]
-    with np.errstate(over="ignore"):
+    with errstate(over="ignore"):
         again = in_dtype(value_of(source), dtype_of(x))
     return source if np.array_equal(again, value_of(x), equal_nan=True) else x
 
 
 def _overflows(x: Any, dtype: DType) -> bool:
-    with np.errstate(over="ignore"), setting(OBSERVER, None):
+    with errstate(over="ignore"), setting(OBSERVER, None):
         return bool((np.isfinite(in_dtype(value_of(x), dtype)) != np.isfinite(value_of(x))).any())
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from autocast import _arguments, _nest
-from autocast._context import TRACER, context_variable, setting
+from autocast._context import TRACER, context_variable, errstate, setting
 from autocast._numerics.dispatch.array import wrap
 from autocast._numerics.dispatch.operands import dtype_of
 from autocast._numerics.formats import FLOAT32, DType
@@ -93,7 +93,7 @@ def _trial(call: Callable[[Any], Any], specs: Any, which: int) -> dict[int, Any]
         return value
 
     outputs: dict[int, Any] = {}
-    with setting(TRIAL, outputs), setting(TRACER, None), writes_undone(), np.errstate(all="ignore"):
+    with setting(TRIAL, outputs), setting(TRACER, None), writes_undone(), errstate(all="ignore"):
         call(_nest.map_leaves(zeros, specs))
     return outputs
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from autocast import _arguments, _nest
 from autocast._autodiff.traced import value_of
+from autocast._context import errstate
 from autocast._numerics.dispatch.operands import as_plain, plain
 from autocast._numerics.formats import FORMATS, NDArray
 
@@ -61,7 +62,7 @@ def as_ids(inputs: Any) -> NDArray:
 def as_integers(inputs: Any) -> NDArray:
     """Return whole numbers of any dtype as int64."""
     array = as_ids(inputs)
-    with np.errstate(invalid="ignore"):
+    with errstate(invalid="ignore"):
         integers = array.astype(np.int64)
     if (wrong := np.asarray(integers != array)).any():
         raise ValueError(

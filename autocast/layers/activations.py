@@ -9,6 +9,7 @@ import numpy as np
 from autocast import _arguments
 from autocast._autodiff.recording import keep, only, record, wide
 from autocast._autodiff.traced import is_live, value_of
+from autocast._context import errstate
 from autocast._numerics.dispatch.casting import cast
 from autocast._numerics.dispatch.operands import dtype_of
 from autocast._numerics.dispatch.rounding import widen
@@ -100,7 +101,7 @@ def leaky_relu(x: Any, alpha: float = 0.2) -> Any:
 
 def _sigmoid(x: NDArray) -> Any:
     odds = np.asarray(-x)
-    with np.errstate(over="ignore"):
+    with errstate(over="ignore"):
         np.exp(odds, out=odds)
     odds += 1
     return np.reciprocal(odds, out=odds)[()]

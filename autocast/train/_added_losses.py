@@ -12,7 +12,7 @@ import numpy as np
 
 from autocast import _nest
 from autocast._autodiff.traced import values_of
-from autocast._context import BEFORE_WRITE, TRACER, setting
+from autocast._context import BEFORE_WRITE, TRACER, errstate, setting
 from autocast._variables.undoing import writes_undone
 from autocast.distribute._strategies import get_replica_context
 from autocast.distribute._strategy_variables import SyncOnReadVariable
@@ -33,7 +33,7 @@ def _trial() -> Iterator[None]:
             is_own = isinstance(variable, SyncOnReadVariable)
             keep(variable._copies[replica._index] if is_own else variable)
 
-        with setting(BEFORE_WRITE, keep_own), np.errstate(all="ignore"):
+        with setting(BEFORE_WRITE, keep_own), errstate(all="ignore"):
             yield
 
 

@@ -17,7 +17,7 @@ from autocast._autodiff.gradients import (
     variables_in,
 )
 from autocast._autodiff.traced import value_of, values_of
-from autocast._context import STRATEGY, TRACER, setting
+from autocast._context import STRATEGY, TRACER, errstate, setting
 from autocast._interrupts import uninterrupted
 from autocast._variables.scope import CASTING_OFF
 from autocast._variables.transactions import claiming
@@ -114,7 +114,7 @@ class BaseOptimizer:
 
         def step(shares: list[Pairs]) -> bool:
             # An overflow shows as a skipped step, not as a warning.
-            with setting(TRACER, None), CASTING_OFF, np.errstate(all="ignore"):
+            with setting(TRACER, None), CASTING_OFF, errstate(all="ignore"):
                 pairs = shares[0]
                 if group and group.collectives.size > 1:
                     pairs = _gradients.summed(group, shares, self._settings())
@@ -199,7 +199,7 @@ class BaseOptimizer:
         self, trace: Trace, loss: Any, variables: list[Variable], scale: float, **options: Any
     ) -> Pairs:
         """Return checked and unscaled gradients, from a backward pass at `scale`."""
-        with contextlib.nullcontext() if scale == 1 else np.errstate(all="ignore"):
+        with contextlib.nullcontext() if scale == 1 else errstate(all="ignore"):
             gradients = trace.gradients(loss, variables, scale=scale, **options)
         with setting(TRACER, None):
             gradients = gradients if scale == 1 else _gradients.divided(gradients, scale)

@@ -10,6 +10,7 @@ import numpy as np
 from autocast import _nest
 from autocast._autodiff.gradients import key_of, variables_in
 from autocast._autodiff.sums import accumulator_of
+from autocast._context import errstate
 from autocast._numerics.dispatch.fusing import fused
 from autocast._numerics.dispatch.operands import dtype_of, is_float
 from autocast._numerics.dispatch.rounding import round_to, widen
@@ -50,7 +51,7 @@ def divided(gradients: Any, scale: float) -> Any:
         parts = is_single and fused("the step", lambda x: [x / divisor], [x], [FLOAT32])
         return parts[0] if parts else widened(x) / divisor
 
-    with CASTING_OFF, np.errstate(all="ignore"):
+    with CASTING_OFF, errstate(all="ignore"):
         return _nest.map_leaves(lambda gradient: changed(gradient, divide), gradients)
 
 
@@ -69,7 +70,7 @@ def _checked(gradient: Any, variable: Variable) -> Gradient | None:
         raise TypeError(f"cannot train {variable.name!r}, which is {variable.dtype}: leave it out")
     if not variable.trainable:
         return None
-    with CASTING_OFF, np.errstate(over="ignore"):  # An overflow shows as a skipped step.
+    with CASTING_OFF, errstate(over="ignore"):  # An overflow shows as a skipped step.
         gradient = changed(gradient, lambda x: operand(x, dtype_of(variable), variable.name))
     if isinstance(gradient, IndexedSlices) and gradient.dense_shape in (None, variable.shape):
         return IndexedSlices(*distinct_rows(gradient, variable.shape), variable.shape)

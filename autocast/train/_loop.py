@@ -5,10 +5,8 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import numpy as np
-
 from autocast import _nest
-from autocast._context import STRATEGY, setting
+from autocast._context import STRATEGY, errstate, setting
 from autocast.distribute._per_replica import PerReplica
 from autocast.distribute._replica import is_first
 from autocast.distribute._strategy import Strategy
@@ -71,7 +69,7 @@ class Loop:
             if len(_nest.leaves(x)[0]):
                 return step(x, *rest)
             try:
-                with np.errstate(all="ignore"):
+                with errstate(all="ignore"):
                     return step(x, *rest)
             except ValueError as error:
                 raise ValueError(

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from autocast._autodiff.gradients import Trace, without_warnings
+from autocast._context import errstate
 from autocast._variables.scope import CASTING_OFF
 from autocast._variables.variable import Variable
 from autocast.layers._precision import widened
@@ -86,7 +87,7 @@ class LossScaleOptimizer(BaseLossScale, BaseOptimizer):
         object.__setattr__(self, name, value) if is_own else setattr(self._inner, name, value)
 
     def _errstate(self) -> contextlib.AbstractContextManager[Any]:
-        return np.errstate(all="ignore")  # An overflow shows as a skipped step, not as a warning.
+        return errstate(all="ignore")  # An overflow shows as a skipped step, not as a warning.
 
     def get_scaled_loss(self, loss: Any) -> Any:
         """Return `loss` times the scale, in float32; or for a function, a function of that.

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from autocast import _nest
+from autocast._context import errstate
 from autocast._numerics.dispatch.operands import ARRAYS
 from autocast._variables.transactions import claiming
 from autocast._variables.undoing import writes_undone
@@ -54,7 +55,7 @@ class Skips:
             return False
 
         def forward() -> None:
-            with writes_undone(), np.errstate(over="raise", invalid="ignore"):
+            with writes_undone(), errstate(over="raise", invalid="ignore"):
                 self._loop.run(lambda x, *_: model(x, training=True), batch)
 
         try:

@@ -7,7 +7,7 @@ import numpy as np
 
 from autocast import _arguments, _nest
 from autocast._autodiff.traced import values_of
-from autocast._context import STRATEGY, TRACER, setting
+from autocast._context import STRATEGY, TRACER, errstate, setting
 from autocast._numerics.formats import FLOAT64, NDArray, as_dtype, public_dtype
 from autocast._variables.scope import CASTING_OFF
 from autocast._variables.variable import Variable
@@ -354,7 +354,7 @@ class AUC(Metric):
         if activation is activations.sigmoid or (self._from_logits and activation is None):
             return y_pred
         p = np.clip(probabilities(y_pred, 1), 0, 1).astype(FLOAT64)
-        with np.errstate(divide="ignore"):
+        with errstate(divide="ignore"):
             return np.log(p) - np.log1p(-p)
 
     def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:

@@ -113,10 +113,12 @@ def layer_calls():
 
 def warnings_stay_on():
     w, strategy = autocast.as_variables(np.zeros(2)), MirroredStrategy(2)
-    ones = np.ones(2, np.float32)
+    ones, optimizer = np.ones(2, np.float32), autocast.train.SGD()
     shares = autocast.distribute.PerReplica([ones, ones])
     works = {
         "masters": scope("bfloat16")(lambda: w * w - ones),
+        "a write": lambda: w.assign_add(np.ones(2)),
+        "a step": lambda: optimizer.apply_gradients([(ones, w)]),
         "a gradient": autocast.value_and_grad(w.sum, w),
         "a reduction": lambda: strategy.reduce("sum", shares, axis=0),
     }

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from autocast._context import errstate
 from autocast._numerics.formats import FORMATS, NARROW, Format
 
 _CHOICES = ("avx2", "neon", "portable", "numpy")
@@ -20,7 +21,7 @@ def _register(format: Format) -> None:
     bias = 1 - format.min_exponent
     encoding = (format.mantissa_bits, bias, max_code, nan_code, inf_code, minus_zero != 0)
     codes = np.arange(256 if dtype.itemsize == 1 else 0, dtype=np.uint8)
-    with np.errstate(invalid="ignore"):
+    with errstate(invalid="ignore"):
         values = codes.view(dtype).astype(np.float32)
     native.register_format(dtype, dtype.name, encoding, values.tobytes())
 

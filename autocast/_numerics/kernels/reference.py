@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from autocast._context import errstate
 from autocast._numerics.formats import FLOAT32, FORMATS, DType, NDArray, holds
 from autocast._numerics.kernels.tiles import spans, tiles
 
@@ -25,7 +26,7 @@ def convert(array: NDArray, dtype: DType, saturate: bool) -> tuple[NDArray, bool
     """
     values = np.asarray(array)
     exact = holds(dtype, values.dtype)
-    with np.errstate(all="ignore"):
+    with errstate(all="ignore"):
         if values.dtype.itemsize < 4 and dtype.itemsize < 4:
             values = values.astype(FLOAT32)  # ml_dtypes cannot cast between all of its formats
         if saturate and not exact:

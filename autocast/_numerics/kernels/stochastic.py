@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from autocast._context import errstate
 from autocast._numerics.formats import FLOAT64, FORMATS, DType, NDArray
 from autocast._numerics.kernels.backend import NATIVE, native
 from autocast._numerics.kernels.conversion import convert
@@ -29,7 +30,7 @@ def reference(array: NDArray, dtype: DType, saturate: bool, key: int) -> tuple[N
     result, overflowed = np.empty(flat.shape, dtype), False
     for start in range(0, flat.size, _BLOCK):
         block = slice(start, start + _BLOCK)
-        with np.errstate(all="ignore"):
+        with errstate(all="ignore"):
             values = flat[block].astype(flat.dtype if flat.itemsize > 8 else FLOAT64)
             binade = np.maximum(np.frexp(values)[1] - 1, format.min_exponent)
             exponent = binade - format.mantissa_bits

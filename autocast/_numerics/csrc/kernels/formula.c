@@ -59,7 +59,8 @@ static int formula_task(const void *data, ptrdiff_t index)
 {
     const Plan *plan = data;
     const Formula *job = plan->formula;
-    float(*blocks)[BLOCK] = scratch(SCRATCH_FORMULA, MAX_VALUES * sizeof *blocks);
+    /* With a gap between them, since NumPy 2.0 takes neighbours to overlap, and so changes loops. */
+    float(*blocks)[BLOCK + 16] = scratch(SCRATCH_FORMULA, MAX_VALUES * sizeof *blocks);
     if (!blocks)
         return STATUS_NO_MEMORY;
     char *values[MAX_VALUES];
