@@ -11,8 +11,8 @@ setup(
     ext_modules=[
         Extension(
             "autocast._numerics._native",
-            sources=sorted(glob(f"{SOURCES}/*/*.c")),
-            depends=sorted(glob(f"{SOURCES}/*/*.h")),
+            sources=sorted(glob(f"{SOURCES}/**/*.c", recursive=True)),
+            depends=sorted(glob(f"{SOURCES}/**/*.h", recursive=True)),
             include_dirs=[SOURCES, numpy.get_include()],
             libraries=["m", "dl"],
             # No -march: the instruction set is chosen at run time. No contraction: the source says

@@ -115,6 +115,9 @@ BINARY = {
     "unrounded": lambda x, y: np.subtract(x, y, dtype=F32),
     "rounded": lambda x, y: np.maximum(x, y, dtype=x.dtype),
     "out": lambda x, y: np.add(x, y, out=np.zeros(x.shape, F16)),
+    "out where": lambda x, y: np.divide(x, y, out=x.copy(), where=np.arange(x.shape[-1]) % 3 > 0),
+    "greater": lambda x, y: (y >= x) ^ (x != y) ^ np.isfinite(x),
+    "outer": np.outer,
     "where": lambda x, y: np.where(np.arange(x.shape[-1]) % 3 == 0, x, y),
     "where swapped": lambda x, y: np.where(np.eye(1, dtype=bool), y, x),
     "concatenate": lambda x, y: np.concatenate([x, y], axis=-1),
@@ -175,6 +178,39 @@ def test_reductions(name, dtype, shape, data):
     # NumPy's maximum of 0.0 and -0.0 depends on the order in which it meets them.
     assert_paths_agree(lambda: getattr(np, name)(x, **options) + 0)
     assert_paths_agree(lambda: getattr(x, name)(**options) + 0)
+
+
+@pytest.mark.parametrize("name", ["argmax", "argmin"])
+@pytest.mark.parametrize("length", [1, 3, 16, 37, 1024, 5001])
+@pytest.mark.parametrize("dtype", MAIN, ids=str)
+@quiet
+def test_the_first_of_equal_extremes_or_of_nans_is_found(name, length, dtype):
+    rng = np.random.default_rng(0)
+    values = rng.integers(-3, 4, (40, length)) * (rng.random((40, length)) < 20 / length)
+    x = as_array(values, dtype)
+    x[:3] = [[-np.inf], [np.inf], [-0.0]]
+    x[np.arange(30, 40).repeat(2), rng.integers(0, length, 20)] = np.nan
+    for part, axis in itertools.product((x, x[3:30], x.T, x[:, ::-1]), (None, 0, 1)):
+        assert_alike(getattr(np, name)(part, axis), getattr(np, name)(wide(part), axis))
+
+
+@pytest.mark.parametrize("length", [*range(1, 20), 127, 129, 255, 257, 511, 513, 1000, 70_001])
+@pytest.mark.parametrize("dtype", [F16, BF16], ids=str)
+def test_sums_along_memory_have_numpys_bits(length, dtype):
+    x = as_array(np.random.default_rng(0).normal(size=(3, length)), dtype)
+    for part, axis in ((x, 1), (x.T, 0), (x, 0), (x.T, 1), (x.T, None)):
+        for fold in (np.mean, np.var):
+            assert_same_values(fold(part, axis, dtype=F32), fold(wide(part), axis))
+    assert_paths_agree(lambda: np.linalg.norm(x, axis=1))
+
+
+@pytest.mark.parametrize("rows", [[2, 0, 2, -3, 2], [1], [3, 4]])
+def test_long_rows_that_repeat_are_added_in_float32(rows):
+    x, others = as_array(np.full((5, 300), 256), BF16), as_array(np.ones((len(rows), 300)), BF16)
+    expected = wide(x)
+    np.add.at(expected, np.array(rows), wide(others))
+    np.add.at(x, np.array(rows), others)
+    assert_same_values(x, as_array(expected, BF16))
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")

@@ -25,7 +25,7 @@ from support import (
 )
 
 import autocast
-from autocast._numerics.kernels import backend, reference, stochastic
+from autocast._numerics.kernels import backend, frozen, reference, stochastic
 from autocast._numerics.kernels.backend import native
 
 DEFAULTS = {"AUTOCAST_KERNELS": None, "OMP_NUM_THREADS": None}
@@ -62,7 +62,7 @@ FOREIGN = "avx2" if platform.machine() in ("aarch64", "arm64") else "neon"
 @pytest.mark.parametrize(
     ("setup", "choice", "message", "advised"),
     [
-        ("", "x", "use one of ('avx2', 'neon', 'portable', 'numpy')", "portable"),
+        ("", "x", "'avx2', 'neon', 'portable', 'numpy')", "portable"),
         ("", FOREIGN, f"asks for {FOREIGN!r}, but this CPU lacks it: unset it", None),
         (HIDE_THE_EXTENSION, None, "To do without it, set AUTOCAST_KERNELS=numpy", "numpy"),
     ],
@@ -116,7 +116,9 @@ def large_results(x, w):
         np.matmul(w[:300], w[:, :200], dtype=F32),
         np.matmul(w.ravel(), w.ravel(), dtype=F32),
     ]
-    folds = [fold(w, axis, F32) for fold in (np.mean, np.var) for axis in (None, 0, 1)]
+    tall = autocast.cast(w, BF16)
+    products += [np.matmul(tall[:rows], b, dtype=F32) for rows in (30, 700) for b in (tall, tall.T)]
+    folds = [fold(w, axis, dtype=F32) for fold in (np.mean, np.var) for axis in (None, 0, 1)]
     return [*products, *folds, np.exp(w), autocast.cast(w, "e5m2")]
 
 
@@ -370,3 +372,40 @@ def test_stochastic_rounding_has_its_references_bits_on_any_threads(dtype, satur
             assert found[1] == expected[1]
     finally:
         native.set_threads(before, True)
+
+
+def test_memory_that_is_used_again_belongs_to_one_result_at_a_time():
+    h = as_array(np.ones(100_000), F16)
+
+    def work():
+        results = {}
+        for n in range(200):
+            results[n] = h[: 40_000 + 100 * (n % 50)] * n
+            results.pop(n - n % 7 - 1, None)
+        assert all((x == n).all() for n, x in results.items())
+        wide = h.astype(F32)
+        wide.resize(300_000, refcheck=False)
+        assert wide.sum() == 100_000
+
+    in_threads(work, work, work)
+
+
+@pytest.mark.parametrize("size", [3, 8, 300_001])
+def test_a_checksum_sees_any_byte_and_its_place(size):
+    memory = np.random.default_rng(0).permutation(size).astype(np.uint8)
+    sums = [frozen.checksum(memory), frozen.checksum(memory[::-1])]
+    for place in (0, size // 2, size - 1):
+        memory[place] ^= 0x80
+        sums.append(frozen.checksum(memory))
+    assert len(set(sums)) == 5
+
+
+def test_a_kernels_rearranged_copy_is_never_stale_and_goes_with_its_cast():
+    w, x = autocast.as_variables(np.ones((2, 3, 2, 2))), np.ones((1, 3, 2, 2), F32)
+    before = len(frozen._COPIES)
+    for dtype, total in itertools.product((F16, None), (13, 14)):
+        w[0, 0, 0, 0] = total - 11
+        with autocast.enable_auto_cast_variables(dtype):
+            assert autocast.nn.conv(x, w)[0, 0, 0, 0] == autocast.nn.conv(x, w).max() == total
+    del w
+    assert len(frozen._COPIES) <= before

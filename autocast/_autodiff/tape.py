@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import zlib
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -13,6 +12,7 @@ from autocast._context import OBSERVER
 from autocast._numerics.dispatch.array import wrap
 from autocast._numerics.dispatch.operands import dtype_of
 from autocast._numerics.formats import DType, NDArray
+from autocast._numerics.kernels.frozen import checksum, is_frozen
 from autocast._variables.updates import Shape
 
 # Takes the gradient of a result, and returns an operand's. It may be called again, so it must
@@ -30,20 +30,6 @@ class Edge(NamedTuple):
     dtype: DType
     shape: Shape
     pullback: Pullback
-
-
-def _is_frozen(array: NDArray) -> bool:
-    """Return whether `array` is a snapshot of a variable, or lies in other read-only memory."""
-    owner: Any = array
-    while isinstance(owner, np.ndarray):
-        owner = owner.base
-    return isinstance(owner, bytes) or (isinstance(owner, memoryview) and owner.readonly)
-
-
-def _checksum(array: NDArray) -> int:
-    if isinstance(array.base, np.ndarray) and array.base.nbytes < array.nbytes:
-        array = array.base  # of a broadcast, or of windows
-    return zlib.crc32(array.ravel("K").view(np.uint8).data)
 
 
 def _contents(array: NDArray) -> tuple[Any, ...]:
@@ -89,10 +75,10 @@ class Tape:
         A small array is copied, so that its buffer can be reused. A large one, such as a batch or a
         frozen weight, is borrowed, and `backward` checks that it has not changed.
         """
-        if _is_frozen(array):
+        if is_frozen(array):
             return array
         if array.nbytes > _ALWAYS_COPIED:
-            self._borrowed[id(array), _checksum(array)] = array
+            self._borrowed[id(array), checksum(array)] = array
             return array
         copy = self._copies.get(address := array.__array_interface__["data"][0])
         if copy is None or _contents(copy) != _contents(array):
@@ -113,8 +99,8 @@ class Tape:
         """
         assert not self._is_spent, "the last backward pass was not repeatable"
         self.is_open, self._is_spent = False, not repeatable
-        for (_, checksum), array in self._borrowed.items():
-            if _checksum(array) != checksum:
+        for (_, before), array in self._borrowed.items():
+            if checksum(array) != before:
                 raise ValueError(
                     f"an array of shape {array.shape} was changed in place after it was used, but "
                     "the gradient needs its earlier values: use a copy of it, or a new array"

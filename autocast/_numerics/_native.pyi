@@ -11,6 +11,9 @@ from autocast._numerics.formats import DType, NDArray
 def register_format(dtype: DType, name: str, encoding: tuple[int, ...], values: bytes, /) -> None:
     """Describe a narrow format: its `Encoding` (see format.h), and a float8's 256 values."""
 
+def instruction_sets() -> list[tuple[str, str | None]]:
+    """List each one's name and description, the best first. A foreign one has only a name."""
+
 def use_instruction_set(name: str | None, /) -> str | None:
     """Switch to `name`, or to the best there is. Return the name, or None if the CPU lacks it."""
 
@@ -33,6 +36,7 @@ def register_rules(
     scope: ContextVar[Any],
     observer: ContextVar[Any],
     promote_types: Callable[..., Any],
+    tables: tuple[Callable[..., Any], Callable[..., Any]],
     callers: tuple[dict[str, bool], Callable[[], bool]],
     ufuncs: list[tuple[np.ufunc, str, float | None, bool]],
     limits: tuple[int, int, int, int],
@@ -67,8 +71,49 @@ def convert(array: NDArray, dtype: DType, saturate: bool, /) -> tuple[NDArray, b
 def stochastic(array: NDArray, dtype: DType, saturate: bool, key: int, /) -> tuple[NDArray, bool]:
     """As `stochastic.reference`, for float32 and narrow arrays."""
 
-def product(name: str, a: NDArray, b: NDArray, dtype: DType, /) -> Any:
-    """``a @ b`` in float32, rounded to `dtype`. Declines what BLAS does faster."""
+def product(
+    name: str,
+    a: NDArray,
+    b: NDArray,
+    dtype: DType,
+    may_round: bool,
+    groups: tuple[int, int, int] = ...,
+    /,
+) -> Any:
+    """``a @ b`` in float32, rounded to `dtype`. Declines what BLAS does faster.
+
+    With `groups`, it is a contraction: see `Groups` in binding.h.
+    """
+
+def checksum(memory: memoryview, /) -> int:
+    """A sum of 64 bits that depends on each byte and its place."""
+
+def table(ufunc: np.ufunc, dtype: DType, exponent: float = ..., /) -> bytes | None:
+    """As `tabulate` in kernels.h. None if there is no float32 loop, or `dtype` has not 16 bits."""
+
+def activation(name: str, dtype: Any, /, *operands: NDArray) -> Any:
+    """One of FOR_EACH_ACTIVATION in isa.h, of ``x``. Of ``g, x``, it is the gradient."""
+
+def rows(
+    name: str,
+    dtype: Any,
+    axes: int,
+    x: NDArray,
+    g: NDArray | None = None,
+    mask: NDArray | None = None,
+    labels: NDArray | None = None,
+    weight: NDArray | None = None,
+    bias: NDArray | None = None,
+    epsilon: float = 0,
+    /,
+) -> Any:
+    """One of FOR_EACH_ROW_KERNEL in isa.h, along the last `axes`. A norm's gradient has `sums`."""
+
+def attention(dtypes: Any, /, *arguments: Any) -> Any:
+    """Takes query, key, value, bias, masks, scale, before and after: see `Attention` in kernels.h.
+
+    With the result's gradient as well, and three dtypes, it returns the first three's gradients.
+    """
 
 def formula(
     name: str,
@@ -77,4 +122,4 @@ def formula(
     outputs: tuple[tuple[int, DType], ...],
     /,
 ) -> list[NDArray]:
-    """Run the steps that fusing.py has traced; binding_formulas.c says how they are written."""
+    """Run the steps that fusing.py has traced; formulas.c says how they are written."""

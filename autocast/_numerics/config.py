@@ -6,22 +6,21 @@ import ml_dtypes
 import numpy as np
 
 from autocast._numerics.kernels import blas
-from autocast._numerics.kernels.backend import KERNELS
+from autocast._numerics.kernels.backend import KERNELS, NATIVE, native
 from autocast._numerics.kernels.threads import get_num_threads
 
-_DESCRIPTIONS = {
-    "avx2": "native, avx2 (AVX2, F16C and FMA)",
-    "neon": "native, neon",
-    "portable": "native, portable (plain C)",
-    "numpy": "numpy (the slow reference implementations of the C kernels)",
-}
+
+def _kernels() -> str:
+    if not NATIVE:
+        return "numpy (the slow reference implementations of the C kernels)"
+    return f"native, {KERNELS} ({dict(native.instruction_sets())[KERNELS]})"
 
 
 def show_config() -> None:
     """Print which kernels are in use, on how many threads, and with which libraries."""
     found = [f"{x.internal_api} {x.version}, {x.num_threads} threads" for x in blas.libraries()]
     rows = {
-        "kernels": _DESCRIPTIONS[KERNELS],
+        "kernels": _kernels(),
         "threads": get_num_threads(),
         "blas": "; ".join(found) or "unknown",
         "numpy": np.__version__,

@@ -139,7 +139,7 @@ class Lender:
         for (original, copy), (before, _) in zip(self._others, self._parts, strict=False):
             if _differs(original, before):
                 _overwrite(copy, original, self.lend)
-        self._bits = [copy.view(np.uint32).copy() for _, copy in self._arrays]
+        self._bits = [_widened(original).view(np.uint32) for original, _ in self._arrays]
         self._parts = [(_parts(original), _parts(copy)) for original, copy in self._others]
 
     def __exit__(self, *exception: object) -> None:

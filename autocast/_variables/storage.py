@@ -17,6 +17,7 @@ from autocast._numerics.dispatch.origins import origin_of
 from autocast._numerics.dispatch.rounding import report_overflow
 from autocast._numerics.formats import NARROW, DType, NDArray
 from autocast._numerics.kernels.conversion import convert
+from autocast._numerics.kernels.frozen import freeze
 from autocast._unwinding import RLock
 from autocast._variables.selections import selected
 
@@ -38,12 +39,6 @@ class _Cast(NamedTuple):
     array: NDArray
     origin: NDArray | None
     overflowed: bool
-
-
-def _freeze(array: NDArray) -> NDArray:
-    """Return a flat view that cannot be made writeable, and that lives as long as its own views."""
-    memory = array.reshape(-1).view(np.uint8).data.toreadonly()
-    return np.frombuffer(memory, array.dtype)  # NumPy makes this the base of all further views
 
 
 def _report_overflow() -> None:
@@ -120,7 +115,7 @@ class Storage:
                 root = None if self._lent is None else self._lent()
                 if root is None:
                     # A signal's handler can read during a write, which may then go in place.
-                    root = _freeze(self._master.copy() if self.settled is None else self._master)
+                    root = freeze(self._master.copy() if self.settled is None else self._master)
                     self._lent = weakref.ref(root)
                 self._snapshot = root.reshape(self._master.shape)
             return self._snapshot
@@ -133,7 +128,7 @@ class Storage:
             if found is None:
                 array, overflowed = convert(self._master, dtype)
                 origin = self._lend() if self._is_origin_of(dtype) else None
-                found = _Cast(dtype, _freeze(array).reshape(array.shape), origin, overflowed)
+                found = _Cast(dtype, freeze(array).reshape(array.shape), origin, overflowed)
             self.casts = (found, *self.casts)
             if dtype.type in NARROW and not found.overflowed:
                 self.latest = new_array(found.array, origin=found.origin)

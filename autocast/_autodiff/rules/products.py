@@ -10,9 +10,10 @@ import numpy as np
 from autocast._autodiff.recording import Pairs, keep, rounded_dtype, rule_for, shape_of, wide
 from autocast._autodiff.sums import accumulator_of
 from autocast._autodiff.traced import is_live
+from autocast._numerics.dispatch.array import Array
 from autocast._numerics.dispatch.labels import Labels, einsum_arguments, of_einsum, of_tensordot
 from autocast._numerics.dispatch.operands import as_plain
-from autocast._numerics.dispatch.products import contract, matmul
+from autocast._numerics.dispatch.products import contract, is_bfloat16, matmul
 from autocast._numerics.formats import DType, NDArray
 from autocast._variables.updates import Shape
 
@@ -25,7 +26,8 @@ def _times(a: NDArray, b: NDArray, g: NDArray, shape: Shape, dtype: DType) -> ND
     """Return ``a @ b``, the part of `g` that goes to an operand of this `shape` and `dtype`."""
     final = rounded_dtype(dtype, is_whole=shape[:-2] in ((), g.shape[:-2]))
     is_folded = b.ndim == 2 < a.ndim  # into one large product, in place of one for each batch
-    part = matmul("the gradient", _rows(a) if is_folded else a, b, accumulator_of(g.dtype), final)
+    left = _rows(a) if is_folded else a
+    part = matmul("the gradient", left, b, accumulator_of(g.dtype), final, is_bfloat16(g))
     return part.reshape(*a.shape[:-1], b.shape[-1]) if is_folded else part
 
 
@@ -58,11 +60,15 @@ def _matmul(a: Any, b: Any, dtype: Any = None, casting: Any = None) -> Pairs:
         yield b, functools.partial(_by_right, as_plain(keep(a)), b.shape, b.dtype)
 
 
-def _contracted(operands: Sequence[NDArray], terms: Sequence[Labels], result: Labels) -> Any:
-    if len(operands) == 2:
-        product = contract(operands[0], terms[0], operands[1], terms[1], result)
+def _contracted(g: NDArray, others: Sequence[Any], terms: Sequence[Labels], result: Labels) -> Any:
+    if len(others) == 1:
+        # Narrow factors go to the kernel as they are.
+        are_narrow = all(type(x) is Array for x in (g, *others))
+        a, b = (g, *others) if are_narrow else wide(g, *others)
+        product = contract(a, terms[0], b, terms[1], result, dtype=accumulator_of(g.dtype))
         if product is not NotImplemented:
             return product
+    operands = wide(g, *others)
     number = {x: i for i, x in enumerate(dict.fromkeys(x for term in terms for x in term))}
     arguments: list[Any] = [x for pair in zip(operands, terms, strict=True) for x in pair]
     arguments[1::2] = [[number[x] for x in term] for term in terms]
@@ -76,7 +82,7 @@ def _by_factor(
     sizes = dict(zip(own, shape, strict=True))
     # An axis of length one may have been broadcast, and one that only it has was summed over.
     kept = [x for x in sizes if sizes[x] != 1 and any(x in term for term in terms)]
-    part = _contracted(wide(g, *others), terms, kept)
+    part = _contracted(g, others, terms, kept)
     part = part[(*(slice(None) if x in kept else None for x in sizes), ...)]
     if len(sizes) == len(own):
         return part  # type: ignore[no-any-return]

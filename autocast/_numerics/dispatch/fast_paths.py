@@ -10,11 +10,11 @@ import numpy as np
 
 from autocast._context import OBSERVER, SCOPE, Frame
 from autocast._numerics import disguise
-from autocast._numerics.dispatch import origins, sums, ufunc_table
+from autocast._numerics.dispatch import origins, plain_calls, products, sums, tables, ufunc_table
 from autocast._numerics.dispatch.array import Array
 from autocast._numerics.dispatch.function_table import KINDS, Kind, implementation_of, takes_like
 from autocast._numerics.dispatch.promotion import promote_types
-from autocast._numerics.dispatch.value import Value
+from autocast._numerics.dispatch.value import USUAL_POWERS, Value
 from autocast._numerics.formats import FORMATS, Format, as_float_dtype
 from autocast._numerics.kernels.backend import NATIVE, native
 
@@ -38,7 +38,7 @@ _COMPARISONS = {
 _OPERATORS: dict[str, Route] = {
     **{f"__{name}__": ("operator", x) for name, x in (_ARITHMETIC | _COMPARISONS).items()},
     **{f"__r{name}__": ("reflected", ufunc) for name, ufunc in _ARITHMETIC.items()},
-    "__pow__": ("square", np.square),
+    "__pow__": ("power", {None: np.power, **USUAL_POWERS}),
     **{f"__i{name}__": ("in_place", x) for name, x in _ARITHMETIC.items() if name != "matmul"},
     "__abs__": ("operator", np.absolute),
     "__neg__": ("operator", np.negative),
@@ -50,7 +50,9 @@ _METHODS: dict[str, Route] = {
     "max": ("total", np.maximum),
     "min": ("total", np.minimum),
     **{name: (name, np.add) for name in ("mean", "var", "std")},
-    "dot": ("dot", np.matmul),
+    "argmax": ("position", np.maximum),
+    "argmin": ("position", np.minimum),
+    "dot": ("contract", products.planner("dot")),
 }
 _MOVING_METHODS = "copy diagonal flatten ravel repeat reshape squeeze swapaxes transpose"
 _OF_ARRAYS: dict[str, Route] = {
@@ -67,14 +69,20 @@ def _functions() -> dict[Callable[..., Any], Any]:
     """Return the fast path of each array function that has one."""
     routes = {getattr(np, name): route for name, route in _METHODS.items()}
     routes |= {np.amax: _METHODS["max"], np.amin: _METHODS["min"], np.where: ("where", None)}
+    routes |= {np.einsum: ("einsum", products.planner("einsum")), np.linalg.norm: ("norm", np.add)}
+    routes[np.zeros_like] = "like", plain_calls.zeros_like
+    routes |= {x: ("contract", products.planner(x.__name__)) for x in (np.inner, np.tensordot)}
+    in_python = {
+        x: native.FastPath("plain", own, None) for x, own in plain_calls.functions().items()
+    }
     handlers = {Kind.MOVE: "move", Kind.JOIN: "join", Kind.LIKE: "like", Kind.SHAPE: "like"}
     # These promote, or round, another argument than their first, or give a dtype.
     left_out = ("append", "full_like", "min_scalar_type")
     for (module, name), kind in KINDS.items():
         function = vars(np).get(name) if module == "numpy" and name not in left_out else None
-        if kind in handlers and function is not None and not takes_like(function):
+        if kind in handlers and function not in (None, *in_python) and not takes_like(function):
             routes.setdefault(function, (handlers[kind], implementation_of(function)))
-    return {function: native.FastPath(*route, None) for function, route in routes.items()}
+    return in_python | {x: native.FastPath(*route, in_python.get(x)) for x, route in routes.items()}
 
 
 def for_cast() -> Callable[[Any, Any], Any]:
@@ -110,6 +118,7 @@ def install() -> None:
         SCOPE,
         OBSERVER,
         promote_types,
+        (tables.table_of, tables.power_table),
         (disguise.IS_LIBRARY, disguise.is_called_by_library),
         ufunc_table.rows_for_c(),
         (origins.MOST_STEPS, origins.MOST_HELD, origins.SMALL, sums.LONG),

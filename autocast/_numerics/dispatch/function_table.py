@@ -135,8 +135,8 @@ TEXT_MODULES = ("numpy.char", "numpy.strings")
 _SETTINGS = frozenset(
     """
     axes axis axis1 axis2 axisa axisb axisc condition condlist correction ddof decimals deg dtype
-    edge_order initial k kth minlength N n num obj offset ord out pad_width q s shape sorter
-    stat_length where
+    edge_order initial k kth labels minlength N n num obj offset ord out pad_width q s shape
+    sorter stat_length where
     """.split()
 )
 _OWN_SETTINGS = {"bincount": "x", "choose": "a", "polyder": "m", "polyint": "m"}
@@ -160,8 +160,10 @@ def key_of(function: Callable[..., Any]) -> tuple[str, str]:
 
 @functools.cache
 def kind_of(function: Callable[..., Any]) -> Kind:
+    """Those of autocast.nn say their own kind."""
     key = key_of(function)
-    return KINDS.get(key, Kind.MOVE if key[0] in TEXT_MODULES else Kind.COMPUTE)
+    other = Kind.MOVE if key[0] in TEXT_MODULES else getattr(function, "kind", Kind.COMPUTE)
+    return KINDS.get(key, other)
 
 
 @functools.cache
@@ -197,7 +199,7 @@ def implementation_of(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @functools.cache
-def _free_positions(function: Callable[..., Any]) -> int:
+def free_positions(function: Callable[..., Any]) -> int:
     """Return how many arguments can be given by position before ``dtype`` or ``out``."""
     if function.__name__ == "astype":  # whose dtype cannot be a keyword
         return sys.maxsize
@@ -213,7 +215,7 @@ def respell(
     """Respell a call: ``dtype`` and ``out`` as keywords, no ``out=None``, a deque as a list."""
     if args and type(args[0]) is deque:
         args = (list(args[0]), *args[1:])
-    free, kwargs = _free_positions(function), dict(kwargs)
+    free, kwargs = free_positions(function), dict(kwargs)
     if len(args) > free:
         kwargs.update(zip(parameters_of(function)[free:], args[free:], strict=False))
     if kwargs.get("out") is None:

@@ -4,11 +4,12 @@ import functools
 import math
 import re
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+import ml_dtypes
 import numpy as np
 
-from autocast._context import OBSERVER
+from autocast._context import OBSERVER, SCOPE
 from autocast._numerics.dispatch.labels import Labels, of_einsum, of_tensordot
 from autocast._numerics.dispatch.operands import ARRAYS, as_plain, dtype_of, is_float, is_narrow
 from autocast._numerics.dispatch.rounding import round_to
@@ -36,11 +37,26 @@ def _cast(name: str, array: NDArray, dtype: DType) -> NDArray:
     return round_to(array, dtype, name) if array.dtype.type in FORMATS else array.astype(dtype)
 
 
-def matmul(name: str, a: NDArray, b: NDArray, wide: DType, final: DType) -> NDArray:
-    """Return ``a @ b``, computed in `wide`, in `final`. During an audit, it stays in `wide`."""
+def is_bfloat16(array: NDArray) -> bool:
+    return array.dtype.type is ml_dtypes.bfloat16
+
+
+def may_round(final: DType) -> bool:
+    """Return whether a plain operand may be rounded for a CPU's own bfloat16 instructions."""
+    return final.type is ml_dtypes.bfloat16 and SCOPE.get().narrow
+
+
+def matmul(
+    name: str, a: NDArray, b: NDArray, wide: DType, final: DType, rounds: bool = False
+) -> NDArray:
+    """Return ``a @ b``, computed in `wide`, in `final`. During an audit, it stays in `wide`.
+
+    A gradient `rounds` a plain operand, as `may_round` has it, where its forward pass might have.
+    """
+    rounds = rounds or may_round(final)
     final = final if OBSERVER.get() is None else wide  # which judges a result as a whole
     if NATIVE and wide == FLOAT32 and (is_narrow(a) or is_narrow(b)):
-        product = native.product(name, a, b, final)
+        product = native.product(name, a, b, final, rounds)
         if product is not NotImplemented:
             return np.asarray(product)
     return reference.product(a, b, wide, final, functools.partial(_cast, name))
@@ -54,9 +70,65 @@ def multiply(name: str, a: NDArray, b: NDArray, wide: DType, final: DType) -> ND
         return matmul(name, a, b[..., None], wide, final)[..., 0]
     if name == "vecmat" and b.ndim > 1:
         return matmul(name, a[..., None, :], b, wide, final)[..., 0, :]
+    if name == "vecdot" and a.shape[-1] == b.shape[-1]:
+        return matmul(name, a[..., None, :], b[..., None], wide, final)[..., 0, 0]
     if name == "matmul":
         return matmul(name, a, b, wide, final)
     return np.asarray(getattr(np, name)(_cast(name, a, wide), _cast(name, b, wide)))
+
+
+class Contraction(NamedTuple):
+    """A product of two operands, as fast_products.c takes it."""
+
+    name: str
+    left: bytes  # the order that makes its axes (*batch, *rows, *summed)
+    right: bytes  # and (*batch, *summed, *columns)
+    groups: tuple[int, int, int]  # how many are batch, rows and summed
+    order: tuple[int, ...] | None  # that makes the result of (*batch, *rows, *columns)
+
+
+def _groups(left: Labels, right: Labels, result: Labels) -> list[list[Hashable]] | None:
+    """Return the labels of the batch, rows, sum and columns, if the product is one of matrices."""
+    batch = [x for x in result if x in left and x in right]
+    rows, columns = [x for x in left if x not in right], [x for x in right if x not in left]
+    summed, made = [x for x in left if x in right and x not in batch], [*batch, *rows, *columns]
+    are_distinct = all(len(set(labels)) == len(labels) for labels in (left, right, result))
+    return (
+        [batch, rows, summed, columns] if are_distinct and summed and {*made} == {*result} else None
+    )
+
+
+def _contraction(name: str, setting: Any, m: int, n: int) -> Contraction | None:
+    """Plan a call on operands of `m` and `n` axes. `setting` is its subscripts or its axes."""
+    if not (m and n) or (setting is not None and name in ("dot", "inner")):
+        return None
+    try:
+        if name == "einsum":
+            if not _EINSUM.fullmatch(setting.replace(" ", "")):
+                return None
+            (left, right), result = of_einsum(setting, (m, n))
+        else:
+            usual = {"dot": (-1, -min(2, n)), "inner": (-1, -1), "tensordot": 2}[name]
+            (left, right), result = of_tensordot(usual if setting is None else setting, m, n)
+    except (TypeError, ValueError):
+        return None
+    groups = _groups(left, right, result)
+    # Only tensordot gives a single value as an array.
+    if groups is None or (len(left), len(right)) != (m, n) or (name == "tensordot" and not result):
+        return None
+    batch, rows, summed, columns = groups
+    made = [*batch, *rows, *columns]
+    return Contraction(
+        name,
+        bytes(map(left.index, (*batch, *rows, *summed))),
+        bytes(map(right.index, (*batch, *summed, *columns))),
+        (len(batch), len(rows), len(summed)),
+        None if made == list(result) else tuple(map(made.index, result)),
+    )
+
+
+def planner(name: str) -> Any:
+    return functools.lru_cache(256)(functools.partial(_contraction, name))
 
 
 def _run_of(array: NDArray, labels: Labels, group: Labels) -> int:
@@ -71,18 +143,17 @@ def contract(a: NDArray, left: Labels, b: NDArray, right: Labels, result: Labels
     """Return the `einsum` of two operands by way of `np.matmul`, or NotImplemented."""
     sizes: dict[Hashable, int] = {}
     for array, labels in ((a, left), (b, right)):
-        if not array.ndim == len(labels) == len(set(labels)):
+        if array.ndim != len(labels):
             return NotImplemented
         if any(sizes.setdefault(x, n) != n for x, n in zip(labels, array.shape, strict=True)):
             return NotImplemented
-    batch = [x for x in result if x in left and x in right]
-    rows = [x for x in left if x not in right]
-    columns = [x for x in right if x not in left]
-    # In the larger operand's order, so that it is more often reshaped without a copy.
-    summed = [x for x in (left if a.size > b.size else right) if x not in (*batch, *rows, *columns)]
-    made = [*batch, *rows, *columns]
-    if not summed or not (rows or columns) or len(made) != len(result) or set(made) != set(result):
+    groups = _groups(left, right, result)
+    if groups is None or not (groups[1] or groups[3]):
         return NotImplemented
+    batch, rows, summed, columns = groups
+    # In the larger operand's order, so that it is more often reshaped without a copy.
+    summed = [x for x in (left if a.size > b.size else right) if x in summed]
+    made = [*batch, *rows, *columns]
 
     def matrices(array: NDArray, labels: Labels, first: Labels, second: Labels) -> NDArray:
         # Windows have to be copied, which is quick only if the last axis is long and dense.

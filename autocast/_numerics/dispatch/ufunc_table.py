@@ -71,7 +71,7 @@ def role_of(ufunc: np.ufunc) -> Role:
 def rows_for_c() -> list[tuple[np.ufunc, str, float | None, bool]]:
     """List the ufuncs for the C extension, which skips the roles that it does not know."""
     found = {name: getattr(UMATH, name, None) for name in ROLES}
-    found.update(dict.fromkeys(_TABLE[Role.PRODUCT].split()), matmul=np.matmul)
+    found.update(dict.fromkeys(_TABLE[Role.PRODUCT].split()), matmul=np.matmul, vecdot=np.vecdot)
     return [
         (ufunc, ROLES[name].value, _FOLDS.get(name), name in BOUNDS)
         for name, ufunc in found.items()

@@ -16,6 +16,7 @@ from autocast._numerics.dispatch.ufunc_table import Role, role_of
 from autocast._numerics.formats import FLOAT32, FLOAT64, FORMATS, NARROW, DType
 
 _UNPLANNED = (Role.WIDE, Role.NOT_FOR_FLOATS)
+_LONG_ROW = 256  # values
 
 
 def _as_operand(value: Any) -> Any:
@@ -101,6 +102,22 @@ def _call(
     return call(values, outs)
 
 
+def _at_rows(
+    ufunc: np.ufunc, plan: Plan, target: Any, rows: list[int], chosen: Any, operands: list[Any]
+) -> None:
+    """Long rows go one at a time, which is also many times as fast as NumPy's `at`."""
+    wide = round_to(chosen, FLOAT32 if plan.compute is None else plan.compute)
+    operands = [
+        x if np.shape(x) == wide.shape else np.broadcast_to(x, wide.shape) for x in operands
+    ]
+    firsts: dict[int, int] = {}
+    for i, row in enumerate(rows):
+        total = wide[firsts.setdefault(row % len(target), i)]
+        ufunc(total, *(x[i] for x in operands), out=total)
+    totals = wide if len(firsts) == len(rows) else wide[[*firsts.values()]]
+    target[[*firsts]] = round_to(totals, FORMATS[target.dtype.type].storage, plan.name)
+
+
 def _at(ufunc: np.ufunc, promoted: DType | None, target: Any, indices: Any, *others: Any) -> None:
     operands, role = [*map(_as_operand, others)], role_of(ufunc)
     if isinstance(target, np.ndarray):
@@ -111,6 +128,12 @@ def _at(ufunc: np.ufunc, promoted: DType | None, target: Any, indices: Any, *oth
     plan, chosen = Plan.make(ufunc.__name__, promoted, {}), target[indices]
     if ufunc in (np.add, np.subtract) and chosen.size > sums.LONG:
         plan = plan._replace(compute=FLOAT64)
+    are_rows = type(indices) is np.ndarray and indices.dtype.kind in "iu" and indices.ndim == 1
+    if are_rows and role is Role.ARITHMETIC and chosen.size >= _LONG_ROW * max(len(indices), 1):
+        _at_rows(
+            ufunc, plan, target, indices.tolist(), chosen, [_enter(x, plan, role) for x in operands]
+        )
+        return
     # Only the chosen places of this buffer are touched, so the rest costs no time.
     wide = np.empty(target.shape, plan.compute)
     wide[indices] = widen(chosen)

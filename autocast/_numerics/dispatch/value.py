@@ -21,7 +21,7 @@ Function = Callable[..., Any]
 Operator = Callable[[Any, Any], NDArray]
 
 _ARRAY_PROTOCOLS = ("__array__", "__array_ufunc__", "__array_function__", "__array_priority__")
-_USUAL_POWERS = {2: np.square, 0.5: np.sqrt, -1: np.reciprocal}  # as in ndarray's `**`
+USUAL_POWERS = {2: np.square, 0.5: np.sqrt, -1: np.reciprocal}  # as in ndarray's `**`
 
 
 def _is_foreign(cls: type) -> bool:
@@ -373,7 +373,7 @@ class Value:
 
     def __pow__(self, other: Any) -> Any:
         is_usual = type(other) in (int, float) and self._reads_as.type in FORMATS
-        ufunc = _USUAL_POWERS.get(other) if is_usual else None
+        ufunc = USUAL_POWERS.get(other) if is_usual else None
         return self._power(other) if ufunc is None else ufunc(self)
 
     # Methods that are NumPy's functions

@@ -11,8 +11,6 @@ import numpy as np
 from autocast._context import errstate
 from autocast._numerics.formats import FORMATS, NARROW, Format
 
-_CHOICES = ("avx2", "neon", "portable", "numpy")
-
 
 def _register(format: Format) -> None:
     dtype = format.storage
@@ -40,8 +38,9 @@ def _how_to_build() -> str:
 
 def _choose(import_error: ImportError | None) -> str:
     wanted = os.environ.get("AUTOCAST_KERNELS", "").strip().lower() or None
-    if wanted is not None and wanted not in _CHOICES:
-        raise ValueError(f"AUTOCAST_KERNELS is {wanted!r}: unset it, or use one of {_CHOICES}")
+    choices = () if import_error else (*dict(native.instruction_sets()), "numpy")
+    if choices and wanted not in (None, *choices):
+        raise ValueError(f"AUTOCAST_KERNELS is {wanted!r}: unset it, or use one of {choices}")
     if wanted == "numpy":
         return wanted
     chosen = None if import_error else native.use_instruction_set(wanted)

@@ -9,13 +9,19 @@
 
 #define ALWAYS_INLINE static inline __attribute__((always_inline))
 
+/* The formats that loops read a vector at a time, where they lie: X(kind, NumPy's name, bytes,
+   gain). A product may read values divided by their gain, and multiply its other operand by that.
+   A new one needs a row here, and a case in `load_scaled` of isa/loops/vectors.h. */
+#define FOR_EACH_VECTOR_KIND(X)               \
+    X(KIND_FLOAT32, "float32", 4, 1)          \
+    X(KIND_FLOAT16, "float16", 2, 1)          \
+    X(KIND_BFLOAT16, "bfloat16", 2, 1)        \
+    X(KIND_E4M3FN, "float8_e4m3fn", 1, 256)   \
+    X(KIND_E5M2, "float8_e5m2", 1, 1)
+#define LIST_KIND(kind, name, bytes, gain) kind,
+
 typedef enum {
-    /* The kinds that a product kernel may read in place come first. */
-    KIND_FLOAT32,
-    KIND_FLOAT16,
-    KIND_BFLOAT16,
-    KIND_E4M3FN,
-    KIND_E5M2,
+    FOR_EACH_VECTOR_KIND(LIST_KIND)
     KIND_OTHER_FLOAT8,
     KIND_FLOAT64,
     KIND_BOOL,
@@ -39,6 +45,8 @@ typedef struct {
     const float *values; /* float8 only: the value of each of the 256 codes */
 } Format;
 
+extern const Format format_float32;
+
 #define FLOAT32_SIGN 0x80000000u
 #define FLOAT32_INF 0x7f800000u
 
@@ -47,11 +55,13 @@ ALWAYS_INLINE ptrdiff_t greater(ptrdiff_t a, ptrdiff_t b) { return a > b ? a : b
 ALWAYS_INLINE ptrdiff_t divide_up(ptrdiff_t a, ptrdiff_t b) { return (a + b - 1) / b; }
 ALWAYS_INLINE ptrdiff_t round_up(ptrdiff_t a, ptrdiff_t b) { return divide_up(a, b) * b; }
 
-/* Of a kind of float up to float32. */
-ALWAYS_INLINE ptrdiff_t size_of(Kind kind)
-{
-    return kind == KIND_FLOAT32 ? 4 : kind == KIND_FLOAT16 || kind == KIND_BFLOAT16 ? 2 : 1;
-}
+/* Where NumPy's pairwise sum splits a range. */
+ALWAYS_INLINE ptrdiff_t left_half(ptrdiff_t count) { return count / 2 / 8 * 8; }
+
+#define BYTES_IF(own, name, bytes, gain) kind == own ? bytes:
+#define GAIN_IF(own, name, bytes, gain) kind == own ? gain:
+ALWAYS_INLINE ptrdiff_t size_of(Kind kind) { return FOR_EACH_VECTOR_KIND(BYTES_IF) 0; }
+ALWAYS_INLINE float gain_of(Kind kind) { return FOR_EACH_VECTOR_KIND(GAIN_IF) 1; }
 
 ALWAYS_INLINE bool is_narrow(const Format *format)
 {
@@ -139,7 +149,9 @@ ALWAYS_INLINE bool encode_run(const Format *format, const float *restrict values
 ALWAYS_INLINE void decode_run(const Format *format, const void *restrict codes, ptrdiff_t count,
                               float *restrict values)
 {
-    if (format->kind == KIND_FLOAT16) {
+    if (format->kind == KIND_FLOAT32) {
+        memcpy(values, codes, (size_t)count * sizeof(float));
+    } else if (format->kind == KIND_FLOAT16) {
         for (ptrdiff_t i = 0; i < count; i++)
             values[i] = decode_float16(((const uint16_t *)codes)[i]);
     } else if (format->kind == KIND_BFLOAT16) {

@@ -17,7 +17,10 @@ enum {
     MAX_WORKERS = 255,
     /* Waking a thread costs as much as a small product, so a worker stays awake for about the
        time that a model's Python code takes between two of them. */
-    AWAKE_NANOSECONDS = 500 * 1000
+    AWAKE_NANOSECONDS = 500 * 1000,
+    /* The caller keeps its core while it waits this long for a worker's last task. Another process
+       that was offered it would keep it for milliseconds. */
+    PATIENT_NANOSECONDS = 300 * 1000
 };
 
 /* Held by whoever runs a job or starts or stops workers. */
@@ -52,10 +55,10 @@ static int64_t nanoseconds(void)
     return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
 }
 
-/* One turn of a wait. Now and then it offers the core to others, BLAS's workers above all. */
-static void relax(unsigned turn)
+/* One turn of a wait. Now and then it may offer the core to others, BLAS's workers above all. */
+static void relax(unsigned turn, int64_t offers_from)
 {
-    if (turn % 64 == 63)
+    if (turn % 64 == 63 && nanoseconds() > offers_from)
         sched_yield();
 #if defined(__x86_64__)
     __builtin_ia32_pause();
@@ -97,7 +100,7 @@ static void *work(void *unused)
         run_unclaimed_tasks(false);
         int64_t deadline = nanoseconds() + AWAKE_NANOSECONDS;
         for (unsigned turn = 0; !needed(); turn++) {
-            relax(turn);
+            relax(turn, 0);
             if (turn % 64 == 0 && nanoseconds() > deadline) {
                 pthread_mutex_lock(&sleep_lock);
                 sleepers++;
@@ -217,8 +220,9 @@ static int run_on_threads(Task task, const void *job, ptrdiff_t count, int threa
         wake_workers();
         run_unclaimed_tasks(true);
     }
+    const int64_t offers_from = unfinished > 0 ? nanoseconds() + PATIENT_NANOSECONDS : 0;
     for (unsigned turn = 0; unfinished > 0; turn++)
-        relax(turn);
+        relax(turn, offers_from);
     return job_status;
 }
 

@@ -1,7 +1,8 @@
 #include "core/view.h"
 
-#include "core/isa.h"
 #include "core/status.h"
+
+const Format format_float32 = {.kind = KIND_FLOAT32, .size = 4};
 
 ptrdiff_t view_size(const View *view)
 {
@@ -35,8 +36,9 @@ static char *locate(const View *view, ptrdiff_t position, ptrdiff_t *index)
 {
     char *address = view->data;
     for (int axis = view->ndim - 1; axis > 0; axis--) {
-        index[axis] = position % view->shape[axis];
-        position /= view->shape[axis];
+        const ptrdiff_t outer = position < view->shape[axis] ? 0 : position / view->shape[axis];
+        index[axis] = position - outer * view->shape[axis];
+        position = outer;
         address += index[axis] * view->strides[axis];
     }
     index[0] = position;
@@ -53,6 +55,28 @@ char *view_run(const View *view, ptrdiff_t start, ptrdiff_t count)
     return index[last] + count <= view->shape[last] ? address : NULL;
 }
 
+char *view_at(const View *view, ptrdiff_t position)
+{
+    ptrdiff_t index[MAX_DIMS];
+    return locate(view, position, index);
+}
+
+bool view_patch(const View *view, ptrdiff_t start, ptrdiff_t rows, ptrdiff_t length, Patch *patch)
+{
+    const int last = view->ndim - 1;
+    const ptrdiff_t step = view->strides[last];
+    if (size_of(view->format->kind) < 2 || (step != 0 && step != view->format->size))
+        return false;
+    ptrdiff_t index[MAX_DIMS];
+    *patch = (Patch){locate(view, start, index), view->format->kind, length * step, step == 0};
+    if (index[last] + rows * length <= view->shape[last])
+        return true;
+    if (last == 0 || index[last] != 0 || view->shape[last] != length)
+        return false;
+    patch->stride = view->strides[last - 1];
+    return index[last - 1] + rows <= view->shape[last - 1];
+}
+
 ALWAYS_INLINE void copy_run(size_t size, bool store, char *restrict strided, ptrdiff_t stride,
                             char *restrict packed, ptrdiff_t count)
 {
@@ -64,6 +88,9 @@ ALWAYS_INLINE void copy_run(size_t size, bool store, char *restrict strided, ptr
     else if (stride == 0)
         for (ptrdiff_t i = 0; i < count; i++)
             memcpy(packed + i * (ptrdiff_t)size, strided, size);
+    else if (stride == 2 * (ptrdiff_t)size) /* as a constant, it makes a vector loop */
+        for (ptrdiff_t i = 0; i < count; i++)
+            memcpy(packed + i * (ptrdiff_t)size, strided + 2 * i * (ptrdiff_t)size, size);
     else
         for (ptrdiff_t i = 0; i < count; i++)
             memcpy(packed + i * (ptrdiff_t)size, strided + i * stride, size);
@@ -97,36 +124,24 @@ static void transfer(const View *view, ptrdiff_t start, ptrdiff_t count, char *p
     }
 }
 
-#define CONVERT(type, expression)                  \
-    for (ptrdiff_t i = 0; i < count; i++) {        \
-        type value = ((const type *)packed)[i];    \
-        values[i] = (float)(expression);           \
-    }                                              \
-    return
+void view_gather(const View *view, ptrdiff_t start, ptrdiff_t count, void *packed)
+{
+    transfer(view, start, count, packed, false);
+}
 
-#define CONVERT_INTEGERS(sign)                     \
-    switch (format->size) {                        \
-    case 1: CONVERT(sign##8_t, value);             \
-    case 2: CONVERT(sign##16_t, value);            \
-    case 4: CONVERT(sign##32_t, value);            \
-    default: CONVERT(sign##64_t, value);           \
-    }
+void view_scatter(const View *view, ptrdiff_t start, ptrdiff_t count, const void *packed)
+{
+    transfer(view, start, count, (char *)packed, true);
+}
 
 static void convert(const Format *format, const void *restrict packed, ptrdiff_t count,
                     float *restrict values, bool to_odd)
 {
-    switch (format->kind) {
-    case KIND_FLOAT32: CONVERT(float, value);
-    case KIND_FLOAT64:
-        if (to_odd) {
-            CONVERT(double, round_to_odd(value));
-        }
-        CONVERT(double, value);
-    case KIND_BOOL: CONVERT(uint8_t, value != 0);
-    case KIND_SIGNED: CONVERT_INTEGERS(int)
-    case KIND_UNSIGNED: CONVERT_INTEGERS(uint)
-    default: isa->widen(format, packed, count, values);
-    }
+    if (to_odd && format->kind == KIND_FLOAT64)
+        for (ptrdiff_t i = 0; i < count; i++)
+            values[i] = round_to_odd(((const double *)packed)[i]);
+    else
+        isa->widen(format, packed, count, values);
 }
 
 const float *view_load(const View *view, ptrdiff_t start, ptrdiff_t count, float *buffer,
@@ -164,7 +179,10 @@ const float *view_operand(const View *view, ptrdiff_t start, ptrdiff_t count, fl
 
 void view_load_into(const View *view, ptrdiff_t start, ptrdiff_t count, float *values)
 {
-    for (ptrdiff_t done = 0; done < count; done += BLOCK) {
+    const char *packed = view_run(view, start, count);
+    if (packed)
+        isa->widen(view->format, packed, count, values);
+    for (ptrdiff_t done = 0; !packed && done < count; done += BLOCK) {
         ptrdiff_t part = lesser(BLOCK, count - done);
         const float *loaded = view_load(view, start + done, part, values + done, false);
         if (loaded != values + done)
@@ -179,11 +197,14 @@ int view_store(const View *view, ptrdiff_t start, ptrdiff_t count, const void *v
         transfer(view, start, count, (char *)values, true);
         return 0;
     }
-    _Alignas(64) uint16_t codes[BLOCK];
     char *run = view_run(view, start, count);
-    bool overflow = isa->narrow(view->format, values, count, run ? run : (char *)codes, saturate);
-    if (!run)
-        transfer(view, start, count, (char *)codes, true);
+    bool overflow = run && isa->narrow(view->format, values, count, run, saturate);
+    for (ptrdiff_t done = 0; !run && done < count; done += BLOCK) {
+        _Alignas(64) uint16_t codes[BLOCK];
+        const ptrdiff_t part = lesser(BLOCK, count - done);
+        overflow |= isa->narrow(view->format, (const float *)values + done, part, codes, saturate);
+        transfer(view, start + done, part, (char *)codes, true);
+    }
     return overflow ? STATUS_OVERFLOW : 0;
 }
 

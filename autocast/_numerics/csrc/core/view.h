@@ -2,7 +2,7 @@
 #ifndef AUTOCAST_VIEW_H
 #define AUTOCAST_VIEW_H
 
-#include "core/format.h"
+#include "core/isa.h"
 
 enum {
     MAX_DIMS = 12,
@@ -28,6 +28,18 @@ void view_permute(View *view, const int *order);
 /* The address of `count` values from `start` if they lie side by side, else NULL. */
 char *view_run(const View *view, ptrdiff_t start, ptrdiff_t count);
 
+/* Describes `rows` rows of `length` values from `start`, if loops can read them where they lie. */
+bool view_patch(const View *view, ptrdiff_t start, ptrdiff_t rows, ptrdiff_t length, Patch *patch);
+
+/* The address of a position. */
+char *view_at(const View *view, ptrdiff_t position);
+
+/* Copies any number of values, unconverted, to where they lie side by side. */
+void view_gather(const View *view, ptrdiff_t start, ptrdiff_t count, void *packed);
+
+/* The other way. */
+void view_scatter(const View *view, ptrdiff_t start, ptrdiff_t count, const void *packed);
+
 /* Up to BLOCK values as float32, in `buffer` or in place. With `to_odd`, float64 values are
    rounded so that narrowing them next amounts to a single rounding. */
 const float *view_load(const View *view, ptrdiff_t start, ptrdiff_t count, float *buffer,
@@ -43,7 +55,7 @@ const float *view_operand(const View *view, ptrdiff_t start, ptrdiff_t count, fl
 /* Any number of values, always into `values`. */
 void view_load_into(const View *view, ptrdiff_t start, ptrdiff_t count, float *values);
 
-/* Writes up to BLOCK values and returns a status. A narrow view takes float32 values and rounds
+/* Writes any number of values and returns a status. A narrow view takes float32 values and rounds
    them; any other takes values of its own format. */
 int view_store(const View *view, ptrdiff_t start, ptrdiff_t count, const void *values,
                bool saturate);

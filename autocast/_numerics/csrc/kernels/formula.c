@@ -59,7 +59,7 @@ static int formula_task(const void *data, ptrdiff_t index)
 {
     const Plan *plan = data;
     const Formula *job = plan->formula;
-    /* With a gap between them, since NumPy 2.0 takes neighbours to overlap, and so changes loops. */
+    /* They have gaps, or NumPy 2.0 would take neighbours to overlap, and use other loops. */
     float(*blocks)[BLOCK + 16] = scratch(SCRATCH_FORMULA, MAX_VALUES * sizeof *blocks);
     if (!blocks)
         return STATUS_NO_MEMORY;

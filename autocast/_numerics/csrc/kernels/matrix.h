@@ -2,50 +2,80 @@
 #ifndef AUTOCAST_MATRIX_H
 #define AUTOCAST_MATRIX_H
 
-#include "core/isa.h"
+#include "kernels/kernels.h"
 
-enum {
-    PADDING = PANEL,   /* keeps the rows of a buffer out of one cache set */
-    PACKED_ROWS = 258, /* the most rows that multiply_packed takes */
-};
+enum { PACKED_ROWS = 264 }; /* the most rows of `a` that are packed at once */
 
+/* If its rows or its columns are several axes, as those of windows are, it is a part of the
+   Factor `whole`, and its strides are those of the innermost axes. */
 typedef struct {
     char *data;
     const Format *format;
     ptrdiff_t rows, columns, row_stride, column_stride;
+    const Factor *whole;
+    ptrdiff_t first_row, first_column;
 } Matrix;
 
-/* Float32 sums. Each row has room for whole panels. */
+/* Float32 sums. Each row has room for whole panels. A product sets them, unless it `adds`. */
 typedef struct {
     float *values;
     ptrdiff_t stride;
+    bool adds;
+    bool may_round; /* as for `product_run` */
 } Sums;
+
+/* The stride of Sums with this many columns. It keeps the rows out of one cache set. */
+ALWAYS_INLINE ptrdiff_t stride_for(ptrdiff_t columns) { return round_up(columns, SLACK) + 16; }
 
 /* The length of even parts of `length`. It and `most` are multiples of `unit`. */
 ALWAYS_INLINE ptrdiff_t even_part(ptrdiff_t length, ptrdiff_t most, ptrdiff_t unit)
 {
-    return round_up(divide_up(length, divide_up(length, most)), unit);
+    return round_up(length <= most ? length : divide_up(length, divide_up(length, most)), unit);
 }
 
 /* At most `rows` by `columns` values, from a corner on. */
-ALWAYS_INLINE Matrix part_of(Matrix whole, ptrdiff_t row, ptrdiff_t rows, ptrdiff_t column,
+ALWAYS_INLINE Matrix part_of(Matrix m, ptrdiff_t row, ptrdiff_t rows, ptrdiff_t column,
                              ptrdiff_t columns)
 {
-    whole.data += row * whole.row_stride + column * whole.column_stride;
-    whole.rows = lesser(rows, whole.rows - row);
-    whole.columns = lesser(columns, whole.columns - column);
-    return whole;
+    if (m.whole)
+        m.first_row += row, m.first_column += column;
+    else
+        m.data += row * m.row_stride + column * m.column_stride;
+    m.rows = lesser(rows, m.rows - row);
+    m.columns = lesser(columns, m.columns - column);
+    return m;
 }
+
+ALWAYS_INLINE Matrix transposed(Matrix m) /* which has no `whole` */
+{
+    return (Matrix){m.data, m.format, m.columns, m.rows, m.column_stride, m.row_stride};
+}
+
+/* packing.c */
 
 /* Whether the values of a row are closer together than those of a column. */
 bool lies_in_rows(const Matrix *matrix);
 
+/* Whether the loops can read a matrix where it lies. */
+bool is_readable(const Matrix *matrix);
+
+/* How a matrix is packed: in float32, or in pairs along its rows or down its columns. */
+typedef enum { SINGLY, PAIRS_ALONG, PAIRS_DOWN } Packing;
+
+/* Returns a status. For pairs, it widens *seen to hold the values' exponents. */
+int pack(const Matrix *matrix, Packing packing, Panels target, Exponents *seen);
+
+/* matrix.c */
+
 /* Whether `multiply_streamed` can read `b`, and is the faster way for so many rows of `a`. */
 bool can_stream(ptrdiff_t rows, const Matrix *b);
 
-/* Each sets c = a @ b and returns a status. The order of a sum depends on which is used and on the
-   length of the sum, but not on its place in `c`. */
-int multiply_streamed(const Matrix *a, const Matrix *b, Sums c); /* reads `b` where it lies */
-int multiply_packed(const Matrix *a, const Matrix *b, Sums c);   /* widens it, a block at a time */
+/* Each does c = a @ b and returns a status. */
+typedef int Multiplier(const Matrix *a, const Matrix *b, Sums c);
+Multiplier multiply_streamed; /* reads `b` where it lies */
+Multiplier multiply_packed;   /* packs it, a block at a time */
+Multiplier multiply;          /* chooses between those */
+
+int round_into(const Matrix *c, Sums sums);
 
 #endif

@@ -4,7 +4,6 @@
    matrices of the batch. Where there are several slabs, their float32 sums are added in order. */
 #include <stdlib.h>
 
-#include "kernels/kernels.h"
 #include "kernels/matrix.h"
 #include "core/pool.h"
 #include "core/scratch.h"
@@ -12,45 +11,42 @@
 
 enum {
     TASK_PRODUCTS = 1 << 15,     /* multiplications: fewer are not worth a task */
-    PARALLEL_PRODUCTS = 1 << 17, /* nor these a second thread */
+    PARALLEL_PRODUCTS = 1 << 16, /* nor these a second thread */
     TASK_BYTES = 128 * 1024,     /* of a `b` that is streamed */
     STREAMED_COLUMNS = 4096,
-    PACKED_COLUMNS = 512,
-    C_VALUES = PACKED_ROWS * (PACKED_COLUMNS + PADDING)
+    PACKED_COLUMNS = 256, /* or more, for fewer rows */
+    C_VALUES = PACKED_ROWS * (PACKED_COLUMNS + 2 * SLACK),
+    TINY = 64 /* values of a matrix, of which many are multiplied by one call */
 };
 
 typedef struct {
-    const View *a, *b, *c;
+    const Factor *a, *b, *c;
+    bool may_round;
     ptrdiff_t batch, m, n, k;
-    int (*multiply)(const Matrix *a, const Matrix *b, Sums c);
+    Multiplier *multiply;
     ptrdiff_t matrices, height, width, depth; /* of a task */
     ptrdiff_t bands, ranges, slabs;           /* how many of them cover m, n and k */
     float *sums;                              /* [slabs, batch, m, n], if there are several slabs */
 } Product;
 
-static Matrix matrix_of(const View *view, ptrdiff_t index)
+static Matrix matrix_of(const Factor *f, ptrdiff_t index)
 {
-    const int rows = view->ndim - 2, columns = view->ndim - 1;
-    Matrix matrix = {view->data,           view->format,        view->shape[rows],
-                     view->shape[columns], view->strides[rows], view->strides[columns]};
-    for (int axis = rows - 1; axis >= 0 && index > 0; axis--) {
-        matrix.data += index % view->shape[axis] * view->strides[axis];
-        index /= view->shape[axis];
-    }
-    return matrix;
+    const View *rows = &f->rows, *columns = &f->columns;
+    return (Matrix){
+        view_at(&f->batch, index), f->batch.format, view_size(rows), view_size(columns),
+        rows->strides[rows->ndim - 1], columns->strides[columns->ndim - 1],
+        rows->ndim > 1 || columns->ndim > 1 ? f : NULL,
+    };
 }
 
-static int round_into(const Matrix *c, Sums sums)
+/* All the values of a Factor whose matrices have two axes. */
+static View whole_of(const Factor *f)
 {
-    int status = 0;
-    View row = {c->data, c->format, 1, {c->columns}, {c->column_stride}};
-    for (ptrdiff_t i = 0; i < c->rows; i++) {
-        row.data = c->data + i * c->row_stride;
-        for (ptrdiff_t j = 0; j < c->columns; j += BLOCK)
-            status |= view_store(&row, j, lesser(BLOCK, c->columns - j),
-                                 sums.values + i * sums.stride + j, false);
-    }
-    return status;
+    View view = f->batch;
+    view.shape[view.ndim] = f->rows.shape[0], view.strides[view.ndim++] = f->rows.strides[0];
+    view.shape[view.ndim] = f->columns.shape[0], view.strides[view.ndim++] = f->columns.strides[0];
+    view_simplify(&view);
+    return view;
 }
 
 static int multiply_task(const void *data, ptrdiff_t index)
@@ -60,8 +56,8 @@ static int multiply_task(const void *data, ptrdiff_t index)
     const ptrdiff_t row = (index /= job->ranges) % job->bands * job->height;
     const ptrdiff_t slab = (index /= job->bands) % job->slabs;
     const ptrdiff_t first = index / job->slabs * job->matrices;
-    const Sums sums = {scratch(SCRATCH_C, sizeof(float[C_VALUES])),
-                       round_up(job->width, PANEL) + PADDING};
+    const Sums sums = {scratch(SCRATCH_C, sizeof(float[C_VALUES])), stride_for(job->width),
+                       .may_round = job->may_round};
     if (!sums.values)
         return STATUS_NO_MEMORY;
 
@@ -88,19 +84,85 @@ static int multiply_task(const void *data, ptrdiff_t index)
 static int add_slabs_task(const void *data, ptrdiff_t index)
 {
     const Product *job = data;
-    View c = *job->c;
-    view_simplify(&c);
+    const View c = whole_of(job->c);
     const ptrdiff_t size = view_size(&c), start = index * BLOCK;
     const ptrdiff_t count = lesser(BLOCK, size - start);
     float *restrict total = job->sums + start;
-    status_clear();
+    vector_status_clear();
     for (ptrdiff_t slab = 1; slab < job->slabs; slab++) {
         const float *restrict part = job->sums + slab * size + start;
         for (ptrdiff_t i = 0; i < count; i++)
             total[i] += part[i];
     }
-    const int status = status_read();
+    const int status = vector_status_read();
     return status | view_store(&c, start, count, total, false);
+}
+
+/* Dot products, and products of tiny matrices, cost less than finding a matrix. So a task does
+   `matrices` of them at once. */
+
+static bool is_tiny(const Product *job)
+{
+    return job->batch > 1 && job->k <= 16 && job->m * job->k <= TINY && job->k * job->n <= TINY &&
+           job->m * job->n <= TINY;
+}
+
+static int tiny_task(const void *data, ptrdiff_t index)
+{
+    const Product *job = data;
+    const ptrdiff_t first = index * job->matrices;
+    const ptrdiff_t count = lesser(job->matrices, job->batch - first);
+    const ptrdiff_t m = job->m, n = job->n, k = job->k, room = 4 * BLOCK + SLACK;
+    const View a = whole_of(job->a), b = whole_of(job->b), c = whole_of(job->c);
+    float *values = scratch(SCRATCH_C, sizeof(float[C_VALUES]));
+    if (!values)
+        return STATUS_NO_MEMORY;
+    vector_status_clear();
+    view_load_into(&a, first * m * k, count * m * k, values);
+    view_load_into(&b, first * k * n, count * k * n, values + room);
+    int status = vector_status_read() & STATUS_OVERFLOW;
+    vector_status_clear();
+    isa->by_matrices(
+        &(Tile){values, (char *)(values + room), values + 2 * room, .m = m, .n = n, .k = k}, count);
+    status |= vector_status_read();
+    return status | view_store(&c, first * m * n, count * m * n, values + 2 * room, false);
+}
+
+static bool is_dot(const Product *job, const Matrix *a, const Matrix *b)
+{
+    return job->m == 1 && job->n == 1 && is_readable(a) && is_readable(b) &&
+           a->format->size > 1 && b->format->size > 1 && job->k > 1;
+}
+
+static int multiply_dot(const Matrix *a, const Matrix *b, Sums c)
+{
+    double total = 0;
+    vector_status_clear();
+    for (ptrdiff_t p = 0; p < a->columns; p += 4 * BLOCK) {
+        isa->dot((Patch){a->data + p * a->column_stride, a->format->kind},
+                 (Patch){b->data + p * b->row_stride, b->format->kind}, 1,
+                 lesser(4 * BLOCK, a->columns - p), c.values);
+        total += *c.values;
+    }
+    *c.values = (float)total;
+    return vector_status_read();
+}
+
+static int dots_task(const void *data, ptrdiff_t index)
+{
+    const Product *job = data;
+    const ptrdiff_t first = index * job->matrices;
+    const ptrdiff_t count = lesser(job->matrices, job->batch - first);
+    const View *a = &job->a->batch, *b = &job->b->batch;
+    float *sums = scratch(SCRATCH_C, sizeof(float[C_VALUES]));
+    if (!sums)
+        return STATUS_NO_MEMORY;
+    vector_status_clear();
+    for (ptrdiff_t i = 0; i < count; i++)
+        isa->dot((Patch){view_at(a, first + i), a->format->kind},
+                 (Patch){view_at(b, first + i), b->format->kind}, 1, job->k, sums + i);
+    const int status = vector_status_read();
+    return status | view_store(&job->c->batch, first, count, sums, false);
 }
 
 static ptrdiff_t tiles_of(const Product *job)
@@ -112,19 +174,19 @@ static ptrdiff_t tiles_of(const Product *job)
 static void choose_slabs(Product *job, ptrdiff_t wanted, ptrdiff_t least)
 {
     ptrdiff_t slabs = lesser(divide_up(wanted, tiles_of(job)), greater(1, job->k / least));
-    job->depth = round_up(divide_up(job->k, slabs), LANES);
+    job->depth = round_up(divide_up(job->k, slabs), SLACK);
 }
 
-/* Smaller tiles change no sum, so they may depend on the number of threads. */
-static void shrink_tiles(Product *job, ptrdiff_t least_side)
+/* Halves the tiles until there are `wanted` tasks, or a side would be under `least`. */
+static void shrink_tiles(Product *job, ptrdiff_t wanted, ptrdiff_t least)
 {
-    const ptrdiff_t threads = pool_threads(), slabs = divide_up(job->k, job->depth);
-    while (threads > 1 && tiles_of(job) * slabs < 2 * threads &&
-           greater(job->height, job->width) >= 2 * least_side) {
-        if (job->width >= job->height)
-            job->width = round_up(job->width / 2, PANEL);
+    const ptrdiff_t slabs = divide_up(job->k, job->depth);
+    while (tiles_of(job) * slabs < wanted && greater(job->height, job->width) >= 2 * least) {
+        /* Rows cost less to pack than columns do, so tiles had better be tall. */
+        if (job->width >= 2 * least && 2 * job->width >= job->height)
+            job->width = round_up(job->width / 2, SLACK);
         else
-            job->height = divide_up(job->height, 2);
+            job->height = round_up(job->height / 2, isa->tile_rows);
     }
 }
 
@@ -135,45 +197,64 @@ static void plan_streamed(Product *job, const Matrix *b)
     job->multiply = multiply_streamed;
     job->height = job->m;
     if (lies_in_rows(b)) {
-        job->width = even_part(job->n, STREAMED_COLUMNS, 4 * PANEL);
+        job->width = even_part(job->n, STREAMED_COLUMNS, 4 * SLACK);
         choose_slabs(job, 4, greater(64 * job->m, task_values / job->width));
-        if (job->depth * job->width > task_values)
-            shrink_tiles(job, 512);
+        if (job->depth * job->width > task_values && pool_threads() > 1)
+            shrink_tiles(job, 2 * pool_threads(), 512); /* which here changes no sum */
     } else {
-        job->width = round_up(lesser(BLOCK, greater(128, task_values / job->k)), PANEL);
+        /* As many for each thread, since the width changes no sum. */
+        const ptrdiff_t widest = lesser(BLOCK, greater(128, task_values / job->k));
+        const ptrdiff_t ranges = round_up(divide_up(job->n, widest), pool_threads());
+        job->width = widest;
         choose_slabs(job, 4, task_values);
+        job->width =
+            round_up(divide_up(job->n, job->batch > 1 ? divide_up(job->n, widest) : ranges), 4);
     }
 }
 
-/* Each task widens its own rows and columns, which costs least for few, square tiles. */
+/* Each task packs its own rows and columns, which costs least for few, large tiles. */
 static void plan_packed(Product *job)
 {
     job->multiply = multiply_packed;
-    job->height = even_part(job->m, PACKED_ROWS, 1);
-    job->width = even_part(job->n, PACKED_COLUMNS, PANEL);
-    choose_slabs(job, 8, 1024);
-    shrink_tiles(job, 48);
+    job->height = job->m <= PACKED_ROWS ? job->m : even_part(job->m, PACKED_ROWS, isa->tile_rows);
+    const ptrdiff_t widest = (C_VALUES / greater(job->height, 64) - 16) / SLACK * SLACK;
+    job->width = even_part(job->n, widest, SLACK);
+    choose_slabs(job, 4, 2048);
+    const double products = (double)job->batch * (double)job->m * (double)job->n * (double)job->k;
+    shrink_tiles(job, products < 1e9 ? 8 : 16, 96);
+    if (products >= 16 * PARALLEL_PRODUCTS)
+        shrink_tiles(job, 4, SLACK);
 }
 
-int product_run(const View *a, const View *b, const View *c)
+int product_run(const Factor *a, const Factor *b, const Factor *c, bool may_round)
 {
     const Matrix left = matrix_of(a, 0), right = matrix_of(b, 0);
-    const ptrdiff_t size = view_size(c);
-    Product job = {.a = a, .b = b, .c = c, .m = left.rows, .n = right.columns, .k = right.rows};
-    job.batch = size / (job.m * job.n);
-    if (can_stream(job.m, &right))
+    Product job = {a, b, c, may_round, view_size(&c->batch), left.rows, right.columns, right.rows};
+    const ptrdiff_t size = job.batch * job.m * job.n;
+    const bool parallel = (double)size * (double)job.k >= PARALLEL_PRODUCTS;
+    const bool are_dots = is_dot(&job, &left, &right);
+    job.matrices = greater(1, TASK_PRODUCTS / job.m / job.n / job.k);
+    if (is_tiny(&job) && !left.whole && !right.whole) {
+        job.matrices = 4 * BLOCK / greater(job.k * greater(job.m, job.n), job.m * job.n);
+        return pool_run(tiny_task, &job, divide_up(job.batch, job.matrices), parallel);
+    }
+    if (are_dots && job.k <= 4 * BLOCK)
+        return pool_run(dots_task, &job, divide_up(job.batch, job.matrices), parallel);
+    if (are_dots) {
+        job.multiply = multiply_dot, job.height = job.width = 1;
+        choose_slabs(&job, 16, PARALLEL_PRODUCTS);
+    } else if (can_stream(job.m, &right)) {
         plan_streamed(&job, &right);
-    else
+    } else {
         plan_packed(&job);
+    }
     job.bands = divide_up(job.m, job.height);
     job.ranges = divide_up(job.n, job.width);
     job.slabs = divide_up(job.k, job.depth);
-    job.matrices = greater(1, TASK_PRODUCTS / job.m / job.n / job.k);
 
     if (job.slabs > 1 && !(job.sums = malloc((size_t)(job.slabs * size) * sizeof(float))))
         return STATUS_NO_MEMORY;
     ptrdiff_t tasks = divide_up(job.batch, job.matrices) * job.slabs * job.bands * job.ranges;
-    bool parallel = (double)size * (double)job.k >= PARALLEL_PRODUCTS;
     int status = pool_run(multiply_task, &job, tasks, parallel);
     if (job.slabs > 1 && !(status & STATUS_NO_MEMORY))
         status |= pool_run(add_slabs_task, &job, divide_up(size, BLOCK),
@@ -185,5 +266,5 @@ int product_run(const View *a, const View *b, const View *c)
 bool product_is_faster(ptrdiff_t m, ptrdiff_t n, ptrdiff_t k)
 {
     /* Around BLAS, each operand and the result cost a pass, which a short side does not repay. */
-    return lesser(lesser(m, n), k) <= isa->most_rows();
+    return lesser(lesser(m, n), k) <= isa->most_rows;
 }

@@ -2,8 +2,6 @@
 #include "python/binding.h"
 #include "core/status.h"
 
-const Format format_float32 = {.kind = KIND_FLOAT32, .size = 4};
-
 static struct {
     int type_number;
     Format format;
@@ -13,12 +11,8 @@ static size_t narrow_count;
 
 PyObject *register_format(PyObject *Py_UNUSED(module), PyObject *args)
 {
-    static const char *const kind_names[] = {
-        [KIND_FLOAT16] = "float16",
-        [KIND_BFLOAT16] = "bfloat16",
-        [KIND_E4M3FN] = "float8_e4m3fn",
-        [KIND_E5M2] = "float8_e5m2",
-    };
+#define NAME_KIND(kind, name, ...) [kind] = name,
+    static const char *const kind_names[] = {FOR_EACH_VECTOR_KIND(NAME_KIND)};
     PyArray_Descr *dtype;
     const char *name, *values;
     Py_ssize_t values_size;
@@ -34,7 +28,7 @@ PyObject *register_format(PyObject *Py_UNUSED(module), PyObject *args)
     for (Kind kind = KIND_FLOAT16; kind < KIND_OTHER_FLOAT8; kind++)
         if (strcmp(name, kind_names[kind]) == 0)
             format.kind = kind;
-    bool float8 = format.kind >= KIND_E4M3FN;
+    bool float8 = size_of(format.kind) < 2;
     if (narrow_count == sizeof narrow_formats / sizeof *narrow_formats ||
         format.size != (float8 ? 1 : 2) || (size_t)values_size != float8 * 256 * sizeof(float))
         return PyErr_Format(PyExc_ValueError, "the kernels cannot take the format %s", name);
@@ -108,15 +102,6 @@ void broadcast_view(View *view, int ndim, const ptrdiff_t *shape)
     view->ndim = ndim;
 }
 
-PyArrayObject *new_array(const Result *result, int ndim, const ptrdiff_t *shape,
-                         const ptrdiff_t *strides)
-{
-    Py_INCREF(result->dtype);
-    return (PyArrayObject *)PyArray_NewFromDescr(&PyArray_Type, result->dtype, ndim,
-                                                 (const npy_intp *)shape, (const npy_intp *)strides,
-                                                 NULL, 0, NULL);
-}
-
 PyObject *wrap(PyArrayObject *values, bool is_scalar)
 {
     PyObject *array = values ? known.array->tp_alloc(known.array, 0) : NULL;
@@ -142,9 +127,9 @@ int report(int status, const char *name)
 
 PyObject *conclude(PyArrayObject *array, int status, const Result *result, bool is_out)
 {
-    if (report(status, result->name) < 0) {
+    if (status & STATUS_UNUSUAL || report(status, result->name) < 0) {
         Py_DECREF(array);
-        return NULL;
+        return status & STATUS_UNUSUAL ? Py_NewRef(Py_NotImplemented) : NULL;
     }
     if (is_out)
         return (PyObject *)array;

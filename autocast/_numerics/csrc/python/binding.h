@@ -47,35 +47,56 @@ static inline int PyDict_GetItemRef(PyObject *dict, PyObject *key, PyObject **va
 typedef struct {
     PyArray_Descr *dtype; /* borrowed */
     bool wraps;           /* whether a narrow result is an Array, and not plain */
-    const char *name; /* of the operation, for np.errstate's messages */
+    const char *name;     /* of the operation, for np.errstate's messages */
+    bool may_round;       /* as for `product_run` */
 } Result;
 
 /* arrays.c */
 
-extern const Format format_float32;
 PyObject *register_format(PyObject *module, PyObject *args);
 const Format *format_of(PyArray_Descr *dtype); /* NULL if the kernels do not read it */
 bool view_of(PyArrayObject *array, View *view);
 bool broadcast_shape(const View *view, int ndim, ptrdiff_t *shape);
 void broadcast_view(View *view, int ndim, const ptrdiff_t *shape);
-PyArrayObject *new_array(const Result *result, int ndim, const ptrdiff_t *shape,
-                         const ptrdiff_t *strides);
 /* Takes over `values`, which are narrow or NULL, and returns an Array of them. */
 PyObject *wrap(PyArrayObject *values, bool is_scalar);
 /* Does what np.errstate asks for. Returns -1 if that is an exception. */
 int report(int status, const char *name);
-/* Takes over `array`. A new 0-d result becomes a scalar, or an Array that stands for one. */
+/* Takes over `array`. A new 0-d result becomes a scalar, or an Array that stands for one. An
+   unusual status declines. */
 PyObject *conclude(PyArrayObject *array, int status, const Result *result, bool is_out);
 
-/* elementwise.c, reductions.c, products.c, formulas.c */
+/* memory.c */
 
+int init_memory(void);
+PyArrayObject *new_array(const Result *result, int ndim, const ptrdiff_t *shape,
+                         const ptrdiff_t *strides);
+
+/* elementwise.c, reductions.c, products.c, formulas.c, tables.c, nn.c */
+
+/* The axes from outermost to innermost in memory, as order="K" has them. */
+void order_axes(const View *views, int count, int *order);
 PyObject *call_convert(Elementwise *job, const Result *result, bool *overflowed); /* of views[0] */
 PyObject *call_stochastic(PyArrayObject *source, PyArray_Descr *dtype, bool saturate, uint64_t key);
+/* A job whose loop has no function looks its results up in its table. */
 PyObject *call_elementwise(Elementwise *job, const Result *result, PyArrayObject *out);
 PyObject *call_formula(Formula *job, const Result *results);
 PyObject *call_reduction(Reduction *job, const Result *result, PyObject *axis, bool keepdims);
-PyObject *call_product(View a, View b, const Result *result);
-PyObject *run_formula(PyObject *module, PyObject *args);
+
+/* The axes of a contraction: `a` has [batch, rows, summed], and `b` [batch, summed, columns]. */
+typedef struct {
+    int batch, rows, summed;
+} Groups;
+
+/* These two change their views. A `most_core` of 2 is for `matmul`, and 1 for `vecdot`. */
+PyObject *call_contraction(View *a, View *b, Groups groups, const Result *result);
+PyObject *call_product(View *a, View *b, int most_core, const Result *result);
+
+/* A new reference to the bytes of a table, or NULL. Only `np.power` has an `exponent`. */
+PyObject *find_table(PyObject *ufunc, PyArray_Descr *dtype, PyObject *exponent);
+
+typedef PyObject *ModuleFunction(PyObject *module, PyObject *args);
+ModuleFunction run_formula, run_product, make_table, run_activation, run_rows, run_attention;
 
 /* rules.c: what the Python code has handed down. All of it lives as long as the process. */
 
@@ -91,7 +112,7 @@ typedef struct {
 
 #define FOR_EACH_NAME(X)                                                                    \
     X(__call__) X(__name__) X(_storage) X(_variable) X(axis) X(ddof) X(dtype) X(keepdims) X(out) \
-    X(mean) X(reduce) X(std) X(var) X(where)
+    X(axes) X(mean) X(optimize) X(reduce) X(std) X(transpose) X(var) X(where)
 #define DECLARE_NAME(name) PyObject *name;
 
 extern struct Names {
@@ -130,17 +151,20 @@ extern struct Known {
     Py_ssize_t latest, settled;          /* the slots of a Storage */
     PyObject *scope, *observer, *tracer; /* context variables */
     PyObject *promote_types;             /* of promotion.py */
+    PyObject *table_of, *power_table;    /* of tables.py */
     PyObject *is_library, *is_called_by_library; /* of disguise.py */
     PyObject *rules;                     /* maps a ufunc to the bytes of its Rule */
     Py_ssize_t most_steps, most_held, small; /* the limits of origins.py */
     Py_ssize_t long_sum, large_slice;        /* those of sums.py and storage.py */
-    PyArray_Descr *float32, *boolean;
+    PyArray_Descr *float32, *boolean, *intp;
 } known;
 
 int init_rules(void);
 PyObject *register_rules(PyObject *module, PyObject *args);
 PyObject *register_variables(PyObject *module, PyObject *args);
 bool find_rule(PyObject *ufunc, Rule *rule);
+/* The loop that takes float32 and gives `output`; its function is NULL if there is none. */
+Loop find_loop(PyUFuncObject *ufunc, int output);
 bool is_name(PyObject *object, PyObject *name);
 bool is_set(PyObject *context_variable); /* to anything but None */
 PyArray_Descr *narrow_scope(void);       /* borrowed, or NULL outside a narrow scope */

@@ -16,8 +16,7 @@ static bool belongs_outside(const View *views, int count, int inner, int outer)
     return outside;
 }
 
-/* The axes from outermost to innermost in memory, as order="K" has them. */
-static void order_axes(const View *views, int count, int *order)
+void order_axes(const View *views, int count, int *order)
 {
     const int ndim = views->ndim;
     int placed = 0;
@@ -211,7 +210,8 @@ PyObject *call_elementwise(Elementwise *job, const Result *result, PyArrayObject
     if (!array)
         return NULL;
     int status;
-    RUN_KERNEL(status, view_size(job->views), elementwise_run(job));
+    RUN_KERNEL(status, view_size(job->views),
+               (job->loop.function ? elementwise_run : look_up_run)(job));
     return conclude(array, status, result, out != NULL);
 }
 

@@ -3,8 +3,6 @@
    An Array that has an origin is left to Python, which passes that on. */
 #include "python/fast_path.h"
 
-enum { MAX_ARGUMENTS = 8 };
-
 /* __array_function__(self, function, types, args, kwargs), by a table of fast paths. */
 PyObject *fast_function(PyObject *table, Call call)
 {
@@ -14,19 +12,6 @@ PyObject *fast_function(PyObject *table, Call call)
     PyObject *fast_path = PyDict_GetItemWithError(table, call.args[1]);
     return fast_path ? PyObject_Call(fast_path, call.args[3], call.args[4]) : decline();
 }
-
-/* A new reference to the values of an Array that is no scalar and has no origin, or NULL. */
-static PyArrayObject *movable(PyObject *object)
-{
-    return is_simple_array(object) ? values_of(object) : NULL;
-}
-
-static bool is_sequence(PyObject *object)
-{
-    return PyList_CheckExact(object) || PyTuple_CheckExact(object);
-}
-
-static bool is_integer(PyObject *object) { return object == Py_None || PyLong_Check(object); }
 
 /* Whether the arguments after the first are all axes, shapes, counts and the like. */
 static bool has_only_settings(Call call)
@@ -40,8 +25,7 @@ static bool has_only_settings(Call call)
     return call.count > 0 && total <= MAX_ARGUMENTS;
 }
 
-/* Takes over `result`, which may be NULL, and makes Arrays of what is narrow in it. */
-static PyObject *wrapped(PyObject *result)
+PyObject *wrapped(PyObject *result)
 {
     const bool is_scalar = result && PyArray_IsScalar(result, Generic);
     if (is_scalar || (result && PyArray_CheckExact(result))) {
@@ -145,11 +129,30 @@ static PyObject *set_item(PyArrayObject *target, PyObject *key, PyArrayObject *v
     Py_RETURN_NONE;
 }
 
+/* A new reference to what is to be assigned, as a narrow array of `dtype`, or NULL. */
+static PyArrayObject *assignable(PyObject *object, PyArray_Descr *dtype)
+{
+    if (Py_IS_TYPE(object, known.array))
+        return values_of(object);
+    Elementwise job;
+    job.saturate = false;
+    double number = PyFloat_CheckExact(object) ? PyFloat_AS_DOUBLE(object) : 0;
+    static const Format float64 = {.kind = KIND_FLOAT64, .size = 8};
+    if (PyFloat_CheckExact(object) || (PyLong_CheckExact(object) && !PyObject_IsTrue(object)))
+        job.views[0] = (View){(char *)&number, &float64};
+    else if (!PyArray_CheckExact(object) || !view_of((PyArrayObject *)object, job.views))
+        return NULL;
+    bool overflowed = false;
+    PyObject *values = call_convert(&job, &(Result){dtype, false, "cast"}, &overflowed);
+    if (overflowed || values == Py_NotImplemented)
+        Py_CLEAR(values);
+    return (PyArrayObject *)values;
+}
+
 PyObject *fast_setitem(PyObject *Py_UNUSED(detail), Call call)
 {
     PyArrayObject *target = !call.keywords && call.count == 3 ? movable(call.args[0]) : NULL;
-    PyArrayObject *values =
-        target && Py_IS_TYPE(call.args[2], known.array) ? values_of(call.args[2]) : NULL;
+    PyArrayObject *values = target ? assignable(call.args[2], PyArray_DESCR(target)) : NULL;
     PyObject *result = values ? set_item(target, call.args[1], values) : decline();
     Py_XDECREF(target);
     Py_XDECREF(values);

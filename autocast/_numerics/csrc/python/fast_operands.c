@@ -68,7 +68,7 @@ static PyObject *types_of(PyArray_Descr *const *dtypes, int count)
 /* Sets the result's dtype, and whether a plain array has widened it. */
 static bool promote(Operands *operands, Role role, const View *views)
 {
-    PyArray_Descr *scope = operands->scope, *narrow[MAX_INPUTS], *plain[MAX_INPUTS];
+    PyArray_Descr *scope = operands->scope, *narrow[MAX_OPERANDS], *plain[MAX_OPERANDS];
     int narrow_count = 0, plain_count = 0;
     for (int i = 0; i < operands->count; i++) {
         const Operand *operand = &operands->each[i];
@@ -106,6 +106,7 @@ bool read_operands(Operands *operands, PyObject *const *inputs, int count, Role 
 {
     bool has_ours = false;
     operands->scope = narrow_scope();
+    operands->dtype = NULL;
     operands->is_widened = false;
     operands->steps = operands->held = 0;
     for (operands->count = 0; operands->count < count;) {

@@ -44,6 +44,8 @@ static bool read_option(PyObject *name, PyObject *value, int allowed, Options *o
     if (is_name(name, names.out) && (allowed & OUT) && PyTuple_CheckExact(value) &&
         PyTuple_GET_SIZE(value) == 1)
         return (options->out = PyTuple_GET_ITEM(value, 0));
+    if (is_name(name, names.where) && (allowed & WHERE) && PyArray_CheckExact(value))
+        return (options->where = value);
     if (is_name(name, names.dtype) && (allowed & DTYPE)) {
         options->dtype = is_float32(value) ? known.float32 : narrow_format(value);
         return options->dtype || value == Py_None;

@@ -17,10 +17,12 @@ typedef struct {
 /* `detail` is what the fast path was made with: a ufunc, a function or a table. */
 typedef PyObject *Handler(PyObject *detail, Call call);
 
-#define FOR_EACH_HANDLER(X)                                                                   \
-    X(ufunc) X(operator) X(reflected) X(in_place) X(square) X(dot) X(where) /* fast_ufuncs.c */ \
-    X(total) X(mean) X(var) X(std)                                      /* fast_reductions.c */ \
+#define FOR_EACH_HANDLER(X)                                                                     \
+    X(ufunc) X(operator) X(reflected) X(in_place) X(power) X(where)         /* fast_ufuncs.c */ \
+    X(einsum) X(contract)                                                 /* fast_products.c */ \
+    X(total) X(mean) X(var) X(std) X(norm) X(position)                  /* fast_reductions.c */ \
     X(function) X(move) X(like) X(join) X(getitem) X(setitem) X(dtype)       /* fast_moves.c */ \
+    X(plain) X(fused)                                                        /* fast_calls.c */ \
     X(astype) X(cast)                                                        /* fast_casts.c */ \
     X(select)                                                            /* fast_variables.c */ \
     X(class)                                                                  /* fast_path.c */
@@ -59,6 +61,22 @@ static inline bool is_simple_array(PyObject *object)
            slot_is(object, known.origin, Py_None);
 }
 
+/* A new reference to the values of an Array that is no scalar and has no origin, or NULL. */
+static inline PyArrayObject *movable(PyObject *object)
+{
+    return is_simple_array(object) ? values_of(object) : NULL;
+}
+
+static inline bool is_sequence(PyObject *object)
+{
+    return PyList_CheckExact(object) || PyTuple_CheckExact(object);
+}
+
+static inline bool is_integer(PyObject *object)
+{
+    return object == Py_None || PyLong_Check(object);
+}
+
 /* Whether `test`, which must run no Python code, holds for every item of a list or a tuple. */
 static inline bool all_items(PyObject *sequence, bool (*test)(PyObject *))
 {
@@ -81,10 +99,10 @@ PyObject *decline(void);
 /* Whether indexing with `key` runs no Python code, and so involves no variable. */
 bool is_plain_key(PyObject *key);
 
-typedef enum { OUT = 1, AXIS = 2, KEEPDIMS = 4, DDOF = 8, DTYPE = 16 } Option;
+typedef enum { OUT = 1, AXIS = 2, KEEPDIMS = 4, DDOF = 8, DTYPE = 16, WHERE = 32 } Option;
 
 typedef struct {
-    PyObject *out, *axis; /* NULL where not given */
+    PyObject *out, *axis, *where; /* NULL where not given */
     PyArray_Descr *dtype; /* likewise */
     bool keepdims;
     ptrdiff_t ddof;
@@ -95,6 +113,8 @@ typedef struct {
 bool read_options(Call call, int allowed, Options *options);
 
 /* fast_operands.c */
+
+enum { MAX_OPERANDS = 4 };
 
 typedef struct {
     PyObject *given;       /* borrowed */
@@ -107,7 +127,7 @@ typedef struct {
 
 typedef struct {
     int count;
-    Operand each[MAX_INPUTS];
+    Operand each[MAX_OPERANDS];
     PyArray_Descr *scope; /* as `narrow_scope` gives it */
     PyArray_Descr *dtype; /* that they promote to */
     bool has_plain, is_widened;
@@ -117,6 +137,12 @@ typedef struct {
 /* Fills in `views`, which last until `release_operands`. That is due even if this fails. */
 bool read_operands(Operands *operands, PyObject *const *inputs, int count, Role role, View *views);
 void release_operands(Operands *operands);
+
+/* Whether a product may round its plain operand to bfloat16, as products.py has it. */
+static inline bool may_round(const Operands *operands, PyArray_Descr *dtype)
+{
+    return operands->scope && format_of(dtype)->kind == KIND_BFLOAT16;
+}
 
 bool are_single_values(const Operands *operands, const View *views);
 
@@ -133,6 +159,13 @@ bool settle_origins(Operands *operands, View *views, bool is_reduction);
 bool numbers_round_safely(const Operands *operands, const View *views, bool are_bounds);
 /* Rounds the numbers of a comparison, and sees that it or a predicate is exact in float32. */
 bool prepare_test(Operands *operands, Role role, View *views);
+
+/* fast_moves.c */
+
+enum { MAX_ARGUMENTS = 8 };
+
+/* Takes over `result`, which may be NULL, and makes Arrays of what is narrow in it. */
+PyObject *wrapped(PyObject *result);
 
 /* fast_reductions.c */
 

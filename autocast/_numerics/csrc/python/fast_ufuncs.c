@@ -1,4 +1,4 @@
-/* Ufuncs, operators, np.dot and np.where. */
+/* Ufuncs, operators and np.where. */
 #include "python/fast_path.h"
 
 static const Options no_options;
@@ -30,11 +30,57 @@ static bool prepare_arithmetic(Operands *operands, const Rule *rule, PyArray_Des
     return settle_origins(operands, views, false);
 }
 
+/* A new reference to the table that gives a call's results, or NULL. */
+static PyObject *table_for(PyObject *ufunc, const Rule *rule, const Operands *operands,
+                           const View *views, PyArray_Descr *dtype)
+{
+    const Format *format = views->format;
+    if (rule->role != ARITHMETIC || rule->loop.basic || format != format_of(dtype) ||
+        !is_narrow(format) || format->size != 2 || !views->ndim)
+        return NULL;
+    if (operands->count == 1)
+        return find_table(ufunc, dtype, NULL);
+    const bool is_power = strcmp(((PyUFuncObject *)ufunc)->name, "power") == 0;
+    return is_power && !operands->each[1].values ? find_table(ufunc, dtype, operands->each[1].given)
+                                                 : NULL;
+}
+
+static PyObject *compute(PyObject *ufunc, const Rule *rule, const Operands *operands,
+                         Elementwise *job, Result *result, PyArrayObject *out, PyObject *where)
+{
+    if ((job->is_masked = where != NULL)) {
+        View *mask = &job->views[operands->count];
+        job->loop = rule->loop, job->input_count = operands->count + 1;
+        const bool is_usual =
+            out && PyArray_ITEMSIZE(out) == 2 && rule->loop.basic && operands->count < MAX_INPUTS &&
+            view_of((PyArrayObject *)where, mask) && mask->format->kind == KIND_BOOL;
+        return is_usual ? call_elementwise(job, result, out) : decline();
+    }
+    if (rule->role == PRODUCT) {
+        result->may_round = may_round(operands, result->dtype);
+        return call_product(job->views, job->views + 1, strcmp(result->name, "vecdot") ? 2 : 1,
+                            result);
+    }
+    /* Another library's table may decline halfway, so it cannot write to `out`. */
+    PyObject *table = rule->loop.function || !out
+                          ? table_for(ufunc, rule, operands, job->views, result->dtype)
+                          : NULL;
+    if (!table && (!rule->loop.function || PyErr_Occurred()))
+        return decline();
+    job->loop = table ? (Loop){0} : rule->loop;
+    job->input_count = table ? 1 : operands->count;
+    job->table = table ? (const uint32_t *)PyBytes_AS_STRING(table) : NULL;
+    PyObject *value = call_elementwise(job, result, out);
+    Py_XDECREF(table);
+    return value;
+}
+
 static PyObject *apply(PyObject *ufunc, PyObject *const *inputs, Py_ssize_t count,
                        const Options *options)
 {
-    Rule rule;
-    if (!find_rule(ufunc, &rule) || count != ((PyUFuncObject *)ufunc)->nin)
+    Rule rule = {ARITHMETIC}; /* with no loop, for another library's ufunc */
+    if (!(find_rule(ufunc, &rule) || (Py_IS_TYPE(ufunc, &PyUFunc_Type) && count == 1)) ||
+        count != ((PyUFuncObject *)ufunc)->nin)
         Py_RETURN_NOTIMPLEMENTED;
     const bool tests = rule.role == PREDICATE || rule.role == COMPARISON;
     if (options->dtype && (tests || options->out))
@@ -47,15 +93,12 @@ static PyObject *apply(PyObject *ufunc, PyObject *const *inputs, Py_ssize_t coun
     Elementwise job;
     Operands operands;
     PyObject *value;
-    job.loop = rule.loop;
-    job.input_count = (int)count;
-    if (read_operands(&operands, inputs, job.input_count, rule.role, job.views) &&
+    if (read_operands(&operands, inputs, (int)count, rule.role, job.views) &&
         (tests ? prepare_test(&operands, rule.role, job.views)
                : rule.role == PRODUCT || prepare_arithmetic(&operands, &rule, asked, job.views))) {
         Result result = {tests ? known.boolean : asked ? asked : operands.dtype,
                          true, ((PyUFuncObject *)ufunc)->name};
-        value = rule.role == PRODUCT ? call_product(job.views[0], job.views[1], &result)
-                                     : call_elementwise(&job, &result, out);
+        value = compute(ufunc, &rule, &operands, &job, &result, out, options->where);
         if (out && value == (PyObject *)out)
             Py_SETREF(value, Py_NewRef(options->out));
         else
@@ -73,7 +116,7 @@ PyObject *fast_ufunc(PyObject *Py_UNUSED(detail), Call call)
 {
     Options options = {0};
     if (call.count > 3 && is_name(call.args[2], names.__call__) &&
-        read_options(call, OUT | DTYPE, &options))
+        read_options(call, OUT | DTYPE | WHERE, &options))
         return apply(call.args[1], call.args + 3, call.count - 3, &options);
     if (call.count == 4 && is_name(call.args[2], names.reduce) &&
         read_options(call, AXIS | KEEPDIMS | DTYPE, &options) && options.axis)
@@ -103,28 +146,16 @@ PyObject *fast_in_place(PyObject *ufunc, Call call)
     return apply(ufunc, call.args, 2, &(Options){.out = call.args[0]});
 }
 
-/* x ** 2 */
-PyObject *fast_square(PyObject *square, Call call)
+/* x ** number. As for an ndarray, some exponents have ufuncs of their own: `ufuncs` maps those, and
+   None to `np.power`. */
+PyObject *fast_power(PyObject *ufuncs, Call call)
 {
-    int overflow;
-    if (call.keywords || call.count != 2 || !PyLong_CheckExact(call.args[1]) ||
-        PyLong_AsLongAndOverflow(call.args[1], &overflow) != 2)
+    if (call.keywords || call.count != 2 ||
+        !(PyLong_CheckExact(call.args[1]) || PyFloat_CheckExact(call.args[1])))
         Py_RETURN_NOTIMPLEMENTED;
-    return apply(square, call.args, 1, &no_options);
-}
-
-/* With a vector or a matrix on the right, np.dot is `matmul`. */
-PyObject *fast_dot(PyObject *matmul, Call call)
-{
-    if (call.keywords || call.count != 2)
-        Py_RETURN_NOTIMPLEMENTED;
-    PyObject *origin = NULL;
-    PyArrayObject *right = values_of(call.args[1]);
-    right = right ? right : cached_cast(call.args[1], narrow_scope(), &origin);
-    const bool is_matmul = right && PyArray_NDIM(right) <= 2;
-    Py_XDECREF(right);
-    Py_XDECREF(origin);
-    return is_matmul ? apply(matmul, call.args, 2, &no_options) : decline();
+    PyObject *ufunc = PyDict_GetItem(ufuncs, call.args[1]);
+    return apply(ufunc ? ufunc : PyDict_GetItem(ufuncs, Py_None), call.args, ufunc ? 1 : 2,
+                 &no_options);
 }
 
 PyObject *fast_where(PyObject *Py_UNUSED(detail), Call call)
@@ -134,8 +165,9 @@ PyObject *fast_where(PyObject *Py_UNUSED(detail), Call call)
         !view_of((PyArrayObject *)call.args[0], job.views) ||
         job.views->format->kind != KIND_BOOL || job.views->ndim == 0)
         Py_RETURN_NOTIMPLEMENTED;
-    job.loop = choice_loop;
+    job.loop = (Loop){isa->choose};
     job.input_count = 3;
+    job.is_masked = false;
     Operands operands;
     View *choices = job.views + 1;
     const bool is_usual = read_operands(&operands, call.args + 1, 2, ARITHMETIC, choices) &&

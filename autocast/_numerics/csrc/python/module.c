@@ -7,28 +7,26 @@
 #include "core/scratch.h"
 #include "python/fast_path.h"
 
-/* Best first. */
-static const InstructionSet *const instruction_sets[] = {
-#if defined(__x86_64__)
-    &isa_avx2,
-#elif defined(__aarch64__)
-    &isa_neon,
-#endif
-    &isa_portable,
-};
+static PyObject *list_instruction_sets(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args))
+{
+    PyObject *list = PyList_New(0);
+    for (const InstructionSet *const *set = instruction_sets; list && *set; set++) {
+        PyObject *pair = Py_BuildValue("sz", (*set)->name, (*set)->description);
+        if (!pair || PyList_Append(list, pair) < 0)
+            Py_CLEAR(list);
+        Py_XDECREF(pair);
+    }
+    return list;
+}
 
 static PyObject *use_instruction_set(PyObject *Py_UNUSED(module), PyObject *args)
 {
     const char *name;
     if (!PyArg_ParseTuple(args, "z", &name))
         return NULL;
-    for (size_t i = 0; i < sizeof instruction_sets / sizeof *instruction_sets; i++) {
-        const InstructionSet *candidate = instruction_sets[i];
-        if (candidate->supported() && (!name || strcmp(name, candidate->name) == 0)) {
-            isa = candidate;
-            return PyUnicode_FromString(isa->name);
-        }
-    }
+    for (const InstructionSet *const *set = instruction_sets; *set; set++)
+        if ((*set)->supported && (*set)->supported() && (!name || strcmp(name, (*set)->name) == 0))
+            return PyUnicode_FromString((isa = *set)->name);
     Py_RETURN_NONE;
 }
 
@@ -92,24 +90,22 @@ static PyObject *stochastic(PyObject *Py_UNUSED(module), PyObject *args)
     return call_stochastic(array, dtype, saturate, key);
 }
 
-static PyObject *product(PyObject *Py_UNUSED(module), PyObject *args)
+static PyObject *checksum(PyObject *Py_UNUSED(module), PyObject *args)
 {
-    PyArrayObject *a, *b;
-    Result result = {.wraps = false};
-    if (!PyArg_ParseTuple(args, "sO!O!O!", &result.name, &PyArray_Type, &a, &PyArray_Type, &b,
-                          &PyArrayDescr_Type, &result.dtype))
+    Py_buffer memory;
+    if (!PyArg_ParseTuple(args, "y*", &memory))
         return NULL;
-    const Format *format = format_of(result.dtype);
-    View left, right;
-    if (!format || format->kind >= KIND_FLOAT64 || !view_of(a, &left) || !view_of(b, &right))
-        Py_RETURN_NOTIMPLEMENTED;
-    return call_product(left, right, &result);
+    uint64_t sum;
+    RUN_KERNEL(sum, memory.len, checksum_run(memory.buf, memory.len));
+    PyBuffer_Release(&memory);
+    return PyLong_FromUnsignedLongLong(sum);
 }
 
 #define FASTCALL(function) (PyCFunction)(void (*)(void))function, METH_FASTCALL
 
 static PyMethodDef methods[] = {
     {"register_format", register_format, METH_VARARGS, NULL},
+    {"instruction_sets", list_instruction_sets, METH_NOARGS, NULL},
     {"use_instruction_set", use_instruction_set, METH_VARARGS, NULL},
     {"set_threads", set_threads, METH_VARARGS, NULL},
     {"limit_this_thread", limit_this_thread, METH_VARARGS, NULL},
@@ -118,7 +114,12 @@ static PyMethodDef methods[] = {
     {"register_variables", register_variables, METH_VARARGS, NULL},
     {"convert", FASTCALL(convert), NULL},
     {"stochastic", stochastic, METH_VARARGS, NULL},
-    {"product", product, METH_VARARGS, NULL},
+    {"product", run_product, METH_VARARGS, NULL},
+    {"checksum", checksum, METH_VARARGS, NULL},
+    {"table", make_table, METH_VARARGS, NULL},
+    {"activation", run_activation, METH_VARARGS, NULL},
+    {"rows", run_rows, METH_VARARGS, NULL},
+    {"attention", run_attention, METH_VARARGS, NULL},
     {"formula", run_formula, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
@@ -132,7 +133,8 @@ static PyModuleDef definition = {
 
 PyMODINIT_FUNC PyInit__native(void)
 {
-    if (PyArray_ImportNumPyAPI() < 0 || PyUFunc_ImportUFuncAPI() < 0 || init_rules() < 0)
+    if (PyArray_ImportNumPyAPI() < 0 || PyUFunc_ImportUFuncAPI() < 0 || init_rules() < 0 ||
+        init_memory() < 0)
         return NULL;
     if ((errno = pool_init()) != 0 || (errno = scratch_init()) != 0)
         return PyErr_SetFromErrno(PyExc_OSError);

@@ -1,86 +1,147 @@
 /* Products: settles their shapes, and which operand is streamed. */
 #include "python/binding.h"
-#include "core/isa.h"
 
-static void transpose(View *view)
+/* The axes from `first` on, as few as describe them. */
+static void take_axes(View *part, const View *view, int first, int count)
 {
-    int order[MAX_DIMS], last = view->ndim - 1;
-    for (int axis = 0; axis <= last; axis++)
-        order[axis] = axis < last - 1 ? axis : 2 * last - 1 - axis;
-    view_permute(view, order);
-}
-
-/* Makes a batch of `a` against a single `b` into more rows, so that `b` is read once. */
-static void fold_batch(View *a, View *b, View *c)
-{
-    View rows = *a, matrices = *b;
-    rows.ndim -= 1;
-    matrices.ndim -= 2;
-    view_simplify(&rows);
-    view_simplify(&matrices);
-    if (rows.ndim > 1 || matrices.ndim > 1 || matrices.strides[0] != 0)
-        return;
-    const int last = a->ndim - 1;
-    const ptrdiff_t m = rows.shape[0], k = a->shape[last], n = b->shape[last];
-    *a = (View){a->data, a->format, 2, {m, k}, {rows.strides[0], a->strides[last]}};
-    *b = (View){b->data, b->format, 2, {k, n}, {b->strides[last - 1], b->strides[last]}};
-    *c = (View){c->data, c->format, 2, {m, n}, {n * c->format->size, c->format->size}};
-}
-
-PyObject *call_product(View a, View b, const Result *result)
-{
-    if (a.ndim == 0 || b.ndim == 0)
-        Py_RETURN_NOTIMPLEMENTED;
-    const bool a_is_vector = a.ndim == 1, b_is_vector = b.ndim == 1;
-    if (a_is_vector)
-        a = (View){a.data, a.format, 2, {1, a.shape[0]}, {0, a.strides[0]}};
-    if (b_is_vector)
-        b = (View){b.data, b.format, 2, {b.shape[0], 1}, {b.strides[0], 0}};
-    const ptrdiff_t m = a.shape[a.ndim - 2], k = a.shape[a.ndim - 1], n = b.shape[b.ndim - 1];
-    if (k != b.shape[b.ndim - 2])
-        Py_RETURN_NOTIMPLEMENTED;
-
-    const int ndim = (int)greater(a.ndim, b.ndim), rows = ndim - 2, columns = ndim - 1;
-    View c = {NULL, format_of(result->dtype), ndim, {0}, {0}}, a_batch = a, b_batch = b;
-    a_batch.ndim -= 2;
-    b_batch.ndim -= 2;
-    for (int axis = 0; axis < rows; axis++)
-        c.shape[axis] = 1;
-    if (!broadcast_shape(&a_batch, rows, c.shape) || !broadcast_shape(&b_batch, rows, c.shape))
-        Py_RETURN_NOTIMPLEMENTED;
-    c.shape[rows] = m, c.shape[columns] = k;
-    broadcast_view(&a, ndim, c.shape);
-    c.shape[rows] = k, c.shape[columns] = n;
-    broadcast_view(&b, ndim, c.shape);
-    c.shape[rows] = m;
-    size_t step = (size_t)c.format->size;
-    for (int axis = columns; axis >= 0; step *= (size_t)c.shape[axis--])
-        c.strides[axis] = (ptrdiff_t)step;
-
-    ptrdiff_t shape[MAX_DIMS];
-    int kept = 0;
-    for (int axis = 0; axis < ndim; axis++)
-        if (!(axis == rows && a_is_vector) && !(axis == columns && b_is_vector))
-            shape[kept++] = c.shape[axis];
-
-    fold_batch(&a, &b, &c);
-    const ptrdiff_t a_rows = a.shape[a.ndim - 2];
-    if (!product_is_faster(a_rows, n, k))
-        Py_RETURN_NOTIMPLEMENTED;
-    if (n < a_rows && n < LANES) { /* too few columns to fill a vector, so compute the transpose */
-        View streamed = a;
-        a = b;
-        b = streamed;
-        transpose(&a);
-        transpose(&b);
-        transpose(&c);
+    part->data = view->data, part->format = view->format, part->ndim = count;
+    for (int axis = 0; axis < count; axis++) {
+        part->shape[axis] = view->shape[first + axis];
+        part->strides[axis] = view->strides[first + axis];
     }
+    view_simplify(part);
+}
 
-    PyArrayObject *array = new_array(result, kept, shape, NULL);
+static void split(Factor *factor, const View *view, int batch, int rows)
+{
+    take_axes(&factor->batch, view, 0, batch);
+    take_axes(&factor->rows, view, batch, rows);
+    take_axes(&factor->columns, view, batch + rows, view->ndim - batch - rows);
+}
+
+static void transpose(Factor *factor)
+{
+    const View rows = factor->rows;
+    factor->rows = factor->columns, factor->columns = rows;
+}
+
+/* Puts the summed axes in the order in which they lie in the larger operand. */
+static void order_sum(View *a, View *b, Groups groups)
+{
+    View *const views[] = {a, b};
+    const int firsts[] = {groups.batch + groups.rows, groups.batch};
+    const int larger = view_size(b) > view_size(a);
+    const ptrdiff_t *strides = views[larger]->strides + firsts[larger];
+    for (int i = 1; i < groups.summed; i++)
+        for (int j = i; j > 0 && labs(strides[j]) > labs(strides[j - 1]); j--)
+            for (int v = 0; v < 2; v++) {
+                ptrdiff_t *shape = views[v]->shape + firsts[v] + j;
+                ptrdiff_t *steps = views[v]->strides + firsts[v] + j;
+                const ptrdiff_t length = shape[0], step = steps[0];
+                shape[0] = shape[-1], steps[0] = steps[-1], shape[-1] = length, steps[-1] = step;
+            }
+}
+
+PyObject *call_contraction(View *a, View *b, Groups groups, const Result *result)
+{
+    const int free_axes = groups.batch + groups.rows;
+    const int columns = b->ndim - groups.batch - groups.summed;
+    const int ndim = free_axes + columns;
+    if (a->ndim != free_axes + groups.summed || columns < 0 || ndim > MAX_DIMS ||
+        groups.batch > MAX_DIMS - 2 ||
+        memcmp(a->shape, b->shape, (size_t)groups.batch * sizeof(ptrdiff_t)) ||
+        memcmp(a->shape + free_axes, b->shape + groups.batch,
+               (size_t)groups.summed * sizeof(ptrdiff_t)))
+        Py_RETURN_NOTIMPLEMENTED;
+    ptrdiff_t shape[MAX_DIMS];
+    for (int axis = 0; axis < ndim; axis++)
+        shape[axis] = axis < free_axes ? a->shape[axis] : b->shape[b->ndim - ndim + axis];
+    if (groups.summed > 1)
+        order_sum(a, b, groups);
+
+    /* Batches that share one `b` are more rows, so that it is read once. */
+    int batch = groups.batch;
+    while (batch > 0 && (b->strides[batch - 1] == 0 || b->shape[batch - 1] == 1))
+        batch--;
+    Factor factors[3], *left = factors, *right = factors + 1, *c = factors + 2;
+    split(left, a, batch, free_axes - batch);
+    split(right, b, groups.batch, groups.summed);
+    take_axes(&right->batch, b, 0, batch);
+    const ptrdiff_t m = view_size(&left->rows), n = view_size(&right->columns);
+    const ptrdiff_t k = view_size(&left->columns);
+    if (!product_is_faster(m, n, k))
+        Py_RETURN_NOTIMPLEMENTED;
+
+    PyArrayObject *array = new_array(result, ndim, shape, NULL);
     if (!array)
         return NULL;
-    c.data = PyArray_BYTES(array);
+    View output;
+    view_of(array, &output);
+    split(c, &output, batch, free_axes - batch);
+    if (n < m && n < isa->lanes) { /* too few columns to fill a vector, so compute the transpose */
+        for (int i = 0; i < 3; i++)
+            transpose(&factors[i]);
+        left = factors + 1, right = factors;
+    }
     int status;
-    RUN_KERNEL(status, (double)view_size(&c) * (double)k, product_run(&a, &b, &c));
+    RUN_KERNEL(status, (double)view_size(&output) * (double)k,
+               product_run(left, right, c, result->may_round));
     return conclude(array, status, result, false);
+}
+
+/* Broadcasts all but the last axes of each, and returns how many are broadcast, or -1. */
+static int broadcast_batch(View *a, int a_core, View *b, int b_core)
+{
+    const int batch = (int)greater(a->ndim - a_core, b->ndim - b_core);
+    View *const views[] = {a, b};
+    const int cores[] = {a_core, b_core};
+    ptrdiff_t shape[MAX_DIMS];
+    for (int axis = 0; axis < batch; axis++)
+        shape[axis] = 1;
+    bool fits = batch + 2 <= MAX_DIMS;
+    for (int v = 0; fits && v < 2; v++) {
+        views[v]->ndim -= cores[v];
+        fits = broadcast_shape(views[v], batch, shape);
+        views[v]->ndim += cores[v];
+    }
+    for (int v = 0; fits && v < 2; v++) {
+        for (int axis = 0; axis < cores[v]; axis++)
+            shape[batch + axis] = views[v]->shape[views[v]->ndim - cores[v] + axis];
+        broadcast_view(views[v], batch + cores[v], shape);
+    }
+    return fits ? batch : -1;
+}
+
+PyObject *call_product(View *a, View *b, int most_core, const Result *result)
+{
+    const int a_core = (int)lesser(a->ndim, most_core), b_core = (int)lesser(b->ndim, most_core);
+    const int batch = a_core && b_core ? broadcast_batch(a, a_core, b, b_core) : -1;
+    if (batch < 0)
+        Py_RETURN_NOTIMPLEMENTED;
+    return call_contraction(a, b, (Groups){batch, a_core - 1, 1}, result);
+}
+
+static bool is_float(PyArray_Descr *dtype)
+{
+    const Format *format = format_of(dtype);
+    return format && format->kind < KIND_FLOAT64;
+}
+
+PyObject *run_product(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    PyArrayObject *a, *b;
+    Result result = {.wraps = false};
+    Groups groups = {.summed = -1};
+    int may_round;
+    if (!PyArg_ParseTuple(args, "sO!O!O!p|(iii)", &result.name, &PyArray_Type, &a, &PyArray_Type,
+                          &b, &PyArrayDescr_Type, &result.dtype, &may_round, &groups.batch,
+                          &groups.rows, &groups.summed))
+        return NULL;
+    result.may_round = may_round;
+    View left, right;
+    if (!is_float(result.dtype) || !view_of(a, &left) || !view_of(b, &right) || groups.batch < 0 ||
+        groups.rows < 0)
+        Py_RETURN_NOTIMPLEMENTED;
+    return groups.summed < 0 ? call_product(&left, &right, 2, &result)
+                             : call_contraction(&left, &right, groups, &result);
 }

@@ -2,54 +2,60 @@
 #include "python/binding.h"
 #include "core/status.h"
 
-/* Reads `axis` as the range [*first, *last) of axes. */
-static bool neighbouring_axes(PyObject *axis, int ndim, int *first, int *last)
+/* Reads `axis` as a bit for each axis, or gives 0. */
+static unsigned axes_of(PyObject *axis, int ndim)
 {
-    *first = 0;
-    *last = ndim;
     if (axis == Py_None)
-        return true;
-    bool several = PyTuple_CheckExact(axis);
-    Py_ssize_t count = several ? PyTuple_GET_SIZE(axis) : 1;
-    for (Py_ssize_t i = 0; i < count; i++) {
+        return (1u << ndim) - 1;
+    const bool several = PyTuple_CheckExact(axis);
+    unsigned axes = 0;
+    for (Py_ssize_t i = 0; i < (several ? PyTuple_GET_SIZE(axis) : 1); i++) {
         PyObject *item = several ? PyTuple_GET_ITEM(axis, i) : axis;
         int overflow = 1;
-        long index = PyLong_CheckExact(item) ? PyLong_AsLongAndOverflow(item, &overflow) : 0;
-        if (overflow || index < -ndim || index >= ndim)
-            return false;
-        index += index < 0 ? ndim : 0;
-        if (i == 0)
-            *first = (int)index;
-        else if (index != *last)
-            return false;
-        *last = (int)index + 1;
+        const long index = PyLong_CheckExact(item) ? PyLong_AsLongAndOverflow(item, &overflow) : 0;
+        if (overflow || index < -ndim || index >= ndim || axes >> (index + ndim) % ndim & 1)
+            return 0;
+        axes |= 1u << (index + ndim) % ndim;
     }
-    return count > 0;
+    return axes;
+}
+
+/* Turns the input to walk its memory in order, as NumPy does, and measures [outer, length, inner].
+   Fails unless the folded axes are then neighbours, and the others are still in their order. */
+static bool arrange(Reduction *job, unsigned folded)
+{
+    View *input = &job->input;
+    int order[MAX_DIMS], kept = -1;
+    for (int axis = 0; axis < input->ndim; axis++)
+        order[axis] = axis;
+    if (job->statistic != POSITION) /* which counts in C order */
+        order_axes(input, 1, order);
+    job->outer = job->length = job->inner = 1;
+    for (int i = 0; i < input->ndim; i++) {
+        const ptrdiff_t length = input->shape[order[i]];
+        const bool is_folded = folded >> order[i] & 1;
+        if (length > 1 && (is_folded ? job->inner > 1 : order[i] < kept))
+            return false;
+        *(is_folded ? &job->length : job->length > 1 ? &job->inner : &job->outer) *= length;
+        kept = is_folded || length == 1 ? kept : order[i];
+    }
+    if (job->length == 1 && job->statistic != POSITION) /* as columns, the values go together */
+        job->inner = job->outer, job->outer = 1;
+    view_permute(input, order);
+    return job->statistic != POSITION || job->inner == 1;
 }
 
 PyObject *call_reduction(Reduction *job, const Result *result, PyObject *axis, bool keepdims)
 {
     const View *input = &job->input;
-    int first, last, ndim = 0;
-    View simple = *input;
-    view_simplify(&simple);
-    bool scattered = view_size(input) > BLOCK && !view_run(&simple, 0, 2); /* slow in C order */
-    if (input->ndim == 0 || scattered || !neighbouring_axes(axis, input->ndim, &first, &last))
+    const unsigned folded = axes_of(axis, input->ndim);
+    ptrdiff_t shape[MAX_DIMS];
+    int ndim = 0;
+    for (int i = 0; i < input->ndim; i++)
+        if (!(folded >> i & 1) || keepdims)
+            shape[ndim++] = folded >> i & 1 ? 1 : input->shape[i];
+    if (!folded || !arrange(job, folded))
         Py_RETURN_NOTIMPLEMENTED;
-
-    ptrdiff_t shape[MAX_DIMS], outer_step = PTRDIFF_MAX;
-    job->outer = job->length = job->inner = 1;
-    for (int i = 0; i < input->ndim; i++) {
-        bool folded = i >= first && i < last;
-        *(folded ? &job->length : i < first ? &job->outer : &job->inner) *= input->shape[i];
-        if (!folded || keepdims)
-            shape[ndim++] = folded ? 1 : input->shape[i];
-        if (folded || input->shape[i] == 1)
-            continue;
-        if (labs(input->strides[i]) > outer_step) /* NumPy's result would not be in C order */
-            Py_RETURN_NOTIMPLEMENTED;
-        outer_step = labs(input->strides[i]);
-    }
     if (job->ddof >= job->length)
         Py_RETURN_NOTIMPLEMENTED;
     PyArrayObject *array = new_array(result, ndim, shape, NULL);

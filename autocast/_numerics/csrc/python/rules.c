@@ -13,6 +13,7 @@ int init_rules(void)
         return -1;
     FOR_EACH_NAME(INTERN)
     known.float32 = PyArray_DescrFromType(NPY_FLOAT);
+    known.intp = PyArray_DescrFromType(NPY_INTP);
     known.boolean = PyArray_DescrFromType(NPY_BOOL);
     return (known.rules = PyDict_New()) ? 0 : -1;
 }
@@ -67,8 +68,7 @@ bool find_rule(PyObject *ufunc, Rule *rule)
     return entry != NULL;
 }
 
-/* The loop that takes float32 and gives `output`; its function is NULL if there is none. */
-static Loop find_loop(PyUFuncObject *ufunc, int output)
+Loop find_loop(PyUFuncObject *ufunc, int output)
 {
     for (int i = 0; ufunc->nout == 1 && ufunc->nin <= MAX_INPUTS && i < ufunc->ntypes; i++) {
         const char *types = ufunc->types + i * ufunc->nargs;
@@ -102,6 +102,10 @@ static int add_rule(PyObject *row)
     if (strcmp(ufunc->name, #basic_name) == 0) \
         rule.loop.basic = BASIC_##basic_name;
     FOR_EACH_BASIC(MATCH)
+    if (strcmp(ufunc->name, "square") == 0)
+        rule.loop.basic = BASIC_multiply;
+    if (strcmp(ufunc->name, "isnan") == 0)
+        rule.loop.basic = BASIC_not_equal;
     if (rule.folds)
         rule.initial = (float)PyFloat_AsDouble(initial);
     PyObject *entry = PyBytes_FromStringAndSize((const char *)&rule, sizeof rule);
@@ -125,28 +129,35 @@ static int slot(PyObject *descriptor, void *offset)
     return 1;
 }
 
-/* A converter that keeps a class for good. */
+/* A converter that keeps an object for good. */
+static int kept(PyObject *object, void *place)
+{
+    *(PyObject **)place = Py_NewRef(object);
+    return 1;
+}
+
+/* The same for a class. */
 static int kept_type(PyObject *object, void *type)
 {
     if (!PyType_Check(object)) {
         PyErr_Format(PyExc_TypeError, "expected a class, got %R", object);
         return 0;
     }
-    *(PyObject **)type = Py_NewRef(object);
-    return 1;
+    return kept(object, type);
 }
 
 PyObject *register_rules(PyObject *Py_UNUSED(module), PyObject *args)
 {
     PyObject *scope, *observer, *promote_types, *is_library, *is_called_by_library, *rows;
-    if (!PyArg_ParseTuple(args, "(O&O&O&O&O&)(O&O&)(O&O&O&O&)O!O!O(OO)O!(nnnn)",
+    if (!PyArg_ParseTuple(args, "(O&O&O&O&O&)(O&O&)(O&O&O&O&)O!O!O(O&O&)(OO)O!(nnnn)",
                           kept_type, &known.array, slot, &known.narrow, slot, &known.origin,
                           slot, &known.is_scalar, slot, &known.rebinds,
                           kept_type, &known.format, slot, &known.format_storage,
                           kept_type, &known.frame, slot, &known.frame_dtype,
                           slot, &known.frame_narrow, slot, &known.frame_widened,
                           &PyContextVar_Type, &scope, &PyContextVar_Type, &observer,
-                          &promote_types, &is_library, &is_called_by_library, &PyList_Type, &rows,
+                          &promote_types, kept, &known.table_of, kept, &known.power_table,
+                          &is_library, &is_called_by_library, &PyList_Type, &rows,
                           &known.most_steps, &known.most_held, &known.small, &known.long_sum))
         return NULL;
     known.scope = Py_NewRef(scope);

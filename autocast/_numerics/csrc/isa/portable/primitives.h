@@ -1,0 +1,59 @@
+/* The primitives that need nothing but vectors of four lanes. NEON shares them. */
+#include "isa/loops/no_masks.h"
+
+INLINE Vector larger(Vector a, Vector b)
+{
+    return (Vector)(((a > b) & (Words)a) | (~(a > b) & (Words)b));
+}
+INLINE Vector smaller(Vector a, Vector b)
+{
+    return (Vector)(((a < b) & (Words)a) | (~(a < b) & (Words)b));
+}
+INLINE Codes larger_codes(Codes a, Codes b) { return ((a > b) & a) | (~(a > b) & b); }
+INLINE bool any_lane(Words mask) { return (mask[0] | mask[1] | mask[2] | mask[3]) != 0; }
+
+INLINE void transpose(Vector square[LANES])
+{
+    const Vector a = square[0], b = square[1], c = square[2], d = square[3];
+    UNROLL
+    for (int i = 0; i < LANES; i++)
+        square[i] = (Vector){a[i], b[i], c[i], d[i]};
+}
+
+INLINE void load_eight(Kind kind, const char *codes, Eight *values)
+{
+    const Vector halves[] = {load_16(kind, codes), load_16(kind, codes + 2 * LANES)};
+    memcpy(values, halves, sizeof halves);
+}
+
+INLINE Codes extend_bytes(const char *bytes, int count)
+{
+    typedef int8_t Bytes __attribute__((vector_size(PANEL)));
+    Bytes some = {0};
+    memcpy(&some, bytes, (size_t)count);
+    return __builtin_convertvector(some, Codes);
+}
+
+INLINE void store_bytes(char *bytes, const Words four[4])
+{
+    int32_t words[4 * LANES];
+    memcpy(words, four, sizeof words);
+    for (int i = 0; i < 4 * LANES; i++)
+        ((uint8_t *)bytes)[i] = (uint8_t)words[i];
+}
+
+/* As `to_16`, by integer arithmetic. All the codes that it gives are right. */
+INLINE Codes encode_16(Kind kind, const Vector pair[2], Codes *unrounded)
+{
+    static const Encoding float16 = {10, 15, 0x7bff, 0x7e00, 0x7c00, true};
+    static const Encoding bfloat16 = {7, 127, 0x7f7f, 0x7fc0, 0x7f80, true};
+    float values[PANEL];
+    uint16_t codes[PANEL];
+    uint32_t overflow = 0;
+    memcpy(values, pair, sizeof values);
+    for (int i = 0; i < PANEL; i++)
+        codes[i] = (uint16_t)encode(kind == KIND_FLOAT16 ? float16 : bfloat16, 2, false, values[i],
+                                    &overflow);
+    memcpy(unrounded, codes, sizeof codes);
+    return *unrounded;
+}

@@ -1,0 +1,37 @@
+/* The table of all that a loop gives for the values of a 16-bit format. */
+#include "kernels/kernels.h"
+#include "core/status.h"
+
+enum { GROUP = 64 }; /* values whose flags are read together. Most groups raise none. */
+
+/* Returns a status. */
+static int evaluate(Loop loop, const float *other, const Format *format, const uint16_t *codes,
+                    ptrdiff_t count, uint16_t *results)
+{
+    float x[GROUP], y[GROUP];
+    isa->widen(format, codes, count, x);
+    char *operands[] = {(char *)x, other ? (char *)other : (char *)y, (char *)y};
+    const ptrdiff_t strides[] = {sizeof(float), other ? 0 : sizeof(float), sizeof(float)};
+    status_clear();
+    loop.function(operands, &count, strides, loop.data);
+    const int status = status_read();
+    return status | (isa->narrow(format, y, count, results, false) ? STATUS_OVERFLOW : 0);
+}
+
+void tabulate(Loop loop, const float *other, const Format *format, uint32_t *table)
+{
+    fenv_t own; /* the table outlives whatever mode its first user is in */
+    fegetenv(&own);
+    fesetenv(FE_DFL_ENV);
+    for (int first = 0; first < TABLE_ENTRIES; first += GROUP) {
+        uint16_t codes[GROUP], results[GROUP], unused;
+        for (int i = 0; i < GROUP; i++)
+            codes[i] = (uint16_t)(first + i);
+        const int any = evaluate(loop, other, format, codes, GROUP, results);
+        for (int i = 0; i < GROUP; i++) {
+            const int status = any ? evaluate(loop, other, format, codes + i, 1, &unused) : 0;
+            table[first + i] = results[i] | (uint32_t)status << 16;
+        }
+    }
+    fesetenv(&own);
+}
