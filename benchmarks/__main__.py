@@ -1,4 +1,7 @@
-"""Prints autocast's speed beside NumPy's and its peers', and its peak memory."""
+"""Prints autocast's speed beside NumPy's and its peers', and its peak memory.
+
+Besides rows' names, the words "models", "cliffs" and "memory" choose whole tables.
+"""
 
 import argparse
 import functools
@@ -9,6 +12,7 @@ import numpy as np
 import autocast
 from benchmarks import (
     auditing,
+    cliffs,
     decoding,
     layers,
     machine,
@@ -18,6 +22,7 @@ from benchmarks import (
     timing,
     training,
 )
+from benchmarks.networks import table as networks
 
 DTYPES = ("float16", "bfloat16")
 FLOAT8 = ("float8_e4m3fn", "float8_e5m2")
@@ -28,7 +33,8 @@ def measure(row, dtype, rounds, left_out=()):
     sides = {name: work for name, work in row.sides.items() if name not in left_out}
     # The scope does nothing to plain arrays, so all sides can run in it.
     with autocast.enable_auto_cast_variables(dtype), np.errstate(all="ignore"):
-        seconds = timing.medians(sides, rounds, ("autocast", row.baseline, "torch"))
+        with operations.busy_processes(row.rivals):
+            seconds = timing.medians(sides, rounds, ("autocast", row.baseline, "torch"))
         peaks = {name: memory.peak_of(sides[name]) for name in ("autocast", "float32")}
     return report.Result(row._replace(sides=None), seconds, peaks)
 
@@ -47,34 +53,42 @@ def main():
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--model", default="openai-community/gpt2", help="a Hub name or a folder")
     parser.add_argument("--usual", action="store_true", help="skip the rows of ten times the size")
-    parser.add_argument("--chart", metavar="PNG", help="draw the ratios in this file")
+    parser.add_argument("--no-peaks", action="store_true", help="skip the whole models' memory")
     options = parser.parse_args()
 
+    def is_chosen(name):
+        return any(word in name for word in options.only or [""])
+
     def chosen(rows):
-        return [x for x in lines(rows) if any(word in x[0] for word in options.only or [""])]
+        return [line for line in lines(rows) if is_chosen(line[0])]
 
     bandwidth = machine.describe()
-    gpt2 = {"GPT-2, one token": functools.partial(decoding.row, model=options.model)}
-    scalable = chosen(gpt2 | operations.ROWS | training.ROWS)
-    usual, large = {}, {}
+    if names := [name for name in networks.NETWORKS if is_chosen(f"models: {name}")]:
+        networks.print_table(names, 1, options.rounds, not options.no_peaks)
+        if not options.usual:
+            names = [name for name in names if "1024" not in name]  # which is large already
+            networks.print_table(names, 10, min(options.rounds, 3), not options.no_peaks)
 
-    report.print_header("Work")
+    gpt2 = {"GPT-2, one token": functools.partial(decoding.row, model=options.model)}
+    scalable, usual = chosen(gpt2 | operations.ROWS | training.ROWS), {}
     for name, make_row, dtypes in scalable + chosen(layers.ROWS | auditing.ROWS):
+        if not usual:
+            report.print_header("Work")
         usual[name] = [measure(make_row(dtype), dtype, options.rounds) for dtype in dtypes]
         report.print_line(name, usual[name], bandwidth)
 
-    if not options.usual:
+    if scalable and not options.usual:
         report.print_header("Ten times the size")
         for name, make_row, dtypes in scalable:
-            large[name] = []
+            large = []
             for dtype, result in zip(dtypes, usual[name], strict=True):
                 slow = {side for side, seconds in result.seconds.items() if seconds > SLOW}
                 slow -= {"autocast", "float32", result.row.baseline}
-                large[name].append(measure(make_row(dtype, scale=10), dtype, options.rounds, slow))
-            report.print_line(name, large[name], bandwidth)
+                large.append(measure(make_row(dtype, scale=10), dtype, options.rounds, slow))
+            report.print_line(name, large, bandwidth)
 
-    if options.chart:
-        report.draw({name: usual[name] for name, *_ in scalable}, large, options.chart)
+    if not options.only or "cliffs" in options.only:
+        cliffs.print_table(options.rounds)
 
     if (not options.only or "memory" in options.only) and sys.platform == "linux":
         print("\n| Peak memory | dtype | Of the float32 size | Bound |\n| --- | --- | --- | --- |")

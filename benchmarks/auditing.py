@@ -15,7 +15,7 @@ def row(fn, args, dtype):
         "autocast": lambda: autocast.audit(fn, *args, dtype=dtype),
         "float32": lambda: in_float32(*args),
     }
-    return Row(sides, "float32", 0.1)
+    return Row(sides)
 
 
 def gpt2_row(dtype):

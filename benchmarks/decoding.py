@@ -168,4 +168,4 @@ def row(dtype, model, scale=1):
     prompt = [TOKEN] * (1 if scale == 1 else CONTEXT * scale)
     sides = {name: _stepper(generate, prompt) for name, generate in generators.items()}
     reads = sum(2 * array.size for name, array in weights.items() if name != "wpe.weight")
-    return Row(sides, "float32", 1.6, True, reads)
+    return Row(sides, reads=reads)

@@ -83,7 +83,7 @@ def row(dtype, name):
             sides["torch"] = work
         except RuntimeError:  # it has no kernel for this dtype on this CPU
             pass
-    return Row(sides, "float32", 0.7)
+    return Row(sides)
 
 
 ROWS = {f"layer {name}": functools.partial(row, name=name) for name in LAYERS}

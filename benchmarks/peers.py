@@ -1,4 +1,4 @@
-"""torch, JAX and Keras 2, each None if it is not installed."""
+"""torch, JAX, onnxruntime and Keras 2, each None if it is not installed."""
 
 import importlib
 import importlib.util
@@ -12,7 +12,7 @@ def _optional(name):
     return importlib.import_module(name) if importlib.util.find_spec(name) else None
 
 
-torch, jax = _optional("torch"), _optional("jax")
+torch, jax, onnxruntime = map(_optional, ("torch", "jax", "onnxruntime"))
 keras, tf = _optional("tf_keras"), _optional("tensorflow")
 jnp = jax and jax.numpy
 if torch:

@@ -15,16 +15,17 @@ def _seconds(work, calls):
     return (time.perf_counter() - start) / calls
 
 
-def medians(sides, rounds, compared=None):
+def medians(sides, rounds, compared=None, repeats_all=False):
     """Return the median seconds per call of each function in the dict `sides`.
 
-    Sides that are not `compared`, and so enter no ratio, take part in every third round.
+    Sides that are not `compared`, and so enter no ratio, take part in every third round. Unless it
+    `repeats_all`, a slow peer is timed once.
     """
     calls, samples = {}, {}
     for name, work in sides.items():
         first = _seconds(work, 1)  # fills caches, and compiles
         warm = first if name == "plain" and first > TOO_SLOW_TO_REPEAT else _seconds(work, 1)
-        if warm > TOO_SLOW_TO_REPEAT and name not in ("autocast", "float32"):
+        if warm > TOO_SLOW_TO_REPEAT and not repeats_all and name not in ("autocast", "float32"):
             samples[name] = [warm]
         else:
             samples[name], calls[name] = [], max(1, int(TURN / max(warm, 1e-6)))

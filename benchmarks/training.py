@@ -108,7 +108,7 @@ def gradients_row(dtype, scale=1):
     for name, make in (("torch", in_torch), ("jax", in_jax), ("keras", in_keras)):
         if getattr(peers, name):
             sides[name] = make(layers, x, labels, dtype)
-    return Row(sides, "float32", 0.8)
+    return Row(sides)
 
 
 def held_bytes(dtype):

@@ -15,13 +15,10 @@ def measure(workload, rounds):
     """Yield the cells of a workload's line."""
     sides = {"float32": in_float32(workload)} | {x: in_scope(workload, x) for x in DTYPES}
     outputs = {name: work() for name, work in sides.items()}
-    # `medians` times a slow side only once unless it has one of two names, so each dtype takes
-    # its turns with float32 under the name "autocast".
-    pairs = ({"float32": sides["float32"], "autocast": sides[dtype]} for dtype in DTYPES)
-    seconds = [timing.medians(pair, rounds) for pair in pairs]
-    yield f"{1000 * min(pair['float32'] for pair in seconds):.0f} ms"
-    for dtype, pair in zip(DTYPES, seconds, strict=True):
-        yield f"{pair['autocast'] / pair['float32']:.2f}×"
+    seconds = timing.medians(sides, rounds, repeats_all=True)
+    yield f"{1000 * seconds['float32']:.0f} ms"
+    for dtype in DTYPES:
+        yield f"{seconds[dtype] / seconds['float32']:.2f}×"
         yield from (f"{error:.2g}" for error in errors(outputs[dtype], outputs["float32"]))
 
 

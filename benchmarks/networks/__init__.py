@@ -1,0 +1,1 @@
+"""Whole models of well-known shapes, with random weights, each written once for all libraries."""

@@ -1,0 +1,70 @@
+"""The table of whole models: each side's time, and the peak memory of a process that runs it."""
+
+import ctypes
+import functools
+import gc
+import multiprocessing
+import re
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks import report, timing
+from benchmarks.networks import shapes
+from benchmarks.networks.sides import makers
+
+NETWORKS = {
+    "decoder, a prompt of 128": functools.partial(shapes.decoder, 128, 0),
+    "decoder, one token": functools.partial(shapes.decoder, 1, 128),
+    "encoder, 1 sentence": functools.partial(shapes.encoder, 1),
+    "encoder, 32 sentences": functools.partial(shapes.encoder, 32),
+    "convolutional network": shapes.convolutional,
+    "LoRA step, 232 tokens": shapes.adapters,
+    "LoRA step, 1024 tokens": functools.partial(shapes.adapters, 1024),
+}
+_LIBRARIES = ("by hand", "nn", "torch", "onnxruntime")
+
+
+def _resident(field):
+    return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def _peak(name, scale, side):
+    """Return the most bytes that a side holds while it runs, its weights included."""
+    libraries = _resident("VmRSS")
+    network = NETWORKS[name](scale=scale)
+    work = makers(network.trained)[side](network)
+    del network
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")  # which resets the peak
+    work(), work()
+    return _resident("VmHWM") - libraries
+
+
+def _seconds(name, scale, rounds):
+    network = NETWORKS[name](scale=scale)
+    sides = {side: make(network) for side, make in makers(network.trained).items()}
+    expected, *others = (np.asarray(work()) for work in sides.values())
+    assert all(np.linalg.norm(x - expected) < 0.1 * np.linalg.norm(expected) for x in others)
+    return timing.medians(sides, rounds, repeats_all=True)
+
+
+def _cells(figures, units):
+    return [
+        report.cell([x for (own, _), x in figures.items() if own == library], units)
+        for library in _LIBRARIES
+    ]
+
+
+def print_table(names, scale, rounds, with_memory):
+    print("\nCells are for float32 / float16 / bfloat16; torch's for float32 / bfloat16.")
+    report.print_titles([f"Model, at {scale}× the size", *_LIBRARIES])
+    for name in names:
+        seconds = _seconds(name, scale, rounds)
+        report.print_cells([name, *_cells(seconds, report.SECONDS)])
+        if with_memory and sys.platform == "linux":
+            with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+                peaks = {side: pool.apply(_peak, (name, scale, side)) for side in seconds}
+            report.print_cells(["its peak memory", *_cells(peaks, report.BYTES)])
