@@ -10,11 +10,12 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
 PYTEST := $(BIN)/python -m pytest --quiet --numprocesses=auto --maxprocesses=4 --dist=worksteal
 ON_REFERENCE := tests/values tests/variables tests/test_files.py tests/files tests/test_kernels.py \
-	tests/gradients/test_tracer.py tests/layers/test_catalogue.py
-BUILD_INPUTS := pyproject.toml setup.py $(wildcard autocast/_numerics/csrc/*/*)
+	tests/gradients/test_tracer.py tests/layers/test_catalogue.py tests/nn
+ON_EACH_SET := tests/values tests/nn tests/test_kernels.py
+BUILD_INPUTS := pyproject.toml setup.py $(shell find autocast/_numerics/csrc -type f)
 
 .PHONY: demo gpt2 lint docs bench test test-peers test-keras test-large test-sanitized test-arm \
-	test-installs test-mutants test-sweep test-versions $(VERSIONS)
+	test-installs test-sets test-mutants test-sweep test-versions $(VERSIONS)
 
 demo: .venv/has-demo
 	$(BIN)/python examples/digits.py
@@ -27,7 +28,12 @@ gpt2: .venv/has-gpt2
 test: .venv/has-test
 	AUTOCAST_KERNELS= $(PYTEST)
 	AUTOCAST_KERNELS=numpy $(PYTEST) $(ON_REFERENCE)
-	AUTOCAST_KERNELS=portable $(PYTEST) tests/values tests/test_kernels.py
+	AUTOCAST_KERNELS=portable $(PYTEST) $(ON_EACH_SET)
+
+# The instruction sets that this CPU has, but does not choose.
+test-sets: .venv/has-test
+	for set in $$($(BIN)/python tests/other_sets.py); do \
+		AUTOCAST_KERNELS=$$set $(PYTEST) $(ON_EACH_SET) tests/test_fast_paths.py || exit; done
 
 test-peers: .venv/has-test .venv/has-gpt2
 	$(PIP) torch==2.13.0 jax
@@ -76,7 +82,8 @@ lint: .venv/has-lint
 	$(BIN)/lint-imports
 
 bench: .venv/has-gpt2 .venv/has-test
-	$(BIN)/python -m benchmarks --chart docs/speed.png
+	$(PIP) torch==2.13.0 onnxruntime onnxscript
+	$(BIN)/python -m benchmarks
 	$(BIN)/python -m benchmarks.distribution
 	$(BIN)/python -m benchmarks.models
 

@@ -51,6 +51,7 @@ nav:
       - audit.md
       - training.md
       - gradients.md
+      - nn.md
       - layers.md
       - distribution.md
       - files.md

@@ -10,7 +10,7 @@ code computes on them with one rounding per operation.
 Array([[4096, 4096]], dtype=bfloat16)
 """
 
-from autocast import distribute, layers, train
+from autocast import distribute, layers, nn, train
 from autocast._audit.audit import audit
 from autocast._audit.findings import Finding
 from autocast._audit.report import Report
@@ -60,6 +60,7 @@ __all__ = [
     "layers",
     "load",
     "load_metadata",
+    "nn",
     "restore",
     "save",
     "set_global_policy",

@@ -7,7 +7,7 @@ memory. It computes in float32 or wider, from the operands and never from the ro
 tape then sums over broadcast axes and rounds once. Where there is nothing to sum, a pullback may
 save a pass by rounding to `rounded_dtype` itself.
 
-Two layers save rounded results for speed: a recurrence (see `kept_in`), and attention its weights.
+Only a recurrence saves rounded results, for speed: see `kept_in`.
 """
 
 import functools

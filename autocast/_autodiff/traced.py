@@ -46,9 +46,8 @@ _ADVICE = {
     "flat": "Use x.reshape(-1) in place of x.flat.",
 }
 _INSTEAD_OF_A_LIBRARY = (
-    "autocast.layers.activations has softmax, log_softmax, sigmoid and their kin, and logsumexp is "
-    "np.logaddexp.reduce. Write anything else with NumPy's functions, or give it a rule with "
-    "autocast.custom_gradient."
+    "autocast.nn has softmax, log_softmax, logsumexp, sigmoid and their kin. Write anything "
+    "else with NumPy's functions, or give it a rule with autocast.custom_gradient."
 )
 _UFUNC_MODULES = ("numpy", "scipy.special")
 

@@ -8,12 +8,8 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from autocast import _arguments
-from autocast._autodiff.recording import record, wide
-from autocast._autodiff.sums import accumulator_of
-from autocast._autodiff.traced import value_of
+from autocast import _arguments, nn
 from autocast._numerics.dispatch.operands import as_plain
-from autocast._numerics.formats import DType
 from autocast.layers import _shapes, activations
 from autocast.layers._core import project
 from autocast.layers._dropout import checked_rate, dropped, survivors
@@ -26,24 +22,20 @@ def _both(a: Any, b: Any) -> Any:
     return b if a is None else a if b is None else a & b
 
 
-def _shares(scores: Any, mask: Any, dtype: DType) -> Any:
-    """Return the softmax of wide scores in `dtype`. Its gradient needs only that result."""
-    mask = None if mask is None else mask[(None,) * (scores.ndim - mask.ndim)]
-    shares = in_dtype(activations._softmax(value_of(scores), -1, mask), dtype)
-
-    def pullback(g: Any) -> Any:
-        g, weights = wide(g, shares)
-        return activations._softmax_gradient(g, weights, -1, mask)
-
-    return record(shares, [(scores, pullback)])
-
-
-def _products(query: Any, key: Any) -> Any:
-    return np.matmul(query, key.mT, dtype=accumulator_of(query.dtype))
+def _in_one_operation(query: Any, key: Any, value: Any, mask: Any, scale: float) -> Any:
+    """Each is ``(batch, ..., places, features)``. The axes between become heads."""
+    leading = query.shape[:-2]
+    pair = leading[0], math.prod(leading[1:])
+    q, k, v = (x.reshape(*pair, *x.shape[-2:]).swapaxes(1, 2) for x in (query, key, value))
+    if mask is not None and len(leading) != 2:
+        scores = query.shape[-2], key.shape[-2]
+        mask = np.broadcast_to(mask, (*leading, *scores)).reshape(*pair, *scores)
+    mixed = nn.dot_product_attention(q, k, v, mask=mask, scale=scale)
+    return mixed.swapaxes(1, 2).reshape(*query.shape[:-1], value.shape[-1])
 
 
 class _BaseAttention(Layer):
-    """Subclasses give wide `_scores`. A query with every key masked attends to all keys equally."""
+    """Subclasses give `_scores`. A query with every key masked attends to all keys equally."""
 
     _needs_floats = True
 
@@ -57,12 +49,24 @@ class _BaseAttention(Layer):
     def _scores(self, query: Any, key: Any, *weights: Any) -> Any:
         raise NotImplementedError
 
+    def _plain_scale(self) -> float | None:
+        """Return the factor of the dot products, if `_scores` are no more than those."""
+        return None
+
     def _attend(
-        self, query: Any, key: Any, value: Any, mask: Any, training: bool, *weights: Any
+        self, inputs: Sequence[Any], mask: Any, training: bool, shows: bool, *weights: Any
     ) -> tuple[Any, Any, Any]:
-        """Return the result, and the attention that gave it, before and after dropout."""
-        before = after = _shares(self._scores(query, key, *weights), mask, value.dtype)
-        if training and self.dropout:
+        """Return the result, and if it `shows` them, its shares before and after dropout."""
+        (query, key, value), drops = inputs, training and self.dropout
+        sees_keys = mask is None or mask.any(-1).all()
+        if (scale := self._plain_scale()) is not None and sees_keys and not (drops or shows):
+            return _in_one_operation(query, key, value, mask, scale), None, None
+
+        def attention(query: Any, key: Any, *weights: Any) -> Any:
+            return activations._masked_softmax(self._scores(query, key, *weights), -1, mask)
+
+        before = after = in_dtype(in_float32(attention)(query, key, *weights), value.dtype)
+        if drops:
             kept = survivors(self._random.next(), before.shape, self.dropout)
             after = dropped(before, kept, self.dropout)
         return after @ value, before, after
@@ -110,7 +114,9 @@ class _SingleHead(_BaseAttention):
             seen = _both(
                 seen, own if own is None else self._checked_mask(own, key.shape[:-1])[..., None, :]
             )
-        result, _, attention = self._attend(query, key, value, seen, training, *self._weights())
+        result, _, attention = self._attend(
+            (query, key, value), seen, training, return_attention_scores, *self._weights()
+        )
         if masks[0] is not None:
             result = np.where(self._checked_mask(masks[0], query.shape[:-1])[..., None], result, 0)
         return (result, attention) if return_attention_scores else result
@@ -147,12 +153,11 @@ class Attention(_SingleHead):
     def _weights(self) -> list[Any]:
         return [1.0 if self.scale is None else self.scale, self.concat_score_weight]
 
-    def _scores(self, query: Any, key: Any, *weights: Any) -> Any:
-        if not self.use_scale and self.score_mode == "dot":
-            return _products(query, key)
-        return in_float32(self._formula, rounds=False)(query, key, *weights)
+    def _plain_scale(self) -> float | None:
+        return 1.0 if not self.use_scale and self.score_mode == "dot" else None
 
-    def _formula(self, query: Any, key: Any, scale: Any, outer: Any) -> Any:
+    def _scores(self, query: Any, key: Any, *weights: Any) -> Any:
+        scale, outer = weights
         if outer is None:
             return (scale * query) @ key.mT
         return outer * np.tanh(scale * _pairs(query, key)).sum(-1)
@@ -178,9 +183,7 @@ class AdditiveAttention(_SingleHead):
         return [self.scale]
 
     def _scores(self, query: Any, key: Any, *weights: Any) -> Any:
-        return in_float32(self._formula, rounds=False)(query, key, *weights)
-
-    def _formula(self, query: Any, key: Any, scale: Any) -> Any:
+        (scale,) = weights
         hidden = np.tanh(_pairs(query, key))
         return hidden.sum(-1) if scale is None else hidden @ scale
 
@@ -266,7 +269,10 @@ class MultiHeadAttention(_BaseAttention):
         self._output = self._add_projection("output", (heads, self.value_dim), outputs)
 
     def _scores(self, query: Any, key: Any, *weights: Any) -> Any:
-        return _products(query * self.key_dim**-0.5, key)
+        return query @ key.mT * self._plain_scale()
+
+    def _plain_scale(self) -> float:
+        return 1 / math.sqrt(self.key_dim)
 
     def _seen(self, shape: Any, given: Any, is_causal: bool, inputs: Any, masks: Any) -> Any:
         """Return where attention may go, for scores of `shape` with a single head, or None."""
@@ -311,7 +317,9 @@ class MultiHeadAttention(_BaseAttention):
         seen = self._seen(shape, attention_mask, use_causal_mask, inputs, mask)
         if seen is not None and len(axes) > 1:
             seen = np.broadcast_to(seen, shape).reshape(*query.shape[:-1], key.shape[-2])
-        mixed, attention, _ = self._attend(query, key, value, seen, training)
+        mixed, attention, _ = self._attend(
+            (query, key, value), seen, training, return_attention_scores
+        )
         mixed = np.moveaxis(
             mixed.reshape(*mixed.shape[:-2], *query_sides, self.value_dim), ends, axes
         )

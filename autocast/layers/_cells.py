@@ -13,12 +13,13 @@ from autocast._variables.scope import CASTING_OFF
 from autocast.layers import activations
 from autocast.layers._calling import as_inputs
 from autocast.layers._core import merged, project
-from autocast.layers._correlation import convolve
 from autocast.layers._dropout import checked_rate, dropped, survivors
 from autocast.layers._layer import Layer
 from autocast.layers._precision import in_dtype, widened
 from autocast.layers._random import RandomStream, checked_seed
-from autocast.layers._windows import Windowed, Windows
+from autocast.layers._windows import Windowed
+from autocast.nn._convolution import convolve
+from autocast.nn._windows import Windows
 
 
 class Cell(Layer):
@@ -271,9 +272,9 @@ class ConvLSTM2DCell(LSTMCell, Windowed):
         self._set_windows(self.kernel_size, strides, dilation_rate, padding, ("valid", "same"))
 
     def _projected(self, x: Any) -> Any:
-        gates = convolve(merged(x, 2), self.kernel, self._windows)
+        gates = convolve(merged(x, 2), self.kernel, None, windows=self._windows)
         gates = gates.reshape(*x.shape[:2], *gates.shape[1:])
         return gates if self.bias is None else gates + self.bias
 
     def _recurred(self, h: Any, kernel: Any) -> Any:
-        return convolve(h, kernel, Windows(self.kernel_size, (1, 1), (1, 1), "same"))
+        return convolve(h, kernel, None, windows=Windows(self.kernel_size, (1, 1), (1, 1), "same"))

@@ -6,8 +6,9 @@ from typing import Any, ClassVar
 from autocast import _arguments
 from autocast.layers import activations
 from autocast.layers._core import project
-from autocast.layers._correlation import convolve, convolve_back
-from autocast.layers._windows import Sides, Windowed
+from autocast.layers._windows import Windowed
+from autocast.nn._convolution import convolve, convolve_back
+from autocast.nn._windows import Sides
 
 
 class _Convolution(Windowed):
@@ -89,7 +90,7 @@ class _Conv(_Convolution):
         return (self.filters,)
 
     def _linear(self, inputs: Any) -> Any:
-        return convolve(inputs, self.kernel, self._windows, self.groups)
+        return convolve(inputs, self.kernel, None, windows=self._windows, groups=self.groups)
 
 
 class Conv1D(_Conv):
@@ -160,7 +161,7 @@ class _ConvTranspose(_Convolution):
 
     def _linear(self, inputs: Any) -> Any:
         sides = self._output_sides(inputs.shape[1:-1])
-        return convolve_back(inputs, self.kernel, self._windows, sides)
+        return convolve_back(inputs, self.kernel, windows=self._windows, sides=sides)
 
 
 class Conv1DTranspose(_ConvTranspose):
@@ -209,7 +210,7 @@ class _Depthwise(_Convolution):
 
     def _linear(self, inputs: Any) -> Any:
         kernel = self.depthwise_kernel.reshape(*self.kernel_size, 1, -1)
-        return convolve(inputs, kernel, self._windows, groups=inputs.shape[-1])
+        return convolve(inputs, kernel, None, windows=self._windows, groups=inputs.shape[-1])
 
 
 class DepthwiseConv2D(_Depthwise):
@@ -292,7 +293,8 @@ class _LocallyConnected(_Convolution):
         return *count, self.filters
 
     def _linear(self, inputs: Any) -> Any:
-        return convolve(inputs, self.kernel.reshape(self._layout), self._windows, is_local=True)
+        kernel = self.kernel.reshape(self._layout)
+        return convolve(inputs, kernel, None, windows=self._windows, is_local=True)
 
 
 class LocallyConnected1D(_LocallyConnected):

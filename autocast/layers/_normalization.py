@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from autocast import _arguments
+from autocast import _arguments, nn
 from autocast._autodiff.recording import keep, record, wide
 from autocast._autodiff.sums import accumulator_of
 from autocast._autodiff.traced import is_live, value_of
@@ -288,7 +288,9 @@ class LayerNormalization(_Normalization):
         return self.dtype
 
     def call(self, inputs: Any) -> Any:
+        ends = tuple(range(inputs.ndim - len(self.axis), inputs.ndim))
+        x = inputs if self.axis == ends else np.moveaxis(inputs, self.axis, ends)
         with CASTING_OFF:
-            x, population = widened(value_of(inputs)), _Population(self.axis)
-            gamma, beta = self._affine(x.dtype)
-            return self._normalized(inputs, population.moments(x), population, gamma, beta, x)
+            y = nn.layer_norm(x, self._weight_shape(), self.gamma, self.beta, self.epsilon)
+        y = in_dtype(y, inputs.dtype)
+        return y if self.axis == ends else np.moveaxis(y, ends, self.axis)

@@ -12,7 +12,8 @@ from autocast._autodiff.traced import is_live, value_of
 from autocast._numerics.dispatch.rounding import widen
 from autocast._numerics.formats import NDArray
 from autocast.layers._precision import in_dtype, in_float32
-from autocast.layers._windows import Sides, Spatial, Windowed
+from autocast.layers._windows import Spatial, Windowed
+from autocast.nn._windows import Sides
 
 
 class _Pooling(Windowed):

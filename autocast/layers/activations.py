@@ -1,20 +1,14 @@
 """Activation functions. Each computes in float32 and rounds once. Layers also take their names."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from autocast import _arguments
-from autocast._autodiff.recording import keep, only, record, wide
-from autocast._autodiff.traced import is_live, value_of
-from autocast._context import errstate
-from autocast._numerics.dispatch.casting import cast
-from autocast._numerics.dispatch.operands import dtype_of
-from autocast._numerics.dispatch.rounding import widen
+from autocast import _arguments, nn
+from autocast._autodiff.recording import only, record
+from autocast._autodiff.traced import value_of
 from autocast._numerics.formats import NDArray
-from autocast.layers import _gaussian
 from autocast.layers._notes import note
 from autocast.layers._precision import as_floats, in_float32
 
@@ -40,17 +34,6 @@ __all__ = [
 ]
 
 _Function = Callable[..., Any]
-
-
-def _with_rule(x: Any, forward: _Function, backward: _Function) -> Any:
-    """Return ``forward(x)``, whose gradient is ``backward(g, x)``. Both get wide arrays."""
-    x = as_floats(x)
-    result = forward(widen(value_of(x)))
-    result = result if result.dtype == dtype_of(x) else cast(result, x.dtype)
-    if not is_live(x):
-        return result
-    kept = keep(x)
-    return record(result, [(x, lambda g: backward(*wide(g, kept)))])
 
 
 def _noting_logits(activation: _Function, logits: Any, result: Any) -> Any:
@@ -99,22 +82,9 @@ def leaky_relu(x: Any, alpha: float = 0.2) -> Any:
     return relu(x, alpha)
 
 
-def _sigmoid(x: NDArray) -> Any:
-    odds = np.asarray(-x)
-    with errstate(over="ignore"):
-        np.exp(odds, out=odds)
-    odds += 1
-    return np.reciprocal(odds, out=odds)[()]
-
-
-def _sigmoid_gradient(g: NDArray, x: NDArray) -> Any:
-    small = np.exp(-abs(x))
-    return g * small / (1 + small) ** 2
-
-
 def sigmoid(x: Any) -> Any:
     """``1 / (1 + exp(-x))``."""
-    return _noting_logits(sigmoid, x := as_floats(x), _with_rule(x, _sigmoid, _sigmoid_gradient))
+    return _noting_logits(sigmoid, x := as_floats(x), nn.sigmoid(x))
 
 
 @in_float32
@@ -123,29 +93,17 @@ def hard_sigmoid(x: Any) -> Any:
     return np.clip(0.2 * x + 0.5, 0, 1)
 
 
-def _softmax(x: NDArray, axis: Any, mask: NDArray | None) -> Any:
-    if mask is not None:
-        # Where nothing is left, everything counts equally, and the result stays finite.
-        x = np.where(mask, x, np.where(mask.any(axis, keepdims=True), -np.inf, 0).astype(x.dtype))
-    weights = x - x.max(axis, keepdims=True, initial=-np.inf)
-    np.exp(weights, out=weights)
-    weights /= weights.sum(axis, keepdims=True)
-    return weights
-
-
-def _softmax_gradient(g: NDArray, weights: NDArray, axis: Any, mask: NDArray | None) -> Any:
-    part = weights * g
-    part -= weights * part.sum(axis, keepdims=True)
-    return part if mask is None else only(mask, part)
-
-
-@in_float32
 def _masked_softmax(x: Any, axis: Any, mask: NDArray | None) -> Any:
     """A softmax over the places where `mask`, which broadcasts to `x`, is true."""
-    axis = tuple(axis) if isinstance(axis, list) else axis
-    mask = None if mask is None else mask[(None,) * (x.ndim - mask.ndim)]
-    weights = _softmax(value_of(x), axis, mask)
-    return record(weights, [(x, lambda g: _softmax_gradient(g, weights, axis, mask))])
+    shares = nn.softmax(x := as_floats(x), axis, mask)
+    if mask is None:
+        return shares
+    mask, axis = np.broadcast_to(mask, x.shape), tuple(axis) if isinstance(axis, list) else axis
+    has_any = mask.any(axis, keepdims=True)
+    # Where nothing is left, everything counts equally.
+    return (
+        shares if has_any.all() or not x.size else np.where(has_any, shares, has_any.size / x.size)
+    )
 
 
 def _is_last(axis: Any, x: Any) -> bool:
@@ -159,11 +117,9 @@ def softmax(x: Any, axis: Any = -1) -> Any:
     return _noting_logits(softmax, x, result) if _is_last(axis, x) else result
 
 
-@in_float32
 def log_softmax(x: Any, axis: Any = -1) -> Any:
     """``x - log(sum(exp(x), axis))``."""
-    shifted = x - np.max(value_of(x), axis, keepdims=True, initial=-np.inf)
-    return shifted - np.log(np.sum(np.exp(shifted), axis, keepdims=True))
+    return nn.log_softmax(as_floats(x), axis)
 
 
 @in_float32
@@ -192,10 +148,9 @@ def softsign(x: Any) -> Any:
     return x / (1 + abs(x))
 
 
-@in_float32
 def swish(x: Any) -> Any:
     """``x * sigmoid(x)``."""
-    return x * sigmoid(x)
+    return nn.silu(as_floats(x))
 
 
 silu = swish
@@ -207,20 +162,9 @@ def mish(x: Any) -> Any:
     return x * np.tanh(softplus(x))
 
 
-@in_float32
-def _gelu_by_tanh(x: Any) -> Any:
-    return 0.5 * x * (1 + np.tanh(math.sqrt(2 / math.pi) * x * (1 + 0.044715 * x * x)))
-
-
 def gelu(x: Any, approximate: bool = False) -> Any:
     """`x` times the normal distribution function of `x`, or its `approximate` form by tanh."""
-    if approximate:
-        return _gelu_by_tanh(x)
-    return _with_rule(
-        x,
-        lambda x: x * _gaussian.cdf(x),
-        lambda g, x: g * (_gaussian.cdf(x) + x * _gaussian.pdf(x)),
-    )
+    return nn.gelu(as_floats(x), approximate)
 
 
 def _get(identifier: Any) -> _Function:

@@ -14,7 +14,6 @@ from finite_differences import assert_slopes
 
 import autocast
 from autocast import Variable, custom_gradient, stop_gradient, value_and_grad
-from autocast.layers import activations
 
 VALUES = np.array([[0.5, 1.0, 2.0], [1.5, 0.25, 3.0]])
 PLAIN = np.array([1.0, -2.0])
@@ -123,19 +122,19 @@ ADVICE = [
     (r"no more columns than rows", np.linalg.qr, lambda x: np.linalg.qr(x.T).Q),
     (r"complex128.*plain real arrays", lambda x: abs(x + 1j), lambda x: np.hypot(x, 1)),
     (
-        r"^scipy\.special\.softmax .*autocast\.layers\.activations has softmax",
+        r"^scipy\.special\.softmax .*autocast\.nn has softmax",
         lambda x: scipy.special.softmax(x, -1),
-        activations.softmax,
+        autocast.nn.softmax,
     ),
     (
         r"^scipy\.special\.log_softmax .*log_softmax",
         lambda x: scipy.special.log_softmax(x, -1),
-        activations.log_softmax,
+        autocast.nn.log_softmax,
     ),
     (
-        r"^scipy\.special\.logsumexp .*np\.logaddexp\.reduce",
+        r"^scipy\.special\.logsumexp .*logsumexp",
         scipy.special.logsumexp,
-        lambda x: np.logaddexp.reduce(x, None),
+        autocast.nn.logsumexp,
     ),
     (r"^scipy\.special\.gammaln .*custom_gradient", scipy.special.gammaln, gammaln),
     (

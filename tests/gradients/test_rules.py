@@ -587,6 +587,7 @@ def test_every_rule_has_a_case(monkeypatch):
         run(name)
     traced_gradients(writing_functions, [np.ones((2, 3)), np.ones(3)])
     missing = set(traced.HANDLERS) - used - {*UFUNCS, "out", "matvec", "vecmat"}
+    missing = {key for key in missing if not hasattr(key, "kind")}  # tests/nn has those of nn.
     assert [key for key in missing if not str(key).endswith(".outer")] == []
 
 

@@ -10,7 +10,7 @@ from support import BF16, F16, F32, as_array, assert_rounded, assert_same, peak_
 
 import autocast
 from autocast import IndexedSlices, layers, train, value_and_grad
-from autocast.layers import _correlation
+from autocast.nn import _correlation
 
 ONES = np.ones((400, 10, 20), F32)
 HALF = {"dtype": "mixed_float16"}
@@ -26,6 +26,7 @@ HALF = {"dtype": "mixed_float16"}
 def test_blocks_of_any_size_give_the_same(case, budget, monkeypatch):
     whole = catalogue.results(case)
     monkeypatch.setattr(_correlation, "_BLOCK_VALUES", budget)
+    monkeypatch.setattr(_correlation, "NATIVE", False)  # The kernels make no blocks.
     for found, expected in zip(catalogue.results(case), whole, strict=True):
         np.testing.assert_allclose(found, expected, atol=2e-5)
 
@@ -212,7 +213,8 @@ def test_a_convolution_is_a_product():
 def test_sequences_save_only_narrow_values():
     def held(policy, name):
         case = next(x for x in catalogue.BASIC if x.name == name)
-        layer, x = case.make(dtype=policy), autocast.Variable(np.ones((2048, 32, 4), F32))
+        layer = case.make(dtype=policy)
+        x = autocast.Variable(np.ones((2048, 32, 4)), dtype=layer.compute_dtype)  # so needs no cast
         case.call(layer, [x] * len(case.shapes))
         found = []
 
