@@ -87,8 +87,10 @@ class Correlation:
             axes = block[1:], sides, windows.pads(sides), windows.strides, windows.reach
             for part, side, (pad, _), stride, reach in zip(*axes, strict=True):
                 start, stop = part.start * stride - pad, (part.stop - 1) * stride + reach - pad
-                seen.append(slice(max(start, 0), min(stop, side)))
-                place.append(slice(seen[-1].start - start, seen[-1].stop - start))
+                first = max(start, 0)
+                last = max(min(stop, side), first)  # A block may lie wholly in the padding.
+                seen.append(slice(first, last))
+                place.append(slice(first - start, last - start))
                 shape.append(stop - start)
             yield block, tuple(seen), tuple(place), np.zeros((*shape, channels), self.dtype)
 

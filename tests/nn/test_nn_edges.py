@@ -143,6 +143,15 @@ def test_empty_and_single_values():
     assert nn.softmax([1, 1]).tolist() == [0.5, 0.5]
 
 
+def test_windows_that_lie_wholly_in_the_padding():
+    x, w = np.ones((1, 1, 4)), np.ones((1, 1, 1))
+    assert nn.conv(x, w, stride=9, padding=2).tolist() == [[[0]]]
+    assert not gradient_of(lambda x: nn.conv(x, w, stride=9, padding=2), x).any()
+    # This is long enough to be cut into blocks, of which the last begins past the input's end.
+    y = nn.conv(x, np.ones((1024, 1, 1)), padding=800)
+    assert np.array_equal(y[0, 0], np.pad(x[0, 0], 800))
+
+
 def test_only_products_narrow_a_plain_array():
     h, w = as_array(ONES, BF16), autocast.as_variables(np.full(5, 1.001))
     with scope(BF16):
