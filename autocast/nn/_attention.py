@@ -33,7 +33,7 @@ _SCORES = 1 << 17  # that the reference implementations hold at once, unless one
 
 def _of_block(array: NDArray, key: tuple[int, int, slice]) -> NDArray:
     """Return the part of a bias or a mask that goes with some queries of one head."""
-    array = array[(None,) * (4 - array.ndim)]
+    array = np.asarray(array)[(None,) * (4 - np.ndim(array))]  # A bias may arrive as a number.
     pairs = zip(key, array.shape, (0, 0, slice(None)), strict=False)
     own: Any = tuple(index if length > 1 else only for index, length, only in pairs)
     return array[own]  # type: ignore[no-any-return]

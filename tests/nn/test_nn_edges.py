@@ -127,6 +127,15 @@ def test_a_query_that_sees_no_key_gives_zero():
     assert not nn.dot_product_attention(ONES, ONES[:, :0], ONES[:, :0]).any()
 
 
+@pytest.mark.parametrize("bias", [0.5, np.float64(0.5), np.float32(0.5), 1])
+def test_a_number_as_bias_changes_nothing(bias):
+    h = as_array(ONES, F16)
+    with scope(F16):
+        assert_same(nn.dot_product_attention(h, h, h, bias), h)
+        found = gradient_of(lambda v: nn.dot_product_attention(h, h, v, bias), ONES)
+    assert_same(found, ONES)
+
+
 def test_empty_and_single_values():
     empty = as_array(np.ones((0, 3, 4, 5)), F16)
     for function in (
