@@ -15,6 +15,7 @@ from autocast import _arguments
 from autocast._autodiff.recording import wide
 from autocast._context import errstate
 from autocast._numerics.dispatch.operands import as_plain
+from autocast._numerics.dispatch.value import Value
 from autocast._numerics.formats import FLOAT32, FLOAT64, NDArray
 from autocast._numerics.kernels.backend import native
 from autocast.nn._fused import (
@@ -169,6 +170,11 @@ def dot_product_attention(
         If the shapes do not fit, an array has the wrong kind of dtype, or a setting is not valid.
     """
     q, k, v = floats("query", query), floats("key", key), floats("value", value)
+    if bias is not None and (bias if isinstance(bias, Value) else as_plain(bias)).dtype == bool:
+        raise TypeError(
+            "bias must be floats to add to the scores, got booleans, which would hide no key: "
+            "pass them as mask="
+        )
     bias = optional("bias", bias)
     _check_shapes(q.shape, k.shape, v.shape)
     if is_single := q.ndim == 3:

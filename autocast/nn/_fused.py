@@ -50,11 +50,12 @@ def optional(name: str, x: Any) -> Any:
 
 def mask_for(name: str, mask: Any, shape: tuple[int, ...]) -> NDArray:
     """Return a boolean array that broadcasts to `shape`."""
+    refuse_masked(mask)
     found = as_plain(mask)
     if found.dtype != bool:
         raise TypeError(
-            f"{name} must be booleans, true where a value counts, got {found.dtype}: "
-            f"write {name}=({name} != 0)"
+            f"{name} must be booleans, true where a value counts, got {found.dtype}: for ones and "
+            f"zeros write {name}=({name} != 0), and for zeros and -inf write {name}=({name} == 0)"
         )
     require_broadcast(name, found.shape, shape)
     return found

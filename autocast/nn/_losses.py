@@ -9,7 +9,7 @@ from autocast._autodiff.recording import wide
 from autocast._autodiff.sums import accumulator_of
 from autocast._context import errstate
 from autocast._numerics.dispatch.casting import cast
-from autocast._numerics.dispatch.operands import as_plain, dtype_of
+from autocast._numerics.dispatch.operands import as_plain, dtype_of, refuse_masked
 from autocast._numerics.dispatch.value import Value, read
 from autocast._numerics.formats import FORMATS, NDArray
 from autocast._numerics.kernels.backend import native
@@ -103,6 +103,7 @@ def cross_entropy(
     x = read(floats("input", input))
     if not x.ndim or not x.shape[min(x.ndim - 1, 1)]:
         raise ValueError(f"input must have a logit for each class, got shape {x.shape}")
+    refuse_masked(target)
     target = read(target) if isinstance(target, Value) else as_plain(target)
     are_classes = dtype_of(target).type not in FORMATS or target.shape != x.shape
     if x.ndim > 2:

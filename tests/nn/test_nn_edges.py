@@ -234,6 +234,26 @@ def test_a_gradient_saves_little_more_than_its_inputs(function):
             "with a length of 1",
             lambda: nn.softmax(ONES, where=np.ones((4, 1), bool)),
         ),
+        (
+            lambda: nn.dot_product_attention(ONES, ONES, ONES, mask=[0, 0, -np.inf]),
+            r"zeros and -inf write mask=\(mask == 0\)",
+            lambda: nn.dot_product_attention(ONES, ONES, ONES, mask=np.r_[0, 0, -np.inf] == 0),
+        ),
+        (
+            lambda: nn.dot_product_attention(ONES, ONES, ONES, np.tri(3, dtype=bool)),
+            "pass them as mask=",
+            lambda: nn.dot_product_attention(ONES, ONES, ONES, mask=np.tri(3, dtype=bool)),
+        ),
+        (
+            lambda: nn.softmax(ONES, where=np.ma.masked_all(5, bool)),
+            "masked array",
+            lambda: nn.softmax(ONES, where=np.ma.masked_all(5, bool).filled(False)),
+        ),
+        (
+            lambda: nn.cross_entropy(ONES[0, 0], np.ma.masked_equal([0, 1, 2, 3], 0)),
+            "masked array",
+            lambda: nn.cross_entropy(ONES[0, 0], np.ma.masked_equal([0, 1, 2, 3], 0).filled(-100)),
+        ),
         (lambda: nn.layer_norm(ONES, 4), r"input.shape\[-1\]", lambda: nn.layer_norm(ONES, 5)),
         (
             lambda: nn.rms_norm(ONES, 5, ONES),
