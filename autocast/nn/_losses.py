@@ -124,10 +124,13 @@ def cross_entropy(
         if are_classes and not smoothing:
             losses = _OF_LABELS(x, labels=labels, dtype=dtype) * own
         elif are_classes:
-            logs = OF_LOG_SOFTMAX(x, axes=1, where=None, dtype=dtype)
+            # Ignored rows may hold anything, so they are kept out of the arithmetic.
+            counts = labels[..., None] >= 0
+            logs = OF_LOG_SOFTMAX(x, axes=1, where=counts, left_out=-np.inf, dtype=dtype)
+            logs = np.where(counts, logs, 0)
             chosen = np.take_along_axis(logs, labels[..., None], -1)[..., 0] * own
             spread = np.sum(logs * factors, -1) / classes
-            losses = np.where(labels < 0, 0, (smoothing - 1) * chosen - smoothing * spread)
+            losses = 0 - ((1 - smoothing) * chosen + smoothing * spread)
         else:
             logs = OF_LOG_SOFTMAX(x, axes=1, where=None, dtype=dtype)
             shares = (cast(target, dtype) * (1 - smoothing) + smoothing / classes) * factors

@@ -104,6 +104,16 @@ def test_ignored_targets_count_for_nothing():
     assert nn.cross_entropy(x[1], 0) == np.log(F32.type(2))
 
 
+@pytest.mark.parametrize("row", [[np.nan, 1], [0, -np.inf], [-np.inf, -np.inf], [np.inf, 0]])
+def test_ignored_targets_count_for_nothing_with_smoothing(row):
+    def loss(x):
+        return nn.cross_entropy(x, [-100, 1], label_smoothing=0.5)
+
+    x = np.array([row, [0, 0]], F32)
+    assert loss(x) == np.log(F32.type(2))
+    assert gradient_of(loss, x).tolist() == [[0, 0], [0.25, -0.25]]
+
+
 @pytest.mark.parametrize(
     "options", [{"keepdims": True}, {"return_sign": True, "axis": 0}, {"axis": 1}]
 )
