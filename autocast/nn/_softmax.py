@@ -158,7 +158,7 @@ def _with_factors(a: Any, axes: Axes, b: Any, where: Any) -> list[Any]:
     a, b = (cast(x, FLOAT32) if dtype_of(x).type in NARROW else x for x in (a, b))
     counts = b != 0 if where is None else (b != 0) & mask_for("where", where, a.shape)
     a = np.where(counts, a, -np.inf)
-    top = _top(value_of(a), axes)
+    top = _top(value_of(np.where(np.isfinite(a), a, -np.inf)), axes)
     top = np.where(np.isfinite(top), top, 0)
     total = np.sum(b * np.exp(a - top), axes)
     with errstate(divide="ignore"):

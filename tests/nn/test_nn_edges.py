@@ -125,6 +125,12 @@ def test_logsumexp_has_scipys_arguments(options, b):
     np.testing.assert_allclose(found, expected, 1e-6, strict=True)
 
 
+def test_logsumexp_with_factors_does_not_overflow_beside_infinity():
+    with np.errstate(over="raise"):
+        assert nn.logsumexp(np.array([np.inf, 1000], F32), b=2) == np.inf
+        assert nn.logsumexp([np.inf, 1000], b=[-1, 1], return_sign=True) == (np.inf, -1)
+
+
 def test_scores_beyond_float16_and_float32():
     for dtype, size in ((F16, 6e4), (BF16, 1e30)):
         q = as_array(np.array([size, -size]).reshape(2, 1, 1), dtype)
