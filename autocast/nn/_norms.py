@@ -8,7 +8,8 @@ import numpy as np
 from autocast import _arguments
 from autocast._autodiff.recording import wide
 from autocast._context import errstate
-from autocast._numerics.dispatch.value import Function
+from autocast._numerics.dispatch.operands import dtype_of
+from autocast._numerics.dispatch.value import Function, read
 from autocast._numerics.formats import FLOAT32, FLOAT64, NDArray
 from autocast._numerics.kernels.backend import native
 from autocast.nn._fused import Floats, Wanted, floats, fused, has_kernel, optional
@@ -119,5 +120,5 @@ def rms_norm(
     """
     if eps is None:
         input = floats("input", input)
-        eps = float(np.finfo(FLOAT64 if input.dtype == FLOAT64 else FLOAT32).eps)
+        eps = float(np.finfo(FLOAT64 if dtype_of(read(input)) == FLOAT64 else FLOAT32).eps)
     return _normalised(_OF_RMS_NORM, input, normalized_shape, weight, None, eps)

@@ -63,6 +63,12 @@ def test_norms_keep_their_range(dtype, size):
         np.testing.assert_allclose(norm(x, 4, eps=0), [[1, -1, 1, -1]], 1e-6)
 
 
+def test_the_default_eps_goes_by_what_a_variable_reads_as():
+    v = autocast.as_variables(np.full(2, 1e-8), dtype=F64)
+    with scope(F32):
+        np.testing.assert_allclose(nn.rms_norm(v, 2), 1e-8 / np.sqrt(2.0**-23), 1e-6)
+
+
 def test_a_norm_of_values_that_lie_close_together():
     x = (2**23 + np.arange(1000) % 2).astype(F32)
     np.testing.assert_allclose(nn.layer_norm(x, 1000, eps=0), np.tile([-1, 1], 500), 1e-6)
