@@ -90,50 +90,6 @@ class _Normalization(Layer):
     def _weight_shape(self) -> tuple[int, ...]:
         return tuple(self._expected[axis] for axis in self.axis)
 
-    def _spread(self, weight: Any) -> Any:
-        """Return a weight's value in a shape that broadcasts with the input."""
-        return widened(weight).reshape([1 if n is None else n for n in self._expected])
-
-    def _affine(self, dtype: Any) -> tuple[Any, Any]:
-        pairs = (self.gamma, np.ones), (self.beta, np.zeros)
-        gamma, beta = (made((), dtype) if w is None else self._spread(w) for w, made in pairs)
-        return gamma, beta
-
-    def _normalized(
-        self,
-        x: Any,
-        moments: tuple[NDArray, NDArray, Any],
-        population: _Population | None,
-        gamma: Any,
-        beta: Any,
-        wide_x: NDArray,
-    ) -> Any:
-        """With a `population`, the `moments` are its own, and the gradient flows through them."""
-        mean, variance, count = moments
-        inverse, factor = 1 / np.sqrt(variance + self.epsilon), value_of(gamma)
-        result = (wide_x - mean) * inverse
-        result *= factor
-        result += value_of(beta)
-        kept = keep(x) if is_live(x) or is_live(gamma) else None
-
-        def standard(g: NDArray) -> list[NDArray]:
-            g, values = wide(g, kept)
-            return [g, (values - mean) * inverse]
-
-        def of_inputs(g: NDArray) -> Any:
-            if population is None:
-                return wide(g)[0] * (factor * inverse)
-            g, unit = standard(g)
-            g = g * factor
-            shift, slope = population.means(count, g, g * unit)
-            return (g - population.within(shift + unit * slope)) * inverse
-
-        def of_gamma(g: NDArray) -> Any:
-            return np.multiply(*standard(g))
-
-        pairs = [(x, of_inputs), (gamma, of_gamma), (beta, lambda g: g)]
-        return record(in_dtype(result, x.dtype), pairs)
-
 
 class BatchNormalization(_Normalization):
     """Normalises with the batch's mean and variance in training, and otherwise with moving ones.
@@ -221,6 +177,50 @@ class BatchNormalization(_Normalization):
             self.moving_stddev = statistic("moving_stddev", "moving_variance", root=True)
             self.renorm_mean = statistic("renorm_mean", "moving_mean")
             self.renorm_stddev = statistic("renorm_stddev", "moving_variance", root=True)
+
+    def _spread(self, weight: Any) -> Any:
+        """Return a weight's value in a shape that broadcasts with the input."""
+        return widened(weight).reshape([1 if n is None else n for n in self._expected])
+
+    def _affine(self, dtype: Any) -> tuple[Any, Any]:
+        pairs = (self.gamma, np.ones), (self.beta, np.zeros)
+        gamma, beta = (made((), dtype) if w is None else self._spread(w) for w, made in pairs)
+        return gamma, beta
+
+    def _normalized(
+        self,
+        x: Any,
+        moments: tuple[NDArray, NDArray, Any],
+        population: _Population | None,
+        gamma: Any,
+        beta: Any,
+        wide_x: NDArray,
+    ) -> Any:
+        """With a `population`, the `moments` are its own, and the gradient flows through them."""
+        mean, variance, count = moments
+        inverse, factor = 1 / np.sqrt(variance + self.epsilon), value_of(gamma)
+        result = (wide_x - mean) * inverse
+        result *= factor
+        result += value_of(beta)
+        kept = keep(x) if is_live(x) or is_live(gamma) else None
+
+        def standard(g: NDArray) -> list[NDArray]:
+            g, values = wide(g, kept)
+            return [g, (values - mean) * inverse]
+
+        def of_inputs(g: NDArray) -> Any:
+            if population is None:
+                return wide(g)[0] * (factor * inverse)
+            g, unit = standard(g)
+            g = g * factor
+            shift, slope = population.means(count, g, g * unit)
+            return (g - population.within(shift + unit * slope)) * inverse
+
+        def of_gamma(g: NDArray) -> Any:
+            return np.multiply(*standard(g))
+
+        pairs = [(x, of_inputs), (gamma, of_gamma), (beta, lambda g: g)]
+        return record(in_dtype(result, x.dtype), pairs)
 
     def _correction(self, mean: NDArray, variance: NDArray) -> tuple[NDArray, NDArray]:
         """Return renormalisation's r and d, through which no gradient flows."""
