@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from autocast import _arguments
+from autocast import _arguments, nn
 from autocast._context import STRATEGY
 from autocast._variables.scope import CASTING_OFF
 from autocast.layers import activations
@@ -151,6 +151,11 @@ def sparse_categorical_crossentropy(
     y_true = blanked(as_value(y_true), notes_of(y_pred).get("counted"))
     labels, scores = labelled(y_true, scores, axis, ignore_class)
     counts = labels != ignore_class
+    if are_logits:
+        rows = np.moveaxis(scores, axis, -1).reshape(labels.size, scores.shape[axis])
+        classes = np.where(counts, labels, -1).ravel()
+        losses = nn.cross_entropy(rows, classes, ignore_index=-1, reduction="none")
+        return losses.reshape(labels.shape)
     logs = np.moveaxis(_log_probabilities(scores, are_logits, axis), axis, -1)
     return np.where(counts, -np.take_along_axis(logs, (labels * counts)[..., None], -1)[..., 0], 0)
 
