@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import (
     BF16,
+    E4M3,
     F16,
     F32,
     F64,
@@ -136,6 +137,18 @@ def test_any_number_of_threads_gives_the_same_bits(thread_count):
         native.set_threads(count, False)
         check()
     in_threads(check, check, check, lambda: [native.set_threads(n, False) for n in (1, 4, 2)])
+
+
+@pytest.mark.native
+def test_huge_inputs_against_float8_weights_have_the_same_bits_on_any_threads(thread_count):
+    rng = np.random.default_rng(0)
+    x, w = rng.normal(size=(1, 600)), as_array(rng.normal(size=(600, 4097)), E4M3)
+    x[0, 0], w[0] = 2.0**126, 0
+    found = set()
+    for count in (1, 2, 16):
+        native.set_threads(count, False)
+        found.add((x.astype(F32) @ w).tobytes())
+    assert len(found) == 1
 
 
 SMALL_STACK = """

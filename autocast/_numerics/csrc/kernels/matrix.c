@@ -134,6 +134,19 @@ static bool prepare_rows(Panels packed, ptrdiff_t rows, ptrdiff_t columns, float
     return !(vector_status_read() & STATUS_OVERFLOW);
 }
 
+/* Adds the terms from `p` on by packing them, in slices that are each less than a block deep. A
+   block's depth follows the width of `b`, and for a streamed product that follows the threads. */
+static int add_in_slices(const Matrix *a, const Matrix *b, Sums c, ptrdiff_t p)
+{
+    int status = 0;
+    for (; p < a->columns; p += SLACK) {
+        const Matrix left = part_of(*a, 0, a->rows, p, SLACK);
+        const Matrix right = part_of(*b, p, SLACK, 0, b->columns);
+        status |= multiply_blocks(&left, &right, (Sums){c.values, c.stride, true}, false);
+    }
+    return status;
+}
+
 int multiply_streamed(const Matrix *a, const Matrix *b, Sums c)
 {
     const bool in_rows = b->row_stride != b->format->size; /* whatever this part's shape */
@@ -150,7 +163,7 @@ int multiply_streamed(const Matrix *a, const Matrix *b, Sums c)
         const Matrix a_block = part_of(*a, 0, a->rows, p, depth);
         status |= pack(&a_block, SINGLY, a_rows, NULL);
         if (!prepare_rows(a_rows, a_block.rows, a_block.columns, gain_of(b->format->kind)))
-            return status | finish_singly(a, b, c, p, a->columns - p, 0);
+            return status | add_in_slices(a, b, c, p);
         const Tile tile = {
             .a = a_rows.values, .b = b->data + p * b->row_stride, .c = c.values,
             .a_stride = a_rows.row_stride, .c_stride = c.stride,
