@@ -151,6 +151,13 @@ def test_huge_inputs_against_float8_weights_have_the_same_bits_on_any_threads(th
     assert len(found) == 1
 
 
+def test_a_long_sum_reports_no_flag_of_an_earlier_call():
+    x = as_array(np.ones((20_000, 32)), F16)
+    with np.errstate(all="ignore"):
+        np.ones(1, np.longdouble) / 0  # on x86, in a unit that has flags of its own
+    assert (x.sum(0) == 20_000).all()
+
+
 SMALL_STACK = """
 import sys, threading, numpy as np, autocast
 from autocast import train

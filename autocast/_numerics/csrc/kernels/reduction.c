@@ -240,11 +240,11 @@ static int add_stages(const Reduction *job, Buffers *buffers, ptrdiff_t first, p
         status |= fold_stage(job, buffers, first, count, row, end, centres, totals);
         for (ptrdiff_t i = 0; i < count; i++)
             sums[i] = row ? sums[i] + totals[i] : totals[i];
-        status |= status_read();
+        status |= vector_status_read();
     }
     for (ptrdiff_t i = 0; i < count; i++)
         totals[i] = (float)sums[i];
-    return status | status_read();
+    return status | vector_status_read();
 }
 
 static int fold_columns(const Reduction *job, Buffers *buffers, ptrdiff_t first, ptrdiff_t count,
