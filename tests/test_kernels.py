@@ -158,6 +158,11 @@ def test_a_long_sum_reports_no_flag_of_an_earlier_call():
     assert (x.sum(0) == 20_000).all()
 
 
+def test_attention_whose_scores_overflow_once_scaled():
+    x = as_array(np.full((1, 3, 1, 1), 2.0**63), BF16)
+    assert (autocast.nn.dot_product_attention(x, x, x, scale=16) == x).all()
+
+
 SMALL_STACK = """
 import sys, threading, numpy as np, autocast
 from autocast import train

@@ -83,17 +83,18 @@ static int find_shares(const Plan *plan, Block b, Sums shares, float *spare)
 {
     const Attention *job = plan->given;
     const Matrix query = by_query(&job->query, b), key = transposed(by_key(plan, &job->key, b));
-    const int status = multiply(&query, &key, shares);
+    int status = multiply(&query, &key, shares);
     const ptrdiff_t padded = round_up(b.keys, isa->lanes);
     const Patch scores = {(char *)shares.values, KIND_FLOAT32, 4 * shares.stride};
     const Patch scale = {(char *)&job->scale, KIND_FLOAT32, .is_constant = true};
     float *row = shares.values;
     const Combination all = {BASIC_multiply, scores, scale, b.count, padded, row, shares.stride};
-    isa->combine(&all);
+    status |= isa->combine(&all);
     for (ptrdiff_t i = 0; i < b.count; i++, row += shares.stride) {
         if (job->bias.data) {
             load_row(&job->bias, b, i, spare);
-            isa->combine(&(Combination){BASIC_add, {(char *)row}, {(char *)spare}, 1, padded, row});
+            const Patch scaled = {(char *)row, KIND_FLOAT32}, bias = {(char *)spare, KIND_FLOAT32};
+            status |= isa->combine(&(Combination){BASIC_add, scaled, bias, 1, padded, row});
         }
         for (int m = 0; m < job->mask_count; m++) {
             load_row(&job->masks[m], b, i, spare);
