@@ -163,6 +163,12 @@ def test_attention_whose_scores_overflow_once_scaled():
     assert (autocast.nn.dot_product_attention(x, x, x, scale=16) == x).all()
 
 
+@pytest.mark.parametrize("ufunc", [np.maximum, np.minimum])
+def test_the_extreme_of_two_zeros_is_numpys(ufunc):
+    a, b = np.tile(np.array([[0, 0, -0.0, -0.0], [0, -0.0, 0, -0.0]], F32), 16)
+    assert_same_values(ufunc(as_array(a, F16), as_array(b, F16)), ufunc(a, b).astype(F16))
+
+
 SMALL_STACK = """
 import sys, threading, numpy as np, autocast
 from autocast import train

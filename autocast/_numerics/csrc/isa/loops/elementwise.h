@@ -2,6 +2,17 @@
 
 #define CONSTANT KIND_COUNT /* in place of a kind: one value for a whole row */
 
+/* NumPy's maximum or minimum. Of two zeros, its loops for x86 give the second, as `larger` and
+   `smaller` do. Those for Arm take -0 to be less than 0. */
+INLINE Vector extreme_of(bool is_maximum, Vector a, Vector b)
+{
+    Vector found = is_maximum ? larger(a, b) : smaller(a, b);
+#if defined(__aarch64__)
+    found = where(a == b, (Vector)(is_maximum ? (Words)a & (Words)b : (Words)a | (Words)b), found);
+#endif
+    return (Vector)((Words)found | (a != a));
+}
+
 INLINE Vector basic_of(Basic basic, Vector a, Vector b)
 {
     switch (basic) {
@@ -9,9 +20,8 @@ INLINE Vector basic_of(Basic basic, Vector a, Vector b)
     case BASIC_subtract: return a - b;
     case BASIC_multiply: return a * b;
     case BASIC_divide: return a / b;
-    /* Of two zeros, NumPy's x86 loops give the second, as these do. */
-    case BASIC_maximum: return (Vector)((Words)larger(a, b) | (a != a));
-    case BASIC_minimum: return (Vector)((Words)smaller(a, b) | (a != a));
+    case BASIC_maximum: return extreme_of(true, a, b);
+    case BASIC_minimum: return extreme_of(false, a, b);
     case BASIC_less: return (Vector)(a < b);
     case BASIC_less_equal: return (Vector)(a <= b);
     case BASIC_equal: return (Vector)(a == b);
