@@ -216,7 +216,8 @@ static void plan_streamed(Product *job, const Matrix *b)
 static void plan_packed(Product *job)
 {
     job->multiply = multiply_packed;
-    job->height = job->m <= PACKED_ROWS ? job->m : even_part(job->m, PACKED_ROWS, isa->tile_rows);
+    const ptrdiff_t tallest = PACKED_ROWS / isa->tile_rows * isa->tile_rows;
+    job->height = job->m <= PACKED_ROWS ? job->m : even_part(job->m, tallest, isa->tile_rows);
     const ptrdiff_t widest = (C_VALUES / greater(job->height, 64) - 16) / SLACK * SLACK;
     job->width = even_part(job->n, widest, SLACK);
     choose_slabs(job, 4, 2048);

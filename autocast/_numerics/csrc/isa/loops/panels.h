@@ -77,9 +77,9 @@ INLINE void sweep_panels(Accumulate *accumulate, const Tile *t, bool adds, Ahead
         for (ptrdiff_t i = 0, rows; i < t->m; i += rows) {
             const float *a = t->a + i * PACKED_STRIDE;
             float *c = t->c + i * t->c_stride + j;
-#define ROWS(count)                                                              \
-    case count:                                                                  \
-        if (count <= TILE_ROWS)                                                  \
+#define ROWS(count)                                                                      \
+    case count:                                                                          \
+        if (count <= TILE_ROWS)                                                          \
             add_panel(accumulate, lesser(count, TILE_ROWS), t, a, b, c, adds, &fetcher); \
         break;
             switch (rows = next_rows(t->m - i)) {

@@ -11,5 +11,6 @@ enum { PANEL = 2 * LANES, CACHE_LINE = 64 };
 
 typedef float Vector __attribute__((vector_size(4 * LANES)));
 typedef int32_t Words __attribute__((vector_size(4 * LANES))); /* a comparison gives 0 and -1 */
+typedef uint32_t Bits __attribute__((vector_size(4 * LANES))); /* whose sums may wrap round */
 typedef int16_t Codes __attribute__((vector_size(4 * LANES))); /* a panel's worth */
 typedef float Eight __attribute__((vector_size(32)));          /* NumPy sums in eight lanes */

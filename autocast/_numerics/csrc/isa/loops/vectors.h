@@ -148,6 +148,6 @@ INLINE Vector exponential(Vector x)
     for (int i = 0; i < 7; i++)
         series = multiply_add(series, r, splat(terms[i]));
     /* 2**n in two factors, since it may be subnormal. */
-    const Vector power = (Vector)((((Words)sum + (127 + 64)) & 0xff) << 23 & ~vanishes);
+    const Vector power = (Vector)((((Bits)sum + (127 + 64)) & 0xff) << 23 & (Bits)~vanishes);
     return series * power * 0x1p-64f;
 }

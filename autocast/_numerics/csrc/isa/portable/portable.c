@@ -9,7 +9,6 @@ INLINE Vector multiply_add(Vector a, Vector b, Vector c) { return a * b + c; }
 INLINE Vector load_16(Kind kind, const char *codes)
 {
     typedef uint16_t Halves __attribute__((vector_size(2 * LANES)));
-    typedef uint32_t Bits __attribute__((vector_size(4 * LANES)));
     Halves halves;
     memcpy(&halves, codes, sizeof halves);
     const Bits bits = __builtin_convertvector(halves, Bits);
