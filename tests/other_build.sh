@@ -49,9 +49,11 @@ END
 esac
 
 cd "$copy"
-"${compiler[@]}" -std=gnu11 -ffp-contract=off -Wall -Werror -shared -fPIC -pthread \
+find autocast/_numerics/csrc -name '*.c' | xargs -P "$(nproc)" -I {} \
+    "${compiler[@]}" -std=gnu11 -ffp-contract=off -Wall -Werror -fPIC -pthread \
     -isystem "$("${run[@]}" -c 'import numpy; print(numpy.get_include())')" \
     -isystem "$("${run[@]}" -c 'import sysconfig; print(sysconfig.get_path("include"))')" \
-    -I autocast/_numerics/csrc $(find autocast/_numerics/csrc -name '*.c') -lm -o autocast/_numerics/_native.so
+    -I autocast/_numerics/csrc -c {} -o {}.o
+"${compiler[@]}" -shared -pthread $(find autocast -name '*.o') -lm -o autocast/_numerics/_native.so
 (($#)) || set -- tests/values tests/nn tests/variables tests/test_kernels.py tests/test_fast_paths.py
 "${run[@]}" -m pytest --quiet --numprocesses=auto --maxprocesses=4 "$@"

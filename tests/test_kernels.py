@@ -171,7 +171,7 @@ def test_the_extreme_of_two_zeros_is_numpys(ufunc):
 
 SMALL_STACK = """
 import sys, threading, numpy as np, autocast
-from autocast import train
+from autocast import nn, train
 autocast.set_num_threads({threads})
 x = np.random.default_rng(0).normal(size=(5000, 100)) / 8
 square = np.ones((300, 300), np.float32)
@@ -190,6 +190,12 @@ for dtype in ("f16", "bf16", "e4m3", "e4m3fnuz"):
         *(lambda h=h, rows=rows: h[:rows, ::2] @ h[:, 1::2].T for rows in (1, 8)),
         lambda h=h: h[:8] @ h.T,
         lambda h=h: h.T[:2] @ h,
+        lambda h=h: np.einsum("abc,dcb", *[h.reshape(50, 100, 100)[:, ::3, ::3]] * 2),
+        lambda h=h: np.vecdot(h, h),
+        lambda h=h: h.argmax(1),
+        lambda h=h: nn.gelu(h[:, ::2]),
+        lambda h=h: nn.softmax(h.T),
+        lambda h=h: nn.dot_product_attention(*[h.reshape(2, 100, 25, 100)[..., ::2]] * 3),
         autocast.enable_auto_cast_variables(dtype)(lambda w=w: w[3] + w[4:9] * w.T[:, 0]),
     ]
 
@@ -219,6 +225,8 @@ assert found == expected
 
 def smallest_stack():
     """Python allows 32 KB, but some of its builds, Arm's C library and NumPy 2.0 need more."""
+    if "libasan" in os.environ.get("LD_PRELOAD", ""):
+        return 128 * 1024  # It fences each local of each inlined call: one frame takes 70 KB.
     plain = """
         import threading, numpy as np
         threading.stack_size({})
