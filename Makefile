@@ -82,7 +82,7 @@ lint: .venv/has-lint
 	$(BIN)/lint-imports
 
 bench: .venv/has-gpt2 .venv/has-test
-	$(PIP) torch==2.13.0 onnxruntime onnxscript
+	$(PIP) torch==2.13.0 onnxruntime onnx
 	$(BIN)/python -m benchmarks
 	$(BIN)/python -m benchmarks.distribution
 	$(BIN)/python -m benchmarks.models

@@ -29,6 +29,8 @@ def describe():
     print(f"cpu:       {model[1] if model else platform.processor()}")
     print(f"memory:    reads {(rate := bandwidth()) / 1e9:.1f} GB/s")
     autocast.show_config()
-    for peer in filter(None, (peers.torch, peers.jax, peers.onnxruntime, peers.keras)):
+    for peer in filter(
+        None, (peers.torch, peers.jax, peers.onnxruntime, peers.llama_cpp, peers.keras)
+    ):
         print(f"{peer.__name__ + ':':<11}{peer.__version__}")
     return rate

@@ -1,4 +1,4 @@
-"""torch, JAX, onnxruntime and Keras 2, each None if it is not installed."""
+"""torch, JAX, onnxruntime, llama.cpp and Keras 2, each None if it is not installed."""
 
 import importlib
 import importlib.util
@@ -12,7 +12,7 @@ def _optional(name):
     return importlib.import_module(name) if importlib.util.find_spec(name) else None
 
 
-torch, jax, onnxruntime = map(_optional, ("torch", "jax", "onnxruntime"))
+torch, jax, onnxruntime, llama_cpp = map(_optional, ("torch", "jax", "onnxruntime", "llama_cpp"))
 keras, tf = _optional("tf_keras"), _optional("tensorflow")
 jnp = jax and jax.numpy
 if torch:

@@ -24,16 +24,18 @@ def medians(sides, rounds, compared=None, repeats_all=False):
     calls, samples = {}, {}
     for name, work in sides.items():
         first = _seconds(work, 1)  # fills caches, and compiles
-        warm = first if name == "plain" and first > TOO_SLOW_TO_REPEAT else _seconds(work, 1)
+        is_warm = first > TOO_SLOW_TO_REPEAT and (name == "plain" or repeats_all)
+        warm = first if is_warm else _seconds(work, 1)
         if warm > TOO_SLOW_TO_REPEAT and not repeats_all and name not in ("autocast", "float32"):
             samples[name] = [warm]
         else:
-            samples[name], calls[name] = [], max(1, int(TURN / max(warm, 1e-6)))
+            samples[name], calls[name] = [], int(TURN / max(warm, 1e-6))
     for number in range(rounds):
         for name in calls:
             if number % 3 and compared and name not in compared:
                 continue
             time.sleep(PAUSE)
-            sides[name]()  # wakes the side's threads
-            samples[name].append(_seconds(sides[name], calls[name]))
+            if calls[name]:
+                sides[name]()  # wakes the side's threads, which shows unless a call is long
+            samples[name].append(_seconds(sides[name], max(1, calls[name])))
     return {name: statistics.median(times) for name, times in samples.items()}

@@ -93,7 +93,7 @@ class InTorch:
 
     def attention(self, q, k, v, mask=None, is_causal=False):
         heads = (x.transpose(1, 2) for x in (q, k, v))
-        options = {"is_causal": is_causal, "enable_gqa": q.shape[2] != k.shape[2]}
+        options = {"is_causal": is_causal, "enable_gqa": bool(q.shape[2] != k.shape[2])}
         return self.scaled_dot_product_attention(*heads, mask, **options).transpose(1, 2)
 
     def conv(self, x, weight, bias, stride):
@@ -104,3 +104,14 @@ class InTorch:
 
     def cross_entropy(self, logits, labels):
         return torch.nn.functional.cross_entropy(logits.float(), labels)
+
+
+class ForExport(InTorch):
+    def rms_norm(self, x, weight):
+        return x / (x.pow(2).mean(-1, keepdim=True) + 1e-5).sqrt() * weight
+
+    def attention(self, q, k, v, mask=None, is_causal=False):
+        """The exporter takes no grouped heads."""
+        if (repeats := int(q.shape[2]) // int(k.shape[2])) > 1:
+            k, v = (x.repeat_interleave(repeats, 2) for x in (k, v))
+        return super().attention(q, k, v, mask, is_causal)

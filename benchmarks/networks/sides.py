@@ -8,8 +8,9 @@ from pathlib import Path
 import numpy as np
 
 import autocast
-from benchmarks.networks.functions import ByHand, InTorch, WithNN
-from benchmarks.peers import onnxruntime, to_torch, torch
+from benchmarks.networks import in_llama_cpp
+from benchmarks.networks.functions import ByHand, ForExport, InTorch, WithNN
+from benchmarks.peers import llama_cpp, onnxruntime, to_torch, torch
 
 
 def _in_numpy(functions, dtype, network):
@@ -52,23 +53,23 @@ def _in_onnxruntime(network):
 
     class Module(torch.nn.Module):
         def forward(self, *inputs):
-            return network.run(InTorch(), weights, *inputs)
+            return network.run(ForExport(), weights, *inputs)
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = autocast.get_num_threads()
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
         warnings.simplefilter("ignore")
         path = str(Path(folder, "model.onnx"))
-        torch.onnx.export(Module().eval(), tuple(inputs), path, verbose=False)
+        torch.onnx.export(Module().eval(), tuple(inputs), path, dynamo=False)
         session = onnxruntime.InferenceSession(path, options)
     weights.clear()
     feed = {x.name: value for x, value in zip(session.get_inputs(), network.inputs, strict=True)}
     return lambda: session.run(None, feed)[0]
 
 
-def makers(is_trained):
+def makers(network):
     """Return the function that makes each side, by the side's library and dtype."""
-    found = {}
+    found, is_trained = {}, bool(network.trained)
     for dtype in ("float32", "float16", "bfloat16"):
         if not is_trained:  # SciPy's softmax has no gradient.
             found["by hand", dtype] = functools.partial(_in_numpy, ByHand(), dtype)
@@ -77,4 +78,6 @@ def makers(is_trained):
         found["torch", dtype] = functools.partial(_in_torch, dtype)
     if torch and onnxruntime and not is_trained:
         found["onnxruntime", "float32"] = _in_onnxruntime
+    if llama_cpp and "0.gate" in network.weights:
+        found["llama.cpp", "bfloat16"] = in_llama_cpp.side
     return found

@@ -23,7 +23,7 @@ NETWORKS = {
     "LoRA step, 232 tokens": shapes.adapters,
     "LoRA step, 1024 tokens": functools.partial(shapes.adapters, 1024),
 }
-_LIBRARIES = ("by hand", "nn", "torch", "onnxruntime")
+_LIBRARIES = ("by hand", "nn", "torch", "onnxruntime", "llama.cpp")
 
 
 def _resident(field):
@@ -32,21 +32,22 @@ def _resident(field):
 
 def _peak(name, scale, side):
     """Return the most bytes that a side holds while it runs, its weights included."""
-    libraries = _resident("VmRSS")
+    libraries = _resident("RssAnon")
     network = NETWORKS[name](scale=scale)
-    work = makers(network.trained)[side](network)
+    work = makers(network)[side](network)
     del network
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")  # which resets the peak
-    work(), work()
-    return _resident("VmHWM") - libraries
+    work()
+    return _resident("VmHWM") - _resident("RssFile") - libraries
 
 
 def _seconds(name, scale, rounds):
     network = NETWORKS[name](scale=scale)
-    sides = {side: make(network) for side, make in makers(network.trained).items()}
-    expected, *others = (np.asarray(work()) for work in sides.values())
+    sides = {side: make(network) for side, make in makers(network).items()}
+    outputs = [work() for work in sides.values()]
+    expected, *others = (np.asarray(x) for x in outputs if x is not None)
     assert all(np.linalg.norm(x - expected) < 0.1 * np.linalg.norm(expected) for x in others)
     return timing.medians(sides, rounds, repeats_all=True)
 
@@ -60,11 +61,14 @@ def _cells(figures, units):
 
 def print_table(names, scale, rounds, with_memory):
     print("\nCells are for float32 / float16 / bfloat16; torch's for float32 / bfloat16.")
+    print("onnxruntime runs in float32, and llama.cpp in bfloat16.")
     report.print_titles([f"Model, at {scale}× the size", *_LIBRARIES])
     for name in names:
         seconds = _seconds(name, scale, rounds)
         report.print_cells([name, *_cells(seconds, report.SECONDS)])
         if with_memory and sys.platform == "linux":
-            with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+            context = multiprocessing.get_context("forkserver")
+            context.set_forkserver_preload([__name__])
+            with context.Pool(1, maxtasksperchild=1) as pool:
                 peaks = {side: pool.apply(_peak, (name, scale, side)) for side in seconds}
             report.print_cells(["its peak memory", *_cells(peaks, report.BYTES)])
