@@ -10,8 +10,8 @@ from autocast._autodiff.sums import accumulator_of
 from autocast._context import errstate
 from autocast._numerics.dispatch.casting import cast
 from autocast._numerics.dispatch.operands import as_plain, dtype_of, refuse_masked
-from autocast._numerics.dispatch.value import Value, read
-from autocast._numerics.formats import FORMATS, NDArray
+from autocast._numerics.dispatch.value import Value, read, read_master
+from autocast._numerics.formats import FORMATS, NARROW, NDArray
 from autocast._numerics.kernels.backend import native
 from autocast._variables.scope import CASTING_OFF
 from autocast.nn._fused import Floats, Wanted, floats, fused, has_kernel
@@ -104,12 +104,15 @@ def cross_entropy(
     if not x.ndim or not x.shape[min(x.ndim - 1, 1)]:
         raise ValueError(f"input must have a logit for each class, got shape {x.shape}")
     refuse_masked(target)
-    target = read(target) if isinstance(target, Value) else as_plain(target)
+    reading = read if dtype_of(x).type in NARROW else read_master  # as in any wide operation
+    target = reading(target) if isinstance(target, Value) else as_plain(target)
     are_classes = dtype_of(target).type not in FORMATS or target.shape != x.shape
     if x.ndim > 2:
         x, target = np.moveaxis(x, 1, -1), target if are_classes else np.moveaxis(target, 1, -1)
     dtype, classes = accumulator_of(dtype_of(x)), x.shape[-1]
-    factors = np.ones((), dtype) if weight is None else cast(floats("weight", weight), dtype)
+    factors = (
+        np.ones((), dtype) if weight is None else cast(reading(floats("weight", weight)), dtype)
+    )
     if weight is not None and factors.shape != (classes,):
         raise ValueError(
             f"weight must have the shape {(classes,)}, got {factors.shape}: reshape it"

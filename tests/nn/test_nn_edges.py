@@ -323,3 +323,10 @@ def test_bad_input_gets_advice_that_works(wrong, message, right):
     with pytest.raises((TypeError, ValueError), match=message):
         wrong()
     assert np.isfinite(right()).all()
+
+
+def test_wide_logits_meet_the_masters_of_their_weights():
+    weight, x = autocast.as_variables(np.full(2, 1.001)), np.zeros((1, 2), F32)
+    with scope(BF16):
+        found = nn.cross_entropy(x, [0], weight, reduction="sum")
+    np.testing.assert_allclose(found, 1.001 * np.log(2), 1e-6)
