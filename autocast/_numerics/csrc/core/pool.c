@@ -43,6 +43,9 @@ static atomic_ptrdiff_t last_taken; /* by a worker */
 static _Alignas(64) atomic_ptrdiff_t unfinished;
 static atomic_int job_status;
 
+static _Alignas(64) atomic_ptrdiff_t unfetched; /* bytes */
+static atomic_uintptr_t fetch_start;
+
 static pthread_mutex_t sleep_lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t wake = PTHREAD_COND_INITIALIZER;
 static atomic_int sleepers;
@@ -93,6 +96,23 @@ static void run_unclaimed_tasks(bool is_caller)
 
 static bool needed(void) { return unclaimed > 0 || stopping; }
 
+void pool_fetch_when_idle(uintptr_t end, ptrdiff_t bytes)
+{
+    fetch_start = end - (uintptr_t)bytes;
+    unfetched = bytes;
+}
+
+/* A piece is so short that the next job does not wait for it. */
+static void fetch_until_needed(void)
+{
+    enum { PIECE = 8192, LINE = 64 };
+    while (unfetched > 0 && !needed()) {
+        const uintptr_t piece = fetch_start + (uintptr_t)(unfetched -= PIECE);
+        for (int offset = 0; offset < PIECE; offset += LINE)
+            __builtin_prefetch((const void *)(piece + (uintptr_t)offset), 0, 2);
+    }
+}
+
 static void *work(void *unused)
 {
     (void)unused;
@@ -100,6 +120,7 @@ static void *work(void *unused)
         run_unclaimed_tasks(false);
         int64_t deadline = nanoseconds() + AWAKE_NANOSECONDS;
         for (unsigned turn = 0; !needed(); turn++) {
+            fetch_until_needed();
             relax(turn, 0);
             if (turn % 64 == 0 && nanoseconds() > deadline) {
                 pthread_mutex_lock(&sleep_lock);

@@ -4,6 +4,7 @@
 
 #include <stdbool.h>
 #include <stddef.h>
+#include <stdint.h>
 
 /* Returns a status (see status.h). */
 typedef int (*Task)(const void *job, ptrdiff_t index);
@@ -28,5 +29,8 @@ int pool_threads(void);
    works alone unless `parallel`, or while the pool serves another thread. Every task runs in the
    caller's floating-point mode. */
 int pool_run(Task task, const void *job, ptrdiff_t count, bool parallel);
+
+/* Has workers that are awake with no task fetch the `bytes` before `end`, from the last back. */
+void pool_fetch_when_idle(uintptr_t end, ptrdiff_t bytes);
 
 #endif

@@ -78,4 +78,9 @@ Multiplier multiply;          /* chooses between those */
 
 int round_into(const Matrix *c, Sums sums);
 
+/* lookahead.c */
+
+/* Notes that `b` has been streamed, and has idle workers fetch what is likely to follow. */
+void look_ahead(const Matrix *b);
+
 #endif

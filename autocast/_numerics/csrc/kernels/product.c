@@ -261,6 +261,8 @@ int product_run(const Factor *a, const Factor *b, const Factor *c, bool may_roun
         status |= pool_run(add_slabs_task, &job, divide_up(size, BLOCK),
                            job.slabs * size >= PARALLEL_VALUES);
     free(job.sums);
+    if (job.multiply == multiply_streamed && job.batch == 1)
+        look_ahead(&right);
     return status;
 }
 
