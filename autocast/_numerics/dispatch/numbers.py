@@ -51,7 +51,7 @@ def _or_changed(operand: Any, numbers: NDArray, is_changed: NDArray, changed: ND
 
 def _inwards(operand: Any, dtype: DType, side: int) -> Any:
     """Return a lower (`side` 1) or an upper (-1) bound that still guards once it is rounded."""
-    if (bounds := _as_numbers(operand)) is None:
+    if (bounds := _as_numbers(operand)) is None or not bounds.any():  # Every format has zero.
         return operand
     format, lower = FORMATS[dtype.type], side * bounds
     nearest, step = convert(np.asarray(lower), dtype)[0].astype(FLOAT64), 2.0**-format.mantissa_bits
