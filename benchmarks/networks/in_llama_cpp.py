@@ -57,7 +57,6 @@ def side(network):
     with tempfile.TemporaryDirectory() as folder:
         _write(path := Path(folder, "model.gguf"), network.weights)
         options = llama_cpp.llama_model_default_params()
-        options.use_mmap = False  # so that its weights count as its memory
         model = llama_cpp.llama_model_load_from_file(bytes(path), options)
     options = llama_cpp.llama_context_default_params()
     options.n_ctx = options.n_batch = cached + ids.size

@@ -67,8 +67,9 @@ def print_table(names, scale, rounds, with_memory):
         seconds = _seconds(name, scale, rounds)
         report.print_cells([name, *_cells(seconds, report.SECONDS)])
         if with_memory and sys.platform == "linux":
+            own = [side for side in seconds if side[0] != "llama.cpp"]  # which maps its weights
             context = multiprocessing.get_context("forkserver")
             context.set_forkserver_preload([__name__])
             with context.Pool(1, maxtasksperchild=1) as pool:
-                peaks = {side: pool.apply(_peak, (name, scale, side)) for side in seconds}
+                peaks = {side: pool.apply(_peak, (name, scale, side)) for side in own}
             report.print_cells(["its peak memory", *_cells(peaks, report.BYTES)])

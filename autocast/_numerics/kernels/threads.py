@@ -69,7 +69,7 @@ def get_num_threads() -> int:
 def set_num_threads(count: int) -> None:
     """Use `count` threads from now on, in the whole process.
 
-    This also sets NumPy's BLAS, which does the large products, though to no more threads than
+    This also sets NumPy's BLAS, which does float32's products, though to no more threads than
     there are CPUs. The kernels give the same bits for any count.
     """
     global _lowerer
