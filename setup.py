@@ -16,8 +16,15 @@ setup(
             include_dirs=[SOURCES, numpy.get_include()],
             libraries=["m", "dl"],
             # No -march: the instruction set is chosen at run time. No contraction: the source says
-            # which products are fused with a sum.
-            extra_compile_args=["-std=gnu11", "-O3", "-ffp-contract=off", "-fvisibility=hidden"],
+            # which products are fused with a sum. No debug information, which is slow to make for
+            # loops that are inlined so often.
+            extra_compile_args=[
+                "-std=gnu11",
+                "-O3",
+                "-g0",
+                "-ffp-contract=off",
+                "-fvisibility=hidden",
+            ],
             extra_link_args=["-pthread"],
             optional=True,  # without a compiler, the reference implementations serve
         )

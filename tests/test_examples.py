@@ -134,6 +134,7 @@ def test_data_parallel_on_uneven_and_empty_shares_equals_one_replica():
         np.testing.assert_allclose(four[name].numpy(), one[name].numpy(), atol=1e-5)
 
 
+@pytest.mark.large
 def test_mixed_training_ends_within_a_point_of_float32(capsys):
     train.main()
     rows = re.findall(r"(\w+) +(fit|loop) +accuracy ([\d.]+)%", capsys.readouterr().out)
@@ -142,7 +143,9 @@ def test_mixed_training_ends_within_a_point_of_float32(capsys):
         assert wide >= 96 and mixed == pytest.approx([wide] * 2, abs=1)
 
 
-@pytest.mark.parametrize("name", ["cnn", "lstm", "attention"])
+@pytest.mark.parametrize(
+    "name", ["cnn", *(pytest.param(x, marks=pytest.mark.large) for x in ("lstm", "attention"))]
+)
 def test_architectures_train_within_a_point_of_float32(name):
     make_layers = getattr(architectures, name)
     wide, *mixed = (architectures.accuracy(make_layers, x) for x in architectures.POLICIES)

@@ -49,18 +49,16 @@ def widened(x: Any) -> Any:
     return cast(x, FLOAT32) if dtype_of(x).type in NARROW else x
 
 
-def in_float32(formula: Callable[..., Any], rounds: bool = True) -> Callable[..., Any]:
+def in_float32(formula: Callable[..., Any]) -> Callable[..., Any]:
     """Make one operation of a formula: it widens, and rounds once to its first argument's dtype.
 
-    Whatever gradients are to reach must be among its arguments. Unless it `rounds`, the result
-    stays wide.
+    Whatever gradients are to reach must be among its arguments.
     """
 
     @functools.wraps(formula)  # for its name
     def rounded(x: Any, /, *args: Any, **kwargs: Any) -> Any:
         args, kwargs = _nest.map_leaves(widen, (args, kwargs))
-        result = formula(widen(x), *args, **kwargs)
-        return cast(result, x.dtype) if rounds else result
+        return cast(formula(widen(x), *args, **kwargs), x.dtype)
 
     @functools.wraps(formula)
     def operation(x: Any, /, *args: Any, **kwargs: Any) -> Any:

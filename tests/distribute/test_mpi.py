@@ -54,7 +54,7 @@ def passes(code, ranks=2):
     ("file", "ranks"),
     [
         ("distribute/test_conformance", 2),
-        ("distribute/test_conformance", 3),
+        pytest.param("distribute/test_conformance", 3, marks=pytest.mark.large),
         ("train/test_strategies", 2),
     ],
 )
