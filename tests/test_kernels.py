@@ -190,7 +190,8 @@ for dtype in ("f16", "bf16", "e4m3", "e4m3fnuz"):
         *(lambda h=h, rows=rows: h[:rows, ::2] @ h[:, 1::2].T for rows in (1, 8)),
         lambda h=h: h[:8] @ h.T,
         lambda h=h: h.T[:2] @ h,
-        lambda h=h: np.einsum("abc,dcb", *[h.reshape(50, 100, 100)[:, ::3, ::3]] * 2),
+        # With more rows it may go to BLAS, which needs a larger stack for plain arrays too.
+        lambda h=h: np.einsum("abc,dcb", *[h.reshape(50, 100, 100)[:8, ::3, ::3]] * 2),
         lambda h=h: np.vecdot(h, h),
         lambda h=h: h.argmax(1),
         lambda h=h: nn.gelu(h[:, ::2]),
