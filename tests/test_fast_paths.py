@@ -194,9 +194,10 @@ def test_the_first_of_equal_extremes_or_of_nans_is_found(name, length, dtype):
         assert_alike(getattr(np, name)(part, axis), getattr(np, name)(wide(part), axis))
 
 
-@pytest.mark.parametrize("length", [*range(1, 20), 127, 129, 255, 257, 511, 513, 1000, 70_001])
+@pytest.mark.parametrize("length", [*range(1, 20), 127, 129, 255, 257, 511, 513, 1000, 2729])
 @pytest.mark.parametrize("dtype", [F16, BF16], ids=str)
 def test_sums_along_memory_have_numpys_bits(length, dtype):
+    """NumPy 2.0 cuts a sum of over 8192 values into buffers, which later ones do not."""
     x = as_array(np.random.default_rng(0).normal(size=(3, length)), dtype)
     for part, axis in ((x, 1), (x.T, 0), (x, 0), (x.T, 1), (x.T, None)):
         for fold in (np.mean, np.var):

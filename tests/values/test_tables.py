@@ -9,7 +9,8 @@ NUMPYS = [x for x in vars(np).values() if isinstance(x, np.ufunc) and "f->f" in 
 FUNCTIONS = {
     **{x.__name__: x for x in NUMPYS if x is not np.spacing},
     **{name: getattr(scipy.special, name) for name in "erf erfc expit logit ndtr gamma".split()},
-    **{f"** {n}": lambda x, n=n: x**n for n in (3, -0.5, 1.5, -2, 0, 0.3)},
+    **{f"** {n}": lambda x, n=n: x**n for n in (3, -0.5, 1.5, -2, 0.3)},
+    "power 0": lambda x: np.power(x, 0),  # NumPy 2.0's operator calls no ufunc for this.
 }
 each_dtype = pytest.mark.parametrize("dtype", [F16, BF16], ids=str)
 

@@ -8,7 +8,7 @@ enum { GROUP = 64 }; /* values whose flags are read together. Most groups raise 
 static int evaluate(Loop loop, const float *other, const Format *format, const uint16_t *codes,
                     ptrdiff_t count, uint16_t *results)
 {
-    float x[GROUP], y[GROUP];
+    float x[GROUP + 16], y[GROUP + 16]; /* NumPy 2.0 has other loops for neighbours with no gap */
     isa->widen(format, codes, count, x);
     char *operands[] = {(char *)x, other ? (char *)other : (char *)y, (char *)y};
     const ptrdiff_t strides[] = {sizeof(float), other ? 0 : sizeof(float), sizeof(float)};

@@ -226,7 +226,7 @@ PyObject *call_formula(Formula *job, const Result *results)
         View *view = &job->views[job->input_count + i];
         PyArrayObject *array = new_output(&results[i], job->views, order, view);
         if (array)
-            PyList_SET_ITEM(arrays, i, array);
+            PyList_SET_ITEM(arrays, i, (PyObject *)array);
         else
             Py_CLEAR(arrays);
     }
