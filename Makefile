@@ -10,8 +10,8 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
 PYTEST := $(BIN)/python -m pytest --quiet --numprocesses=auto --maxprocesses=4 --dist=worksteal
 ON_REFERENCE := tests/values tests/variables tests/test_files.py tests/files tests/test_kernels.py \
-	tests/gradients/test_tracer.py tests/layers/test_catalogue.py tests/nn
-ON_EACH_SET := tests/values tests/nn tests/test_kernels.py
+	tests/gradients/test_tracer.py tests/layers/test_catalogue.py tests/nn tests/quantized
+ON_EACH_SET := tests/values tests/nn tests/quantized tests/test_kernels.py
 BUILD_INPUTS := pyproject.toml setup.py $(shell find autocast/_numerics/csrc -type f)
 
 .PHONY: demo gpt2 lint docs bench test test-peers test-keras test-large test-sanitized test-arm \

@@ -21,6 +21,8 @@ from autocast._checkpoint.writing import save
 from autocast._numerics.config import show_config
 from autocast._numerics.dispatch.array import Array
 from autocast._numerics.dispatch.casting import cast
+from autocast._numerics.dispatch.quantized import QuantizedArray
+from autocast._numerics.dispatch.quantizing import quantize
 from autocast._numerics.formats import Format, is_floating
 from autocast._numerics.kernels.threads import get_num_threads, set_num_threads
 from autocast._variables.factory import as_variables, create_autocast_variable
@@ -42,6 +44,7 @@ __all__ = [
     "Format",
     "IndexedSlices",
     "Policy",
+    "QuantizedArray",
     "Report",
     "Variable",
     "as_variables",
@@ -61,6 +64,7 @@ __all__ = [
     "load",
     "load_metadata",
     "nn",
+    "quantize",
     "restore",
     "save",
     "set_global_policy",

@@ -4,6 +4,7 @@ Imports point downwards only. Where a lower layer has to call a higher one, the 
 of the context variables here.
 """
 
+import copy
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -34,17 +35,18 @@ class Frame:
     It has no ``__init__``, whose call would be a tenth of the cost of a scope.
     """
 
-    __slots__ = ("dtype", "narrow", "outer", "owner", "was_widened")
+    __slots__ = ("dtype", "narrow", "outer", "owner", "was_widened", "weights")
 
     dtype: np.dtype[Any] | None
     narrow: bool
+    weights: Any  # the Weights that variables are held in, or None
     owner: object  # None at the bottom of the stack
     outer: "Frame"
     was_widened: bool  # whether a plain array has made a result float32, which layers ask
 
 
 _NO_SCOPE = Frame()
-_NO_SCOPE.dtype = _NO_SCOPE.owner = None
+_NO_SCOPE.dtype = _NO_SCOPE.owner = _NO_SCOPE.weights = None
 _NO_SCOPE.narrow = _NO_SCOPE.was_widened = False
 _NO_SCOPE.outer = _NO_SCOPE
 SCOPE = context_variable("scope", _NO_SCOPE)
@@ -116,6 +118,13 @@ def setting(hook: ContextVar[T], value: T) -> Iterator[None]:
         yield
     finally:
         hook.reset(token)
+
+
+def without_weights() -> AbstractContextManager[None]:
+    """Return a context in which the scope keeps its dtype, and variables are not quantized."""
+    frame = copy.copy(SCOPE.get())
+    frame.weights = None
+    return setting(SCOPE, frame)
 
 
 def _variable_of_errstate() -> ContextVar[Any]:

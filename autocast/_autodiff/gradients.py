@@ -16,8 +16,9 @@ from autocast._autodiff.threads import Helper, follow_work
 from autocast._autodiff.traced import Traced, is_live, live_in, value_of, values_of, would_drop
 from autocast._context import TRACER, errstate, setting
 from autocast._numerics.dispatch.operands import NUMPY_VALUES, dtype_of, is_float
+from autocast._numerics.dispatch.quantized import QuantizedArray
 from autocast._numerics.dispatch.rounding import round_to
-from autocast._numerics.dispatch.value import read, read_master
+from autocast._numerics.dispatch.value import Readable, read, read_master
 from autocast._numerics.formats import FLOAT32, FORMATS, NDArray, is_floating
 from autocast._unwinding import unwinding
 from autocast._variables.distributed import DistributedVariable
@@ -268,8 +269,8 @@ def variables_in(nest: Any) -> list[Variable]:
                 "itself, which gets the view's gradient"
             )
         is_setting = leaf is None or isinstance(leaf, str | int | float | np.generic)
-        is_table = isinstance(leaf, np.ndarray) and not is_float(leaf)
-        if not (isinstance(leaf, Variable) or ((is_setting or is_table) and path)):
+        is_constant = isinstance(leaf, np.ndarray | QuantizedArray) and not is_float(leaf)
+        if not (isinstance(leaf, Variable) or ((is_setting or is_constant) and path)):
             raise TypeError(
                 f"expected variables, got {type(leaf).__name__}{path and f' at {path!r}'}: make "
                 "them with autocast.as_variables or autocast.wrap_weights, or pass a model's "
@@ -324,7 +325,9 @@ def stop_gradient(x: Any) -> Any:
     """Return the values of `x`, which may be a nest, as arrays that no gradient flows through."""
 
     def stopped(leaf: Any) -> Any:
-        value = value_of(leaf := read(leaf))
+        value = value_of(leaf := leaf.read_value() if isinstance(leaf, Readable) else leaf)
+        if type(value) is QuantizedArray:
+            return value
         return value.copy() if value is not leaf and value.flags.writeable else value
 
     return _nest.substitute(stopped, x)

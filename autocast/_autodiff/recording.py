@@ -45,6 +45,7 @@ from autocast._numerics.dispatch.operands import (
     is_special,
     plain,
 )
+from autocast._numerics.dispatch.quantized import QuantizedArray
 from autocast._numerics.dispatch.rounding import round_to
 from autocast._numerics.dispatch.value import Function
 from autocast._numerics.formats import FLOAT32, NARROW, DType, NDArray, storage_of
@@ -68,8 +69,16 @@ def kept_in(dtype: DType) -> AbstractContextManager[None]:
     return setting(_ROUNDED, (storage_of(dtype), {}) if storage_of(dtype).type in NARROW else None)
 
 
+def keep_factor(operand: Any) -> Any:
+    """As `keep`, for a product, whose gradient can use a matrix that is quantized as it is."""
+    value = value_of(operand)
+    return value if type(value) is QuantizedArray and value.ndim > 1 else keep(operand)
+
+
 def keep(operand: Any) -> Any:
     """Return an operand's values as they are now, in their own dtype."""
+    if type(value_of(operand)) is QuantizedArray:
+        return value_of(operand).dequantize()
     if is_live(operand) and (rounding := _ROUNDED.get()):
         dtype, by_node = rounding
         if operand._node not in by_node:
@@ -128,7 +137,7 @@ def record(value: Any, pairs: Pairs, name: str = "the layer") -> Any:
     live = [(operand, pullback) for operand, pullback in pairs if is_live(operand)]
     if not live or (isinstance(value, NUMPY_VALUES) and dtype_of(value).kind in "biu"):
         return value
-    if not is_float(value) or is_special(value):
+    if not (is_float(value) or type(value) is QuantizedArray) or is_special(value):
         kind = value.dtype if type(value) in (np.ndarray, np.complex64) else type(value).__name__
         raise would_drop(f"A result of type {kind}", "Compute with plain real arrays.")
     tape = _tape_of([operand for operand, _ in live])

@@ -17,9 +17,10 @@ from autocast._autodiff.threads import Helper, trace_served
 from autocast._context import TRACER, errstate
 from autocast._numerics.dispatch.array import Array
 from autocast._numerics.dispatch.function_table import Kind
-from autocast._numerics.dispatch.operands import is_float, is_narrow, is_scalar
+from autocast._numerics.dispatch.operands import dtype_of, is_float, is_narrow, is_scalar
 from autocast._numerics.dispatch.operation import Operation
 from autocast._numerics.dispatch.origins import Origin, origin_of, unrounded
+from autocast._numerics.dispatch.quantized import QuantizedArray
 from autocast._numerics.dispatch.value import Function, Tracked, Value
 from autocast._numerics.formats import DType
 from autocast._variables.selections import Selection
@@ -223,6 +224,19 @@ class Traced(Tracked):
         return is_scalar(self._value)
 
     @property
+    def _is_quantized(self) -> bool:
+        return type(self._value) is QuantizedArray
+
+    @property
+    def _reads_as(self) -> DType:
+        return self._value._reads_as if self._is_quantized else dtype_of(self._value)
+
+    def _decoded(self, unrounded: bool = False) -> Any:
+        return (
+            self._converted(lambda x: x._decoded(unrounded), None) if self._is_quantized else self
+        )
+
+    @property
     def _rebinds(self) -> bool:
         return bool(self._value._rebinds) if type(self._value) is Array else self._is_scalar
 
@@ -245,7 +259,7 @@ class Traced(Tracked):
     def _concrete(self, how: str = "", unrounded: bool = False) -> Any:
         if how and is_live(self):
             _check_conversion(how)
-        return self._value
+        return self._value._concrete(how, unrounded) if self._is_quantized else self._value
 
     def _before_write(self, how: str) -> None:
         """A write is an operation like any other: see rules/writes.py."""

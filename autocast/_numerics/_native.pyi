@@ -33,6 +33,7 @@ def register_rules(
     array: tuple[Any, ...],
     format: tuple[Any, ...],
     frame: tuple[Any, ...],
+    quantized: tuple[Any, ...],
     scope: ContextVar[Any],
     observer: ContextVar[Any],
     promote_types: Callable[..., Any],
@@ -71,10 +72,19 @@ def convert(array: NDArray, dtype: DType, saturate: bool, /) -> tuple[NDArray, b
 def stochastic(array: NDArray, dtype: DType, saturate: bool, key: int, /) -> tuple[NDArray, bool]:
     """As `stochastic.reference`, for float32 and narrow arrays."""
 
+def block_kinds() -> list[str]:
+    """List the block formats that the kernels read. A format's *kind* is its place here."""
+
+def encode_blocks(kind: int, rows: NDArray, blocks: NDArray, /) -> Any:
+    """As `blocks.encode`, with a plain tuple. Declines a format that has no encoder in C."""
+
+def decode_blocks(kind: int, blocks: NDArray, length: int, /) -> NDArray:
+    """As `blocks.decode`, for a C-contiguous matrix."""
+
 def product(
     name: str,
-    a: NDArray,
-    b: NDArray,
+    a: Any,
+    b: Any,
     dtype: DType,
     may_round: bool,
     groups: tuple[int, int, int] = ...,
@@ -82,7 +92,8 @@ def product(
 ) -> Any:
     """``a @ b`` in float32, rounded to `dtype`. Declines what BLAS does faster.
 
-    With `groups`, it is a contraction: see `Groups` in binding.h.
+    Each is a plain array or a QuantizedArray. With `groups`, it is a contraction: see `Groups` in
+    binding.h.
     """
 
 def checksum(memory: memoryview, /) -> int:

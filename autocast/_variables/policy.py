@@ -7,7 +7,7 @@ from typing import Any
 from autocast._numerics.dispatch.casting import cast
 from autocast._numerics.formats import FLOAT32, DType, as_dtype, is_floating, public_dtype
 from autocast._numerics.formats.names import MIXED_POLICIES
-from autocast._variables.scope import enable_auto_cast_variables
+from autocast._variables.scope import enable_auto_cast_variables, keeping_weights
 from autocast._variables.values import storable_dtype
 
 
@@ -72,8 +72,11 @@ class Policy:
         return cast(nest, self.compute_dtype) if is_floating(self.compute_dtype) else nest
 
     def scope(self) -> enable_auto_cast_variables:
-        """Return a scope in which AutoCastVariables read as the compute dtype."""
-        return enable_auto_cast_variables(self.compute_dtype)
+        """Return a scope in which AutoCastVariables read as the compute dtype.
+
+        It keeps the ``weights`` of the scope that it is entered in.
+        """
+        return keeping_weights(self.compute_dtype)
 
     def get_config(self) -> dict[str, str]:
         """Return a dict that can be JSON, of which `from_config` makes an equal policy."""

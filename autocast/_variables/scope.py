@@ -18,6 +18,7 @@ from autocast._numerics.formats import (
     as_float_dtype,
     public_dtype,
 )
+from autocast._numerics.formats.weights import WeightsLike, as_weights
 from autocast._unwinding import EXIT_METHOD, Exit
 from autocast._variables.decorating import Invocation, decorate
 
@@ -78,14 +79,20 @@ class enable_auto_cast_variables:
     A scope belongs to the thread or asyncio task that entered it. The object holds no state, so it
     can be entered again, and by several threads at once.
 
+    With `weights`, variables are held in another format than the work is done in: each reads as
+    ``quantize(master)``, and gradients pass straight through to the master. That is a name such as
+    ``"q8_0"``, for variables of two or more axes, or a mapping from glob patterns over their names
+    to a format, ``"float32"`` or None.
+
     >>> with enable_auto_cast_variables("bf16"):
     ...     print(current_dtype())
     bfloat16
     """
 
-    __slots__ = ("_dtype", "_exit", "_narrow", "_owner")
+    __slots__ = ("_dtype", "_exit", "_narrow", "_owner", "_weights")
 
-    def __init__(self, dtype: Any) -> None:
+    def __init__(self, dtype: Any, *, weights: WeightsLike | None = None) -> None:
+        self._weights = None if weights is None else as_weights(weights)
         try:
             self._dtype, self._narrow = _cast_to(dtype.storage if type(dtype) is Format else dtype)
         except TypeError:
@@ -101,7 +108,7 @@ class enable_auto_cast_variables:
     def _frame(self) -> Frame:
         frame = Frame()
         frame.dtype, frame.narrow, frame.was_widened = self._dtype, self._narrow, False
-        frame.owner, frame.outer = self._owner, SCOPE.get()
+        frame.owner, frame.outer, frame.weights = self._owner, SCOPE.get(), self._weights
         return frame
 
     def __enter__(self) -> None:
@@ -118,11 +125,24 @@ class enable_auto_cast_variables:
         return decorate(function, lambda args, kwargs: Invocation(self._frame(), args, kwargs))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._dtype,)
+        weights = None if self._weights is None else self._weights.given
+        return functools.partial(type(self), weights=weights), (self._dtype,)
 
     def __repr__(self) -> str:
         name = None if self._dtype is None else self._dtype.name
-        return f"enable_auto_cast_variables({name!r})"
+        weights = "" if self._weights is None else f", weights={self._weights.given!r}"
+        return f"enable_auto_cast_variables({name!r}{weights})"
+
+
+class keeping_weights(enable_auto_cast_variables):
+    """The scope of a layer or a policy, which changes the dtype and keeps the caller's weights."""
+
+    __slots__ = ()
+
+    def _frame(self) -> Frame:
+        frame = super()._frame()
+        frame.weights = frame.outer.weights
+        return frame
 
 
 CASTING_OFF = enable_auto_cast_variables(None)

@@ -14,8 +14,10 @@ from autocast._context import OBSERVER
 from autocast._numerics.dispatch.array import Array, new_array, wrap
 from autocast._numerics.dispatch.operands import as_plain
 from autocast._numerics.dispatch.origins import origin_of
+from autocast._numerics.dispatch.quantized import QuantizedArray
+from autocast._numerics.dispatch.quantizing import quantize_array
 from autocast._numerics.dispatch.rounding import report_overflow
-from autocast._numerics.formats import NARROW, DType, NDArray
+from autocast._numerics.formats import NARROW, BlockFormat, DType, NDArray
 from autocast._numerics.kernels.conversion import convert
 from autocast._numerics.kernels.frozen import freeze
 from autocast._unwinding import RLock
@@ -35,8 +37,8 @@ LARGE_SLICE = 1 << 14  # values; fast_variables.c leaves larger slices to this m
 
 
 class _Cast(NamedTuple):
-    dtype: DType
-    array: NDArray
+    dtype: Any  # or a BlockFormat
+    array: Any  # or a QuantizedArray
     origin: NDArray | None
     overflowed: bool
 
@@ -64,6 +66,7 @@ class Storage:
         "_slices",
         "_snapshot",
         "casts",
+        "chosen",
         "latest",
         "settled",
     )
@@ -74,6 +77,8 @@ class Storage:
         self._lent: weakref.ref[NDArray] | None = None
         self.casts: tuple[_Cast, ...] = ()  # the latest first
         self.latest: Array | None = None  # that one, for the C extension, unless it overflowed
+        # For the C extension too: a scope's Weights, and what they hold this as, or None.
+        self.chosen: tuple[Any, QuantizedArray | None] | None = None
         self.settled: NDArray | None = self._master  # None during a write
         self._slices: list[weakref.ref[Array]] = []  # whose origins are views of the master
         self._lock = RLock()  # a warning's handler may read the variable
@@ -120,11 +125,28 @@ class Storage:
                 self._snapshot = root.reshape(self._master.shape)
             return self._snapshot
 
+    def _make_room(self, dtype: Any) -> _Cast | None:
+        """Keep the latest of the casts to other dtypes, and return the one to `dtype`, if any."""
+        same = (x for x in self.casts if type(x.dtype) is type(dtype) and x.dtype == dtype)
+        found = next(same, None)
+        self.latest = self.chosen = None
+        self.casts = tuple(cast for cast in self.casts if cast is not found)[:1]
+        return found
+
+    def hold(self, format: BlockFormat, name: str, weights: object) -> QuantizedArray:
+        """Return the master in the `format` that a scope's `weights` give the variable `name`."""
+        if (chosen := self.chosen) is not None and chosen[0] is weights and chosen[1] is not None:
+            return chosen[1]
+        with self._lock:
+            found = self._make_room(format) or _Cast(
+                format, quantize_array(self._master, format, name), None, False
+            )
+            self.casts, self.chosen = (found, *self.casts), (weights, found.array)
+            return found.array  # type: ignore[no-any-return]
+
     def _cast(self, dtype: DType) -> _Cast:
         with self._lock:
-            found = next((cast for cast in self.casts if cast.dtype == dtype), None)
-            self.latest = None
-            self.casts = tuple(cast for cast in self.casts if cast is not found)[:1]
+            found = self._make_room(dtype)
             if found is None:
                 array, overflowed = convert(self._master, dtype)
                 origin = self._lend() if self._is_origin_of(dtype) else None
@@ -177,7 +199,8 @@ class Storage:
 
     def _prepare(self, key: Any, values: NDArray, plan: _Plan) -> None:
         """Add a write to `plan`, and do all of it that does not change the value."""
-        self.latest, self.casts, self._snapshot, self.settled = None, (), None, None
+        self.latest = self.chosen = None
+        self.casts, self._snapshot, self.settled = (), None, None
         while self._slices:
             if (held := self._slices.pop()()) is not None and (origin := origin_of(held)):
                 origin.detach()
@@ -191,7 +214,8 @@ class Storage:
         fields += [
             (self, "_master", master),
             (self, "_lent", None),
-            # These three are cleared again, in case a signal's handler has read the variable.
+            # These four are cleared again, in case a signal's handler has read the variable.
+            (self, "chosen", None),
             (self, "latest", None),
             (self, "casts", ()),
             (self, "_snapshot", None),
@@ -200,7 +224,7 @@ class Storage:
 
     def clear_cache(self) -> None:
         with self._lock:
-            self.latest, self.casts = None, ()
+            self.latest, self.chosen, self.casts = None, None, ()
 
 
 def _carry_out(plan: _Plan) -> None:

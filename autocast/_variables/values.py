@@ -8,6 +8,7 @@ from autocast import _nest
 from autocast._context import errstate
 from autocast._numerics.dispatch.array import Array, wrap
 from autocast._numerics.dispatch.operands import as_plain, dtype_of, refuse_masked
+from autocast._numerics.dispatch.quantized import QuantizedArray
 from autocast._numerics.dispatch.rounding import round_to
 from autocast._numerics.dispatch.value import Tracked, read, read_master
 from autocast._numerics.formats import (
@@ -39,6 +40,10 @@ def _numbers(value: Any, purpose: str) -> tuple[NDArray, list[Any]]:
     is_list = isinstance(value, list | tuple)
     value = _nest.map_leaves(read_master, value) if is_list else read_master(value)
     leaves = _nest.leaves(value)
+    if any(type(leaf) is QuantizedArray for leaf in leaves):
+        value = _nest.map_leaves(
+            lambda x: x.dequantize() if type(x) is QuantizedArray else x, value
+        )
     for leaf in leaves:
         refuse_masked(leaf)
     array = as_plain(value)
@@ -90,6 +95,12 @@ def replacement(value: Any, dtype: DType, name: str) -> NDArray:
     purpose = f"a value for {dtype} variable {name!r}"
     array, leaves = _numbers(value, purpose)
     for leaf in leaves if dtype.type in FORMATS else ():
+        if type(leaf) is QuantizedArray:
+            raise ValueError(
+                f"cannot assign {leaf.format} values to {dtype} variable {name!r}: they would "
+                "round the master. Use assign_add for an update, or accept the rounding by "
+                "assigning their dequantize() outside any scope with weights."
+            )
         if type(leaf) is Array and not holds(dtype_of(leaf), dtype):
             raise ValueError(
                 f"cannot assign a {leaf.dtype.name} value to {dtype} variable {name!r}: it was "

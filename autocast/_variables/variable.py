@@ -17,10 +17,21 @@ from autocast._context import (
     Distributor,
     errstate,
     setting,
+    without_weights,
 )
 from autocast._numerics.dispatch.operands import as_plain, dtype_of, plain
-from autocast._numerics.formats import DType, NDArray, public_dtype
-from autocast._variables import updates, values
+from autocast._numerics.dispatch.quantized import as_read, reading_dtype
+from autocast._numerics.dispatch.quantizing import quantize_array
+from autocast._numerics.formats import (
+    FLOAT32,
+    BlockFormat,
+    DType,
+    Format,
+    NDArray,
+    public_dtype,
+)
+from autocast._variables import held, updates, values
+from autocast._variables.selections import selected
 from autocast._variables.sparse import IndexedSlices
 from autocast._variables.storage import WHOLE, Storage, commit
 from autocast._variables.updates import split_coordinates
@@ -99,7 +110,7 @@ class Variable(Viewable):
 
     __module__ = "autocast"
     _strategy: Distributor | None = None
-    _follows_audits = False  # true of a layer's weight that a mixed policy would have wrapped
+    _is_of_layer = False  # true of a layer's weight that a mixed policy would have wrapped
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         # Copying and unpickling give no arguments, and so keep the kind.
@@ -151,7 +162,28 @@ class Variable(Viewable):
 
     def _read_dtype(self) -> DType | None:
         """Return the dtype that reads are cast to now, if any."""
-        return SCOPE.get().dtype if self._follows_audits and OBSERVER.get() else None
+        return SCOPE.get().dtype if self._is_of_layer and OBSERVER.get() else None
+
+    def _read_format(self) -> Format | None:
+        """Return the format that the scope's ``weights`` give it now, if any."""
+        weights = SCOPE.get().weights
+        if weights is None or not self._follows_weights():
+            return None
+        return weights.format_of(self.name, self.ndim)  # type: ignore[no-any-return]
+
+    def _follows_weights(self) -> bool:
+        return self._is_of_layer
+
+    def _read(self, storage: Storage) -> Any:
+        """Return the master of `storage` as the scope has it."""
+        if (weights := SCOPE.get().weights) is None:
+            return storage.read(self._read_dtype())
+        if type(format := self._read_format()) is BlockFormat:
+            return storage.hold(format, self.name, weights)
+        value = storage.read(self._read_dtype() if format is None else FLOAT32)
+        if format is None and self._follows_weights():
+            storage.chosen = weights, None
+        return value
 
     def _apply(self, update: updates.Update) -> None:
         commit(dict.fromkeys(self._storages(), update.change))
@@ -209,6 +241,8 @@ class Variable(Viewable):
 
     @property
     def _reads_as(self) -> DType:
+        if (format := self._read_format()) is not None:
+            return reading_dtype() if type(format) is BlockFormat else FLOAT32
         dtype = self._read_dtype()
         return dtype_of(self) if dtype is None else dtype
 
@@ -237,9 +271,11 @@ class Variable(Viewable):
 
     def read_value(self) -> NDArray:
         """Return the value as a read-only array, which no later write changes."""
-        return traced(self, self._source().read(self._read_dtype()))
+        return traced(self, self._read(self._source()))
 
     def _materialize(self, unrounded: bool = False) -> Any:
+        if unrounded and type(self._read_format()) is BlockFormat:
+            return self.read_value()._decoded(unrounded=True)  # type: ignore[attr-defined]
         if unrounded and self._read_dtype() is not None:
             return traced(self, self._master().read(None))
         return self.read_value()
@@ -248,21 +284,34 @@ class Variable(Viewable):
         """Return a storage that holds what `read_value` gives, which a subclass may override."""
         if type(self).read_value is Variable.read_value:
             return self._source()
-        with setting(TRACER, None), setting(OBSERVER, None):
+        with setting(TRACER, None), setting(OBSERVER, None), without_weights():
             value = self.read_value()
         return next((s for s in self._storages() if s.is_read_as(value)), None) or Storage(value)
 
-    def _select(self, pick: Callable[[NDArray], Any], key: Any) -> Any:
+    def _select(self, pick: Callable[[NDArray], Any], key: Any, are_rows: bool = False) -> Any:
+        format, dtype = self._read_format(), self._read_dtype()
+        if type(format) is BlockFormat and not are_rows:
+            return pick(self.read_value())
         if (observer := OBSERVER.get()) is not None:
             observer.read(self, None)
+        if format is not None:
+            dtype = None if type(format) is BlockFormat else FLOAT32
+
+        def finish(rows: Any) -> Any:
+            """Blocks lie within rows, so these need no others."""
+            if type(format) is not BlockFormat:
+                return rows
+            q = quantize_array(as_plain(rows), format, self.name, is_whole=False)
+            return selected(plain(as_read(q.dequantize())), None, getattr(rows, "_rebinds", False))
+
         if (tracer := TRACER.get()) is not None and tracer.follows(self):
             storage = self._master()
             master = storage.read(None)
             picked = pick(tracer.read(self, master))
             return picked._converted(
-                lambda x: storage.copy_of(plain(x), plain(master), self._read_dtype()), None
+                lambda x: finish(storage.copy_of(plain(x), plain(master), dtype)), None
             )
-        return self._pick(pick, key, self._read_dtype())
+        return finish(self._pick(pick, key, dtype))
 
     def _pick(self, pick: Callable[[NDArray], Any], key: Any, dtype: DType | None) -> Any:
         return self._master().select(pick, dtype)
@@ -299,6 +348,8 @@ class Variable(Viewable):
                 f"variable {self.name!r} has shape {self.shape}, but the value has shape "
                 f"{array.shape}: reshape it, or broadcast with v[...] = x or v += x"
             )
+        if ufunc is None:
+            held.refuse_rounded(self, ..., array)
         self._apply(updates.Update(ufunc, array))
         return self if read_value else None  # type: ignore[return-value]  # nobody uses that None
 
@@ -306,6 +357,8 @@ class Variable(Viewable):
         self: V, ufunc: np.ufunc | None, value: Any, at: tuple[NDArray, ...], rows: bool = False
     ) -> V:
         array = self._values(ufunc, value)
+        if ufunc is None:
+            held.refuse_rounded(self, at, array)
         self._apply(updates.scatter(ufunc, array, at, self.shape, broadcast_scalar=rows))
         return self
 
@@ -330,7 +383,9 @@ class Variable(Viewable):
         return self._assign(np.subtract, delta, read_value)
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        self._apply(updates.ItemUpdate(None, self._values(None, value), read_key(key)))
+        array, key = self._values(None, value), read_key(key)
+        held.refuse_rounded(self, key, array)
+        self._apply(updates.ItemUpdate(None, array, key))
 
     def batch_scatter_update(self: V, sparse_delta: IndexedSlices) -> V:
         """Set ``v[b, indices[b, i]] = values[b, i]``, for any number of leading axes ``b``."""
@@ -412,7 +467,7 @@ class Variable(Viewable):
             self._storage = Storage(state["_storage"].copy())
 
     def _describe(self, detail: str, show_scalar: Callable[[Any], str]) -> str:
-        with errstate(over="ignore"), setting(TRACER, None):
+        with errstate(over="ignore"), setting(TRACER, None), without_weights():
             value = as_plain(self[...])
         text = repr(value) if value.ndim else show_scalar(value[()])
         text = f"\n{text}" if "\n" in text else text

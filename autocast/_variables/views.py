@@ -7,10 +7,13 @@ from typing import Any, NoReturn
 import numpy as np
 
 from autocast import _nest
+from autocast._context import SCOPE, without_weights
 from autocast._numerics.dispatch.operands import dtype_of
 from autocast._numerics.dispatch.operation import Operation
+from autocast._numerics.dispatch.quantized import picks_rows
 from autocast._numerics.dispatch.value import Readable, read
 from autocast._numerics.formats import NARROW, DType, NDArray, public_dtype
+from autocast._variables.held import is_indexed_to_update
 
 _ANSWERED = (np.take, np.transpose, np.matrix_transpose, np.reshape)
 
@@ -32,16 +35,22 @@ class Viewable(Readable):
     def numpy(self) -> NDArray:
         raise NotImplementedError
 
-    def _select(self, pick: Callable[[NDArray], Any], key: Any) -> Any:
+    def _select(self, pick: Callable[[NDArray], Any], key: Any, are_rows: bool = False) -> Any:
         """Return a copy of ``pick(self.read_value())``, having cast no more than that.
 
         `key` is a nest of the indices that `pick` uses, which ranks that read together compare.
+        `are_rows` says that it leaves the last axis whole, which matters under ``weights=`` alone.
         """
         raise NotImplementedError
 
     def __getitem__(self, key: Any) -> Any:
         key = read_key(key)
-        return self._select(lambda array: array[key], key)
+        if SCOPE.get().weights is None:
+            return self._select(lambda array: array[key], key)
+        if is_indexed_to_update(1):  # What is read will be written back, so it is the master's.
+            with without_weights():
+                return self._select(lambda array: array[key], key)
+        return self._select(lambda array: array[key], key, picks_rows(key, self.ndim))
 
     @property
     def __array_struct__(self) -> Any:
@@ -60,7 +69,8 @@ class Viewable(Readable):
         _, *rest = operation.arguments.items()
         options = _nest.map_leaves(read, dict(rest))
         if function is np.take:
-            return self._select(lambda array: np.take(array, **options), [*options.values()])
+            are_rows = options.get("axis") in range(self.ndim - 1)
+            return self._select(lambda x: np.take(x, **options), [*options.values()], are_rows)
         if function is np.reshape:
             return self.reshape(options.pop("shape", options.pop("newshape", None)), **options)
         return self.transpose(options.get("axes")) if function is np.transpose else self.mT
@@ -150,7 +160,7 @@ class VariableView(Viewable):
         """Return a copy in the master's dtype, whatever the scope."""
         return self._arrange(self._source.numpy())
 
-    def _select(self, pick: Callable[[NDArray], Any], key: Any) -> Any:
+    def _select(self, pick: Callable[[NDArray], Any], key: Any, are_rows: bool = False) -> Any:
         return self._source._select(lambda array: pick(self._arrange(array)), [self._shape, key])
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -48,12 +48,20 @@ class AutoCastVariable(Variable):
     def _read_dtype(self) -> DType | None:
         return SCOPE.get().dtype
 
+    def _follows_weights(self) -> bool:
+        return True
+
     def _master(self) -> Storage:
         return self._variable._master()
 
     def read_value(self) -> NDArray:
-        """Return the master cast to the scope's dtype, as a read-only array that never changes."""
-        return traced(self, self._variable._master().read(SCOPE.get().dtype))
+        """Return the master cast to the scope's dtype, as a read-only array that never changes.
+
+        If the scope's ``weights`` give the variable a format, that is a `QuantizedArray`.
+        """
+        storage, scope = self._variable._master(), SCOPE.get()
+        value = storage.read(scope.dtype) if scope.weights is None else self._read(storage)
+        return traced(self, value)
 
     def __getattr__(self, name: str) -> Any:
         # `_variable` is missing while a copy is being built. Protocols are not to be borrowed.
@@ -133,7 +141,7 @@ if NATIVE:
         AutoCastVariable,
         Variable,
         fast_paths.with_slots(VariableView, "_source", "_method", "_arguments"),
-        fast_paths.with_slots(Storage, "latest", "settled"),
+        fast_paths.with_slots(Storage, "latest", "chosen", "settled"),
         TRACER,
         LARGE_SLICE,
     )

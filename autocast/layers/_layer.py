@@ -9,7 +9,7 @@ from autocast import _arguments, _nest
 from autocast._context import BEFORE_WRITE, OBSERVER, SCOPE, STRATEGY, TRACER, setting
 from autocast._numerics.dispatch.value import read
 from autocast._numerics.formats import storage_of
-from autocast._variables.scope import enable_auto_cast_variables
+from autocast._variables.scope import keeping_weights
 from autocast.distribute._replica import REPLICA
 from autocast.layers import _calling, _input_dtypes, _runtime, _shapes, _strays, regularizers
 from autocast.layers._checks import InputChecks
@@ -194,7 +194,7 @@ class Layer(BaseLayer, InputChecks):
     def _call_in_scope(self, frame: CallFrame, inputs: Any, args: list[Any], kwargs: Any) -> Any:
         """Cast the inputs, run `call`, and round the outputs that have no reason to be wide."""
         inputs, in_narrow_scope = _input_dtypes.cast_inputs(inputs, frame), SCOPE.get().narrow
-        with enable_auto_cast_variables(self.compute_dtype):
+        with keeping_weights(self.compute_dtype):
             scope = SCOPE.get()
             outputs = _nest.substitute(read, self.call(inputs, *args, **kwargs))
         if frame.has_wide_inputs and (self._computes_wide or self._rounds_last):

@@ -186,8 +186,8 @@ class BaseLayer(Trackable):
                 aggregation=aggregation,
             )
         if floating and autocast and experimental_autocast:
-            variable._follows_audits = as_dtype(self._policy.compute_dtype) == as_dtype(self.dtype)
-            variable = variable if variable._follows_audits else create_autocast_variable(variable)
+            variable._is_of_layer = as_dtype(self._policy.compute_dtype) == as_dtype(self.dtype)
+            variable = variable if variable._is_of_layer else create_autocast_variable(variable)
         with ADDING:
             weights = self._added.weights
             # Replicas make each variable together, so another one may just have added this one.

@@ -7,18 +7,35 @@ from typing import Any
 
 import numpy as np
 
-from autocast._autodiff.recording import Pairs, keep, rounded_dtype, rule_for, shape_of, wide
+from autocast._autodiff.recording import (
+    Pairs,
+    keep,
+    keep_factor,
+    rounded_dtype,
+    rule_for,
+    shape_of,
+    wide,
+)
 from autocast._autodiff.sums import accumulator_of
 from autocast._autodiff.traced import is_live
+from autocast._numerics.dispatch import quantized_products
 from autocast._numerics.dispatch.array import Array
 from autocast._numerics.dispatch.labels import Labels, einsum_arguments, of_einsum, of_tensordot
 from autocast._numerics.dispatch.operands import as_plain
 from autocast._numerics.dispatch.products import contract, is_bfloat16, matmul
+from autocast._numerics.dispatch.quantized import QuantizedArray
 from autocast._numerics.formats import DType, NDArray
 from autocast._variables.updates import Shape
 
 
+def _kept(operand: Any) -> Any:
+    factor = keep_factor(operand)
+    return factor if type(factor) is QuantizedArray else as_plain(factor)
+
+
 def _rows(array: NDArray) -> NDArray:
+    if array.ndim == 2:
+        return array
     return array.reshape(math.prod(array.shape[:-1]), array.shape[-1])
 
 
@@ -26,8 +43,11 @@ def _times(a: NDArray, b: NDArray, g: NDArray, shape: Shape, dtype: DType) -> ND
     """Return ``a @ b``, the part of `g` that goes to an operand of this `shape` and `dtype`."""
     final = rounded_dtype(dtype, is_whole=shape[:-2] in ((), g.shape[:-2]))
     is_folded = b.ndim == 2 < a.ndim  # into one large product, in place of one for each batch
-    left = _rows(a) if is_folded else a
-    part = matmul("the gradient", left, b, accumulator_of(g.dtype), final, is_bfloat16(g))
+    left: Any = _rows(a) if is_folded else a
+    if QuantizedArray in (type(left), type(b)):
+        part = quantized_products.matmul("the gradient", left, b, accumulator_of(g.dtype), final)
+    else:
+        part = matmul("the gradient", left, b, accumulator_of(g.dtype), final, is_bfloat16(g))
     return part.reshape(*a.shape[:-1], b.shape[-1]) if is_folded else part
 
 
@@ -55,24 +75,26 @@ def _by_right(a: NDArray, shape: Shape, dtype: DType, g: NDArray) -> NDArray:
 @rule_for("matmul", np.linalg.matmul)
 def _matmul(a: Any, b: Any, dtype: Any = None, casting: Any = None) -> Pairs:
     if is_live(a):
-        yield a, functools.partial(_by_left, as_plain(keep(b)), a.shape, a.dtype)
+        yield a, functools.partial(_by_left, _kept(b), a.shape, a.dtype)
     if is_live(b):
-        yield b, functools.partial(_by_right, as_plain(keep(a)), b.shape, b.dtype)
+        yield b, functools.partial(_by_right, _kept(a), b.shape, b.dtype)
 
 
 def _contracted(g: NDArray, others: Sequence[Any], terms: Sequence[Labels], result: Labels) -> Any:
-    if len(others) == 1:
+    is_quantized = QuantizedArray in map(type, others)
+    if len(others) == 1 and not is_quantized:
         # Narrow factors go to the kernel as they are.
         are_narrow = all(type(x) is Array for x in (g, *others))
         a, b = (g, *others) if are_narrow else wide(g, *others)
         product = contract(a, terms[0], b, terms[1], result, dtype=accumulator_of(g.dtype))
         if product is not NotImplemented:
             return product
-    operands = wide(g, *others)
+    operands = [g, *others] if is_quantized else wide(g, *others)
     number = {x: i for i, x in enumerate(dict.fromkeys(x for term in terms for x in term))}
     arguments: list[Any] = [x for pair in zip(operands, terms, strict=True) for x in pair]
     arguments[1::2] = [[number[x] for x in term] for term in terms]
-    return np.einsum(*arguments, [number[x] for x in result], optimize=len(operands) > 2)
+    labels, dtype = [number[x] for x in result], accumulator_of(g.dtype)
+    return np.einsum(*arguments, labels, optimize=len(operands) > 2, dtype=dtype)
 
 
 def _by_factor(
@@ -95,7 +117,7 @@ def _by_factor(
 def _sum_of_products(operands: Sequence[Any], terms: Sequence[Labels], result: Labels) -> Pairs:
     for i, operand in enumerate(operands):
         if is_live(operand):
-            others = [keep(x) for j, x in enumerate(operands) if j != i]
+            others = [keep_factor(x) for j, x in enumerate(operands) if j != i]
             labels = [result, *terms[:i], *terms[i + 1 :]]
             yield operand, functools.partial(_by_factor, others, labels, terms[i], operand.shape)
 

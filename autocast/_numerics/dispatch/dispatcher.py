@@ -18,6 +18,7 @@ from autocast._numerics.dispatch import (
     functions,
     origins,
     panels,
+    quantized_products,
     rewrites,
     sums,
     ufuncs,
@@ -34,8 +35,18 @@ from autocast._numerics.dispatch.numbers import guarded
 from autocast._numerics.dispatch.operands import dtype_of, is_narrow, plain
 from autocast._numerics.dispatch.operation import Operation
 from autocast._numerics.dispatch.promotion import is_plain_array, promotion_of
+from autocast._numerics.dispatch.quantized import QuantizedArray
+from autocast._numerics.dispatch.rounding import round_to
 from autocast._numerics.dispatch.ufunc_table import BOUNDS
-from autocast._numerics.dispatch.value import Function, Readable, Tracked, Value, is_foreign, read
+from autocast._numerics.dispatch.value import (
+    Function,
+    Readable,
+    Tracked,
+    Value,
+    is_foreign,
+    read,
+    read_master,
+)
 from autocast._numerics.formats import (
     FLOAT32,
     FLOAT64,
@@ -47,6 +58,7 @@ from autocast._numerics.formats import (
 )
 
 _ORDINARY = frozenset((np.ndarray, int, float, bool, str, slice, type(None)))
+_BLIND = (Kind.LIKE, Kind.SHAPE)
 
 
 def dispatch(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -55,12 +67,14 @@ def dispatch(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     for target in operation.targets():
         if isinstance(target, Value):
             target._before_write("out=" if "out" in kwargs else operation.name)
-    arrays, traced, has_foreign, needs_reading = [], [], False, False
+    arrays, traced, has_foreign, needs_reading, has_quantized = [], [], False, False, False
     for x in operation.leaves():
         if (cls := type(x)) is Array:
             arrays.append(x)
         elif issubclass(cls, Tracked):
             traced.append(x)
+        elif cls is QuantizedArray:
+            has_quantized = True
         elif issubclass(cls, Value):
             needs_reading = True
         elif cls not in _ORDINARY:
@@ -75,10 +89,14 @@ def dispatch(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     if needs_reading:
         return _read(operation)
     if traced:
-        has_origin = any(_has_origin(x._concrete()) for x in (*traced, *arrays))
+        has_origin = any(
+            not x._is_quantized and _has_origin(x._concrete()) for x in (*traced, *arrays)
+        )
         if has_origin and _is_widened(operation):
             return _unrounded(operation)
         return traced[0]._trace(operation)
+    if has_quantized and operation.kind not in COMPUTING:
+        return _decode(operation)
     for x in arrays:
         if x._origin is not None:
             return _with_origins(operation, arrays)
@@ -127,22 +145,48 @@ def _read(operation: Operation) -> Any:
     if (
         operation.ufunc is None
         and isinstance(first, Value)
-        and not isinstance(first, Array | Tracked)
+        and not isinstance(first, Array | Tracked | QuantizedArray)
     ):
-        if operation.kind in (Kind.LIKE, Kind.SHAPE):
-            blank = wrap(np.broadcast_to(np.zeros((), dtype_of(first)), first.shape))
-            operation = operation.replaced(lambda x: blank if x is first else x)
-            if type(blank) is not Array and operation.kwargs.get("dtype") is None:
-                return operation.call()
-            return dispatch(operation.function, operation.args, operation.kwargs)
+        if operation.kind in _BLIND:
+            return _on_blank(operation)
         if (answer := first._answer(operation)) is not NotImplemented:
             return answer
     if _is_widened(operation):
         return _unrounded(operation)
+    if operation.kind is Kind.SAVE:
+        return operation.replaced(lambda x: _materialized(read_master(x), True)).call()
     unrounded = _stores_or_compares(operation)
-    return operation.replaced(
-        lambda x: x._materialize(unrounded) if issubclass(type(x), Value) else x
-    ).call()
+    return operation.replaced(lambda x: _materialized(x, unrounded)).call()
+
+
+def _materialized(x: Any, unrounded: bool) -> Any:
+    is_read = issubclass(type(x), Value) and type(x) is not QuantizedArray
+    return x._materialize(unrounded) if is_read else x
+
+
+def _decode(operation: Operation) -> Any:
+    """Do an operation that does not compute, and so has nothing to round but what it moves."""
+    first, kind = operation.first, operation.kind
+    if type(first) is QuantizedArray and (kind is Kind.MOVE or kind in _BLIND):
+        answer = _on_blank(operation) if kind in _BLIND else first._answer(operation)
+        if answer is not NotImplemented:
+            return answer
+    unrounded = kind not in (Kind.MOVE, Kind.FORMAT)
+    decoded = operation.replaced(lambda x: x._decoded(unrounded) if isinstance(x, Value) else x)
+    if kind is Kind.CAST:  # whose dtype may be narrow, as a plain array's never is
+        dtype = as_numpy_dtype(operation.args[1])
+        return wrap(round_to(decoded.first, dtype)) if dtype.type in NARROW else decoded.call()
+    return decoded.call()
+
+
+def _on_blank(operation: Operation) -> Any:
+    """Do an operation that needs only the shape and the dtype of its first argument."""
+    first = operation.first
+    blank = wrap(np.broadcast_to(np.zeros((), dtype_of(first)), first.shape))
+    operation = operation.replaced(lambda x: blank if x is first else x)
+    if type(blank) is not Array and operation.kwargs.get("dtype") is None:
+        return operation.call()
+    return dispatch(operation.function, operation.args, operation.kwargs)
 
 
 def _is_widened(operation: Operation) -> bool:
@@ -158,14 +202,12 @@ def _is_widened(operation: Operation) -> bool:
 
 
 def _stores_or_compares(operation: Operation) -> bool:
-    """Return whether variables go to a file or a plain array, or are compared with one."""
+    """Return whether variables go to a plain array, or are compared with one."""
     if not SCOPE.get().narrow:
-        return operation.kind is Kind.SAVE
+        return False
     if operation.kind in (Kind.COMPARE, Kind.INSPECT):
         return any(map(is_plain_array, operation.operands()))
-    return operation.kind is Kind.SAVE or (
-        operation.kind is Kind.WRITE and is_plain_array(operation.first)
-    )
+    return operation.kind is Kind.WRITE and is_plain_array(operation.first)
 
 
 def _unrounded(operation: Operation) -> Any:
@@ -175,6 +217,8 @@ def _unrounded(operation: Operation) -> Any:
     def unrounded(x: Any) -> Any:
         if type(x) is Array and (origin := origins.origin_of(x)) is not None:
             x = origins.unrounded(x, origin)
+        elif isinstance(x, Value) and x._is_quantized:
+            x = x._decoded(unrounded=True)
         elif isinstance(x, Tracked) and _has_origin(x._concrete()):
             x = x._unrounded()
         elif isinstance(x, Value) and not isinstance(x, Array | Tracked):
@@ -299,7 +343,14 @@ def _widen_and_round(operation: Operation) -> Any:
             return functions.apply(function, args, kwargs, promoted)
         return ufuncs.apply(operation.ufunc, operation.method, args, kwargs, promoted)
 
-    result = panels.in_parts(apply, operation, args, kwargs, promoted)
+    result = NotImplemented
+    if any(type(x) is QuantizedArray for x in operation.leaves()):
+        if operation.is_product():
+            result = quantized_products.multiply(entered, kwargs, promoted)
+        if result is NotImplemented:
+            args, kwargs = _nest.substitute(_dequantized, (args, kwargs))
+    if result is NotImplemented:
+        result = panels.in_parts(apply, operation, args, kwargs, promoted)
     if result is NotImplemented:
         result = apply(args, kwargs)
     given = {id(x._narrow): x for x in operation.leaves() if type(x) is Array}
@@ -316,6 +367,10 @@ def _widen_and_round(operation: Operation) -> Any:
     return _nest.substitute(leave, result)
 
 
+def _dequantized(x: Any) -> Any:
+    return x.dequantize() if type(x) is QuantizedArray else x
+
+
 def _entered(x: Any) -> Any:
     return x.storage if type(x) is Format else plain(x)
 
@@ -327,7 +382,9 @@ def _array_ufunc(self: Value, ufunc: np.ufunc, method: str, *inputs: Any, **kwar
     if kwargs:  # NumPy passes these twice if they were given by name
         kwargs = {name: x for name, x in kwargs.items() if name not in ("array", "indices")}
     elif method == "__call__" and issubclass(type(self), Readable) and not SCOPE.get().narrow:
-        return ufunc(*map(read, inputs))  # which is all that `dispatch` would do
+        return ufunc(
+            *(_materialized(x, False) for x in inputs)
+        )  # which is all that `dispatch` would do
     return dispatch(ufunc if method == "__call__" else getattr(ufunc, method), inputs, kwargs)
 
 

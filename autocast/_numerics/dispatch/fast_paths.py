@@ -14,6 +14,7 @@ from autocast._numerics.dispatch import origins, plain_calls, products, sums, ta
 from autocast._numerics.dispatch.array import Array
 from autocast._numerics.dispatch.function_table import KINDS, Kind, implementation_of, takes_like
 from autocast._numerics.dispatch.promotion import promote_types
+from autocast._numerics.dispatch.quantized import QuantizedArray
 from autocast._numerics.dispatch.value import USUAL_POWERS, Value
 from autocast._numerics.formats import FORMATS, Format, as_float_dtype
 from autocast._numerics.kernels.backend import NATIVE, native
@@ -114,7 +115,8 @@ def install() -> None:
     native.register_rules(
         with_slots(Array, "_narrow", "_origin", "_is_scalar", "_rebinds"),
         with_slots(Format, "storage"),
-        with_slots(Frame, "dtype", "narrow", "was_widened"),
+        with_slots(Frame, "dtype", "narrow", "was_widened", "weights"),
+        with_slots(QuantizedArray, "_blocks", "_layout"),
         SCOPE,
         OBSERVER,
         promote_types,

@@ -112,9 +112,14 @@ def _contraction(name: str, setting: Any, m: int, n: int) -> Contraction | None:
             (left, right), result = of_tensordot(usual if setting is None else setting, m, n)
     except (TypeError, ValueError):
         return None
-    groups = _groups(left, right, result)
     # Only tensordot gives a single value as an array.
-    if groups is None or (len(left), len(right)) != (m, n) or (name == "tensordot" and not result):
+    if (len(left), len(right)) != (m, n) or (name == "tensordot" and not result):
+        return None
+    return contraction_of(name, left, right, result)
+
+
+def contraction_of(name: str, left: Labels, right: Labels, result: Labels) -> Contraction | None:
+    if (groups := _groups(left, right, result)) is None:
         return None
     batch, rows, summed, columns = groups
     made = [*batch, *rows, *columns]

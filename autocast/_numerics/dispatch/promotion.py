@@ -70,6 +70,8 @@ def promote(operands: Iterable[Any], is_product: bool = False) -> Promotion:
         scalar_type = (operand._reads_as if is_ours else operand.dtype).type
         if is_ours and scalar_type in NARROW:
             narrow[scalar_type] = None
+        elif is_ours and operand._is_quantized:
+            continue  # With no narrow scope, it counts as a number.
         elif operand.ndim or not (scope.narrow or scalar_type is np.float64):
             plain[scalar_type] = None
             if scalar_type in NARROW:

@@ -12,6 +12,7 @@ from typing import Any, ClassVar, NoReturn
 
 import numpy as np
 
+from autocast._context import SCOPE, without_weights
 from autocast._numerics import disguise, dlpack
 from autocast._numerics.formats import FLOAT32, FORMATS, NARROW, DType, NDArray, storage_of
 from autocast._numerics.kernels.backend import NATIVE, native
@@ -132,6 +133,7 @@ class Value:
     __array_function__: ClassVar[Function]
 
     _is_scalar: Any = False  # whether NumPy would have a scalar in its place
+    _is_quantized: Any = False  # whether it is a QuantizedArray, traced or not
     _rebinds: Any = (
         False  # whether ``x += y`` makes a new value: of a scalar, or a variable's slice
     )
@@ -157,6 +159,10 @@ class Value:
         """The real dtype of what `_materialize` gives."""
         return storage_of(self.dtype)
 
+    def _decoded(self, unrounded: bool = False) -> Any:
+        """Return a quantized value as an array, traced if it is, and any other as it is."""
+        return self
+
     def _answer(self, operation: Any) -> Any:
         """Do an operation whose first argument this is without materializing it all, if it can."""
         return NotImplemented
@@ -178,7 +184,7 @@ class Value:
         """Return a plain array or an Array. Where a gradient would be lost, `how` says to what."""
         value = self._materialize(unrounded)
         is_final = value is self or not isinstance(value, Value)
-        return value if is_final else value._concrete(how)
+        return value if is_final else value._concrete(how, unrounded)
 
     def _plain(self, how: str = "", unrounded: bool = False) -> Any:
         """As `_concrete`, with a plain narrow array in place of an Array."""
@@ -505,10 +511,16 @@ class Tracked(Value):
 
 
 def read(value: Any) -> Any:
-    """Return a variable as it reads now, and anything else as it is."""
-    return value.read_value() if issubclass(type(value), Readable) else value
+    """Return a variable or a QuantizedArray as the array it reads as, and all else as it is."""
+    value = value.read_value() if issubclass(type(value), Readable) else value
+    return value._decoded() if issubclass(type(value), Value) else value
 
 
 def read_master(value: Any) -> Any:
     """Return a variable's master, and anything else as it is."""
-    return value._materialize(unrounded=True) if issubclass(type(value), Readable) else value
+    if not issubclass(type(value), Readable):
+        return value
+    if SCOPE.get().weights is None:
+        return value._materialize(unrounded=True)
+    with without_weights():
+        return value._materialize(unrounded=True)

@@ -1,5 +1,6 @@
 """Floating-point formats, and the arguments that name them."""
 
+from autocast._numerics.formats.block_formats import BLOCK_FORMATS, BlockFormat
 from autocast._numerics.formats.format import (
     FLOAT32,
     FLOAT64,
@@ -15,10 +16,12 @@ from autocast._numerics.formats.format import (
 from autocast._numerics.formats.names import as_dtype, as_float_dtype, as_numpy_dtype, is_floating
 
 __all__ = [
+    "BLOCK_FORMATS",
     "FLOAT32",
     "FLOAT64",
     "FORMATS",
     "NARROW",
+    "BlockFormat",
     "DType",
     "Format",
     "NDArray",

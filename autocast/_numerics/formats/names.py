@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from autocast._numerics.formats.block_formats import BLOCK_FORMATS, BlockFormat
 from autocast._numerics.formats.format import FORMATS, NARROW, DType, Format
 
 _FLOAT8_NAMES = sorted(t.__name__ for t in NARROW if FORMATS[t].storage.itemsize == 1)
@@ -40,6 +41,11 @@ def _dtype_named(name: str) -> DType:
             f"{name!r} names a policy, not a dtype: pass {MIXED_POLICIES[lower]!r}, which it "
             "computes in, or 'float32', which its variables are stored in"
         )
+    if lower in BLOCK_FORMATS and lower not in (*_NAMES, *_ALIASES):
+        raise ValueError(
+            f"{name!r} is a format that weights are held in, not a dtype to compute in: pass it "
+            f"as weights={lower!r} beside a dtype such as 'bfloat16', or to autocast.quantize"
+        )
     try:
         return np.dtype(_NAMES.get(lower, lower if lower in np.sctypeDict else name))
     except (TypeError, ValueError, SyntaxError):
@@ -53,8 +59,8 @@ def as_dtype(dtype: Any) -> DType:
     """Return the dtype, in native byte order, that a dtype argument names."""
     if type(dtype) is Format:
         return dtype.storage
-    if isinstance(dtype, str):
-        dtype = _dtype_named(dtype)
+    if isinstance(dtype, str | BlockFormat):
+        dtype = _dtype_named(str(dtype))
     elif isinstance(dtype, type) and not np.dtype(dtype).hasobject:  # as any class would be
         dtype = np.dtype(dtype)
     if not isinstance(dtype, np.dtype):

@@ -20,6 +20,20 @@
     X(KIND_E5M2, "float8_e5m2", 1, 1)
 #define LIST_KIND(kind, name, bytes, gain) kind,
 
+/* The block formats: X(name, values in a block, its bytes, whether values have an offset). A new one
+   needs a row here, and a function in isa/loops/groups.h. */
+#define FOR_EACH_BLOCK_KIND(X)                                                      \
+    X(q8_0, 32, 34, false) X(q5_0, 32, 22, false) X(q4_0, 32, 18, false)            \
+    X(iq4_nl, 32, 18, false) X(mxfp4, 32, 17, false)                                \
+    X(e4m3, 128, 132, false) X(e4m3_32, 32, 36, false)                              \
+    X(q5_1, 32, 24, true) X(q4_1, 32, 20, true)                                     \
+    X(q6_k, 256, 210, false) X(q5_k, 256, 176, true) X(q4_k, 256, 144, true)
+#define LIST_BLOCK_KIND(name, ...) BLOCKS_##name,
+
+typedef enum { FOR_EACH_BLOCK_KIND(LIST_BLOCK_KIND) BLOCK_KIND_COUNT } BlockKind;
+
+enum { GROUP = 32 }; /* values that are decoded together. Every block is whole groups. */
+
 typedef enum {
     FOR_EACH_VECTOR_KIND(LIST_KIND)
     KIND_OTHER_FLOAT8,
@@ -27,6 +41,7 @@ typedef enum {
     KIND_BOOL,
     KIND_SIGNED,
     KIND_UNSIGNED,
+    KIND_BLOCKS,
     KIND_COUNT
 } Kind;
 
@@ -43,9 +58,13 @@ typedef struct {
     int size;            /* bytes per value */
     Encoding encoding;   /* narrow formats only */
     const float *values; /* float8 only: the value of each of the 256 codes */
+    /* Blocks only. Their values have addresses as if each took one byte, from `blocks` on, so that
+       strides serve for them too. Only `block_at` makes a real address of one. */
+    BlockKind block_kind;
+    const char *blocks;
 } Format;
 
-extern const Format format_float32;
+extern const Format format_float32, format_float64;
 
 #define FLOAT32_SIGN 0x80000000u
 #define FLOAT32_INF 0x7f800000u
@@ -62,6 +81,29 @@ ALWAYS_INLINE ptrdiff_t left_half(ptrdiff_t count) { return count / 2 / 8 * 8; }
 #define GAIN_IF(own, name, bytes, gain) kind == own ? gain:
 ALWAYS_INLINE ptrdiff_t size_of(Kind kind) { return FOR_EACH_VECTOR_KIND(BYTES_IF) 0; }
 ALWAYS_INLINE float gain_of(Kind kind) { return FOR_EACH_VECTOR_KIND(GAIN_IF) 1; }
+
+#define VALUES_IF(name, values, bytes, has_offset) kind == BLOCKS_##name ? values:
+#define BLOCK_BYTES_IF(name, values, bytes, has_offset) kind == BLOCKS_##name ? bytes:
+#define OFFSET_IF(name, values, bytes, has_offset) kind == BLOCKS_##name ? has_offset:
+ALWAYS_INLINE ptrdiff_t block_size(BlockKind kind) { return FOR_EACH_BLOCK_KIND(VALUES_IF) GROUP; }
+ALWAYS_INLINE ptrdiff_t block_bytes(BlockKind kind) { return FOR_EACH_BLOCK_KIND(BLOCK_BYTES_IF) 0; }
+ALWAYS_INLINE bool has_offset(BlockKind kind) { return FOR_EACH_BLOCK_KIND(OFFSET_IF) false; }
+
+/* The bytes of the whole blocks among so many values. A block's size is a power of two. */
+ALWAYS_INLINE ptrdiff_t bytes_of(const Format *format, ptrdiff_t values)
+{
+    if (format->kind != KIND_BLOCKS)
+        return values * format->size;
+    const BlockKind kind = format->block_kind;
+    return (values >> __builtin_ctzl((size_t)block_size(kind))) * block_bytes(kind);
+}
+
+/* The block that has a value. In any other format, that is the value's own address. */
+ALWAYS_INLINE const char *block_at(const Format *format, const char *value)
+{
+    return format->kind != KIND_BLOCKS ? value
+                                       : format->blocks + bytes_of(format, value - format->blocks);
+}
 
 ALWAYS_INLINE bool is_narrow(const Format *format)
 {

@@ -3,6 +3,7 @@
 #include "core/status.h"
 
 const Format format_float32 = {.kind = KIND_FLOAT32, .size = 4};
+const Format format_float64 = {.kind = KIND_FLOAT64, .size = 8};
 
 ptrdiff_t view_size(const View *view)
 {

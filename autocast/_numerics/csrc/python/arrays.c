@@ -42,7 +42,6 @@ const Format *format_of(PyArray_Descr *dtype)
 {
 #define SIZES(k) {[1] = {.kind = k, .size = 1}, [2] = {.kind = k, .size = 2}, \
                   [4] = {.kind = k, .size = 4}, [8] = {.kind = k, .size = 8}}
-    static const Format float64 = {.kind = KIND_FLOAT64, .size = 8};
     static const Format boolean = {.kind = KIND_BOOL, .size = 1};
     static const Format integers[] = SIZES(KIND_SIGNED), naturals[] = SIZES(KIND_UNSIGNED);
 
@@ -52,7 +51,7 @@ const Format *format_of(PyArray_Descr *dtype)
     if (number == NPY_FLOAT)
         return &format_float32;
     if (number == NPY_DOUBLE)
-        return &float64;
+        return &format_float64;
     if (number == NPY_BOOL)
         return &boolean;
     if (PyTypeNum_ISINTEGER(number))
@@ -61,6 +60,12 @@ const Format *format_of(PyArray_Descr *dtype)
         if (narrow_formats[i].type_number == number)
             return &narrow_formats[i].format;
     return NULL;
+}
+
+bool is_result(PyArray_Descr *dtype)
+{
+    const Format *format = format_of(dtype);
+    return format && format->kind < KIND_FLOAT64;
 }
 
 /* Fails for what the kernels do not take, which includes empty arrays. */
@@ -78,6 +83,27 @@ bool view_of(PyArrayObject *array, View *view)
             return false;
     }
     return true;
+}
+
+/* Its layout is that of `_layout_of` in quantized.py. */
+bool view_of_quantized(PyObject *quantized, View *view, Format *format)
+{
+    PyObject *blocks = SLOT(quantized, known.blocks), *layout = SLOT(quantized, known.layout);
+    if (layout && PyArray_CheckExact(layout))
+        return view_of((PyArrayObject *)layout, view);
+    if (!layout || !PyBytes_CheckExact(layout) || !blocks || !PyArray_CheckExact(blocks) ||
+        !PyArray_SIZE((PyArrayObject *)blocks))
+        return false;
+    const ptrdiff_t *numbers = (const ptrdiff_t *)PyBytes_AS_STRING(layout);
+    view->ndim = (int)(PyBytes_GET_SIZE(layout) / (Py_ssize_t)sizeof *numbers / 2);
+    view->data = PyArray_BYTES((PyArrayObject *)blocks);
+    view->format = format;
+    *format = (Format){KIND_BLOCKS, 1, .block_kind = (BlockKind)*numbers, .blocks = view->data};
+    for (int axis = 0; axis < lesser(view->ndim, MAX_DIMS); axis++) {
+        view->shape[axis] = numbers[1 + axis];
+        view->strides[axis] = numbers[1 + view->ndim + axis];
+    }
+    return view->ndim <= MAX_DIMS;
 }
 
 /* Widens `shape`, which starts as ones and has at least the view's axes, to hold the view. */

@@ -55,7 +55,10 @@ typedef struct {
 
 PyObject *register_format(PyObject *module, PyObject *args);
 const Format *format_of(PyArray_Descr *dtype); /* NULL if the kernels do not read it */
+bool is_result(PyArray_Descr *dtype);          /* whether they write it: narrow, or float32 */
 bool view_of(PyArrayObject *array, View *view);
+/* Of a QuantizedArray, which only a product can read. The view may point to `format`. */
+bool view_of_quantized(PyObject *quantized, View *view, Format *format);
 bool broadcast_shape(const View *view, int ndim, ptrdiff_t *shape);
 void broadcast_view(View *view, int ndim, const ptrdiff_t *shape);
 /* Takes over `values`, which are narrow or NULL, and returns an Array of them. */
@@ -145,10 +148,12 @@ static inline bool slot_is(PyObject *object, Py_ssize_t offset, PyObject *value)
 extern struct Known {
     PyTypeObject *array, *frame, *format;
     Py_ssize_t narrow, origin, is_scalar, rebinds; /* the slots of an Array */
-    Py_ssize_t frame_dtype, frame_narrow, frame_widened, format_storage;
+    Py_ssize_t frame_dtype, frame_narrow, frame_widened, frame_weights, format_storage;
+    PyTypeObject *quantized;
+    Py_ssize_t blocks, layout; /* its slots, which never change */
     PyTypeObject *wrapper, *variable, *view, *storage; /* these are NULL at first */
     Py_ssize_t view_source, view_method, view_arguments;
-    Py_ssize_t latest, settled;          /* the slots of a Storage */
+    Py_ssize_t latest, chosen, settled;  /* the slots of a Storage */
     PyObject *scope, *observer, *tracer; /* context variables */
     PyObject *promote_types;             /* of promotion.py */
     PyObject *table_of, *power_table;    /* of tables.py */
@@ -168,6 +173,7 @@ Loop find_loop(PyUFuncObject *ufunc, int output);
 bool is_name(PyObject *object, PyObject *name);
 bool is_set(PyObject *context_variable); /* to anything but None */
 PyArray_Descr *narrow_scope(void);       /* borrowed, or NULL outside a narrow scope */
+PyObject *scope_weights(void);           /* borrowed, or NULL if the scope has none */
 void note_widening(void);                /* in the frame of a narrow scope */
 PyArray_Descr *narrow_format(PyObject *object); /* borrowed, or NULL if it is no narrow Format */
 

@@ -57,7 +57,7 @@ PyObject *fast_fused(PyObject *Py_UNUSED(detail), Call call)
         read_operands(&operands, inputs, count, is_product ? PRODUCT : ARITHMETIC, views);
     bool has_origin = false, has_activation = false;
     for (int i = 0; is_usual && i < count; i++) {
-        is_usual = views[i].ndim > 0;
+        is_usual = views[i].ndim > 0 && !operands.each[i].is_quantized;
         has_origin |= operands.each[i].origin != NULL;
         has_activation |= operands.each[i].is_ours && !operands.each[i].origin;
     }

@@ -137,9 +137,8 @@ static PyArrayObject *assignable(PyObject *object, PyArray_Descr *dtype)
     Elementwise job;
     job.saturate = false;
     double number = PyFloat_CheckExact(object) ? PyFloat_AS_DOUBLE(object) : 0;
-    static const Format float64 = {.kind = KIND_FLOAT64, .size = 8};
     if (PyFloat_CheckExact(object) || (PyLong_CheckExact(object) && !PyObject_IsTrue(object)))
-        job.views[0] = (View){(char *)&number, &float64};
+        job.views[0] = (View){(char *)&number, &format_float64};
     else if (!PyArray_CheckExact(object) || !view_of((PyArrayObject *)object, job.views))
         return NULL;
     bool overflowed = false;

@@ -4,13 +4,11 @@
 #include "core/isa.h"
 #include "python/fast_path.h"
 
-static const Format float64 = {.kind = KIND_FLOAT64, .size = 8};
-
 static bool read_number(Operand *operand, PyObject *object, View *view)
 {
     operand->number = PyFloat_AsDouble(object);
     view->data = (char *)&operand->number;
-    view->format = &float64;
+    view->format = &format_float64;
     view->ndim = 0;
     if (operand->number != -1 || !PyErr_Occurred())
         return true;
@@ -29,6 +27,15 @@ static PyObject *row_from(PyObject *origin, PyArrayObject *values)
     return row;
 }
 
+static bool read_quantized(Operand *operand, PyObject *quantized, View *view)
+{
+    if (!Py_IS_TYPE(quantized, known.quantized) ||
+        !view_of_quantized(quantized, view, &operand->format))
+        return false;
+    operand->values = (PyArrayObject *)Py_NewRef(SLOT(quantized, known.blocks));
+    return operand->is_ours = operand->is_quantized = true;
+}
+
 static bool read_operand(Operand *operand, PyArray_Descr *scope, View *view)
 {
     PyObject *object = operand->given;
@@ -42,7 +49,15 @@ static bool read_operand(Operand *operand, PyArray_Descr *scope, View *view)
             if (!operand->origin)
                 return false;
         }
+    } else if (Py_IS_TYPE(object, known.quantized)) {
+        return read_quantized(operand, object, view);
     } else if (Py_IS_TYPE(object, known.wrapper) || Py_IS_TYPE(object, known.view)) {
+        PyObject *held = cached_quantized(object);
+        const bool is_cast = held == Py_None;
+        const bool is_read = held && read_quantized(operand, held, view);
+        Py_XDECREF(held);
+        if (!is_cast)
+            return is_read && arrange_as(object, view);
         operand->values = cached_cast(object, scope, &operand->origin);
         operand->is_ours = operand->is_variable = true;
     } else if (PyFloat_CheckExact(object) || PyLong_CheckExact(object) || PyBool_Check(object) ||
@@ -74,13 +89,20 @@ static bool promote(Operands *operands, Role role, const View *views)
         const Operand *operand = &operands->each[i];
         if (!operand->is_ours && !views[i].ndim && (scope || views[i].format->kind == KIND_FLOAT64))
             continue; /* a number */
-        PyArray_Descr *dtype = PyArray_DESCR(operand->values);
-        if (is_narrow(views[i].format) && (!narrow_count || narrow[0]->type_num != dtype->type_num))
+        if (operand->is_quantized && !scope)
+            continue; /* which then counts as one */
+        PyArray_Descr *dtype = operand->is_quantized ? scope : PyArray_DESCR(operand->values);
+        if ((operand->is_quantized || is_narrow(views[i].format)) &&
+            (!narrow_count || narrow[0]->type_num != dtype->type_num))
             narrow[narrow_count++] = dtype;
         if (!operand->is_ours)
             plain[plain_count++] = dtype;
     }
     operands->has_plain = plain_count > 0;
+    if (!narrow_count) { /* beside a QuantizedArray */
+        operands->dtype = known.float32;
+        return plain_count == 1 && plain[0]->type_num == NPY_FLOAT && operands->count == 2;
+    }
     if (narrow_count == 1 && !plain_count) {
         operands->dtype = narrow[0];
         return true;
@@ -112,7 +134,8 @@ bool read_operands(Operands *operands, PyObject *const *inputs, int count, Role 
     for (operands->count = 0; operands->count < count;) {
         const int i = operands->count++;
         operands->each[i] = (Operand){.given = inputs[i]};
-        if (!read_operand(&operands->each[i], operands->scope, &views[i]))
+        if (!read_operand(&operands->each[i], operands->scope, &views[i]) ||
+            (operands->each[i].is_quantized && role != PRODUCT))
             return false;
         has_ours |= operands->each[i].is_ours;
     }

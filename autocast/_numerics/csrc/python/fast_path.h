@@ -121,6 +121,8 @@ typedef struct {
     PyArrayObject *values; /* NULL for one of Python's numbers */
     PyObject *origin;      /* NULL if it has none; a plain array is the master's values */
     bool is_ours, is_variable, is_scalar;
+    bool is_quantized; /* and then `values` are its blocks */
+    Format format;     /* of those */
     double number;
     float rounded;
 } Operand;
@@ -176,5 +178,12 @@ PyObject *reduce(PyObject *ufunc, Statistic statistic, PyObject *input, const Op
 /* New references to the cast that a variable, or a view of one, would be read as, and its origin.
    NULL, perhaps with an error, if there is none in the cache or the read would have to do more. */
 PyArrayObject *cached_cast(PyObject *object, PyArray_Descr *scope, PyObject **origin);
+
+/* A new reference to the QuantizedArray that a variable, or the one that a view is of, would be
+   read as. None if the scope leaves it alone, and NULL if the cache does not say. */
+PyObject *cached_quantized(PyObject *object);
+
+/* Arranges a view of a variable's values as `object` has them, if that takes only a transpose. */
+bool arrange_as(PyObject *object, View *view);
 
 #endif

@@ -18,6 +18,40 @@ static PyObject *storage_of(PyObject *wrapper)
     return found;
 }
 
+PyObject *cached_quantized(PyObject *object)
+{
+    PyObject *weights = scope_weights(), *found = NULL;
+    if (!weights)
+        return Py_NewRef(Py_None);
+    PyObject *wrapper = Py_IS_TYPE(object, known.view) ? SLOT(object, known.view_source) : object;
+    PyObject *storage = wrapper ? storage_of(wrapper) : NULL;
+    PyObject *chosen = storage ? load_slot(storage, known.chosen) : NULL;
+    if (chosen && PyTuple_CheckExact(chosen) && PyTuple_GET_SIZE(chosen) == 2 &&
+        PyTuple_GET_ITEM(chosen, 0) == weights)
+        found = Py_NewRef(PyTuple_GET_ITEM(chosen, 1));
+    Py_XDECREF(chosen);
+    Py_XDECREF(storage);
+    return found;
+}
+
+bool arrange_as(PyObject *object, View *view)
+{
+    if (!Py_IS_TYPE(object, known.view))
+        return true;
+    PyObject *method = SLOT(object, known.view_method), *axes = SLOT(object, known.view_arguments);
+    if (!method || !is_name(method, names.transpose) || !axes || !PyTuple_CheckExact(axes))
+        return false;
+    const Py_ssize_t count = PyTuple_GET_SIZE(axes); /* With none, the axes are reversed. */
+    int order[MAX_DIMS];
+    for (int i = 0; i < view->ndim; i++) {
+        order[i] = i < count ? (int)PyLong_AsLong(PyTuple_GET_ITEM(axes, i)) : view->ndim - 1 - i;
+        if (order[i] < 0 || order[i] >= view->ndim)
+            return false;
+    }
+    view_permute(view, order);
+    return true;
+}
+
 /* getattr(cached_cast(view._source), view._method)(*view._arguments) */
 static PyArrayObject *arranged_cast(PyObject *view, PyArray_Descr *scope, PyObject **origin)
 {
@@ -113,7 +147,9 @@ PyObject *fast_select(PyObject *Py_UNUSED(detail), Call call)
     PyArray_Descr *dtype = narrow_scope();
     if (call.keywords || call.count != 2 || !dtype || !is_plain_key(call.args[1]))
         Py_RETURN_NOTIMPLEMENTED;
-    PyObject *storage = storage_of(call.args[0]);
+    PyObject *held = cached_quantized(call.args[0]);
+    PyObject *storage = held == Py_None ? storage_of(call.args[0]) : NULL;
+    Py_XDECREF(held);
     PyArrayObject *master = storage ? (PyArrayObject *)load_slot(storage, known.settled) : NULL;
     PyObject *result = NULL, *origin = NULL;
     bool is_slice = true;

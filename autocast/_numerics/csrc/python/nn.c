@@ -26,12 +26,6 @@ static bool has_size(const View *view, ptrdiff_t size)
     return !view->data || view_size(view) == size;
 }
 
-static bool is_result(PyArray_Descr *dtype)
-{
-    const Format *format = format_of(dtype);
-    return format && format->kind < KIND_FLOAT64;
-}
-
 static int index_of(const char *name, const char *const *names, int count)
 {
     while (--count >= 0 && strcmp(name, names[count]) != 0) {}

@@ -121,26 +121,27 @@ PyObject *call_product(View *a, View *b, int most_core, const Result *result)
     return call_contraction(a, b, (Groups){batch, a_core - 1, 1}, result);
 }
 
-static bool is_float(PyArray_Descr *dtype)
+static bool view_of_factor(PyObject *factor, View *view, Format *format)
 {
-    const Format *format = format_of(dtype);
-    return format && format->kind < KIND_FLOAT64;
+    return PyArray_Check(factor) ? view_of((PyArrayObject *)factor, view)
+                                 : Py_IS_TYPE(factor, known.quantized) &&
+                                       view_of_quantized(factor, view, format);
 }
 
 PyObject *run_product(PyObject *Py_UNUSED(module), PyObject *args)
 {
-    PyArrayObject *a, *b;
+    PyObject *a, *b;
     Result result = {.wraps = false};
     Groups groups = {.summed = -1};
     int may_round;
-    if (!PyArg_ParseTuple(args, "sO!O!O!p|(iii)", &result.name, &PyArray_Type, &a, &PyArray_Type,
-                          &b, &PyArrayDescr_Type, &result.dtype, &may_round, &groups.batch,
-                          &groups.rows, &groups.summed))
+    if (!PyArg_ParseTuple(args, "sOOO!p|(iii)", &result.name, &a, &b, &PyArrayDescr_Type,
+                          &result.dtype, &may_round, &groups.batch, &groups.rows, &groups.summed))
         return NULL;
     result.may_round = may_round;
     View left, right;
-    if (!is_float(result.dtype) || !view_of(a, &left) || !view_of(b, &right) || groups.batch < 0 ||
-        groups.rows < 0)
+    Format formats[2];
+    if (!is_result(result.dtype) || !view_of_factor(a, &left, formats) ||
+        !view_of_factor(b, &right, formats + 1) || groups.batch < 0 || groups.rows < 0)
         Py_RETURN_NOTIMPLEMENTED;
     return groups.summed < 0 ? call_product(&left, &right, 2, &result)
                              : call_contraction(&left, &right, groups, &result);

@@ -42,6 +42,13 @@ PyArray_Descr *narrow_scope(void)
     return narrow ? (PyArray_Descr *)SLOT(frame, known.frame_dtype) : NULL;
 }
 
+PyObject *scope_weights(void)
+{
+    PyObject *frame = value_of(known.scope);
+    PyObject *weights = Py_IS_TYPE(frame, known.frame) ? SLOT(frame, known.frame_weights) : NULL;
+    return weights == Py_None ? NULL : weights;
+}
+
 void note_widening(void)
 {
     if (!narrow_scope())
@@ -149,12 +156,14 @@ static int kept_type(PyObject *object, void *type)
 PyObject *register_rules(PyObject *Py_UNUSED(module), PyObject *args)
 {
     PyObject *scope, *observer, *promote_types, *is_library, *is_called_by_library, *rows;
-    if (!PyArg_ParseTuple(args, "(O&O&O&O&O&)(O&O&)(O&O&O&O&)O!O!O(O&O&)(OO)O!(nnnn)",
+    if (!PyArg_ParseTuple(args, "(O&O&O&O&O&)(O&O&)(O&O&O&O&O&)(O&O&O&)O!O!O(O&O&)(OO)O!(nnnn)",
                           kept_type, &known.array, slot, &known.narrow, slot, &known.origin,
                           slot, &known.is_scalar, slot, &known.rebinds,
                           kept_type, &known.format, slot, &known.format_storage,
                           kept_type, &known.frame, slot, &known.frame_dtype,
                           slot, &known.frame_narrow, slot, &known.frame_widened,
+                          slot, &known.frame_weights,
+                          kept_type, &known.quantized, slot, &known.blocks, slot, &known.layout,
                           &PyContextVar_Type, &scope, &PyContextVar_Type, &observer,
                           &promote_types, kept, &known.table_of, kept, &known.power_table,
                           &is_library, &is_called_by_library, &PyList_Type, &rows,
@@ -174,11 +183,12 @@ PyObject *register_rules(PyObject *Py_UNUSED(module), PyObject *args)
 PyObject *register_variables(PyObject *Py_UNUSED(module), PyObject *args)
 {
     PyObject *tracer;
-    if (!PyArg_ParseTuple(args, "O&O&(O&O&O&O&)(O&O&O&)O!n",
+    if (!PyArg_ParseTuple(args, "O&O&(O&O&O&O&)(O&O&O&O&)O!n",
                           kept_type, &known.wrapper, kept_type, &known.variable,
                           kept_type, &known.view, slot, &known.view_source,
                           slot, &known.view_method, slot, &known.view_arguments,
-                          kept_type, &known.storage, slot, &known.latest, slot, &known.settled,
+                          kept_type, &known.storage, slot, &known.latest, slot, &known.chosen,
+                          slot, &known.settled,
                           &PyContextVar_Type, &tracer, &known.large_slice))
         return NULL;
     known.tracer = Py_NewRef(tracer);

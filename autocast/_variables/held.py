@@ -1,0 +1,74 @@
+"""Keeps a master from being replaced by what was computed from its quantized values.
+
+In a scope with ``weights=``, ``w - step`` is computed from the held values, and is a plain float32
+array like any other. So no type shows that ``w.assign(w - step)`` would round the master for good.
+"""
+
+import contextlib
+import dis
+import sys
+from typing import Any
+
+import numpy as np
+
+from autocast._context import SCOPE, errstate
+from autocast._numerics.dispatch.operands import as_plain, dtype_of
+from autocast._numerics.dispatch.quantized import picks_rows
+from autocast._numerics.dispatch.quantizing import quantize_array
+from autocast._numerics.dispatch.rounding import widen
+from autocast._numerics.formats import FLOAT64, FORMATS, BlockFormat, NDArray
+
+_SAMPLE = 1 << 14  # values that are looked at
+_FEWEST = 16
+_CERTAINTY = 8  # in standard errors, which chance does not reach
+
+
+def _carries_rounding(new: NDArray, master: NDArray, held: NDArray) -> bool:
+    """Return whether `new` has in it the errors by which `held` differs from `master`.
+
+    Those errors are like noise, so nothing that was computed in another way follows them.
+    """
+    new, master, held = (widen(x).ravel()[:_SAMPLE].astype(FLOAT64) for x in (new, master, held))
+    if len(new) < _FEWEST or not np.isfinite(new).all():
+        return False
+    with errstate(all="ignore"):
+        trend = np.stack([np.ones_like(master), master], 1)
+        both = np.stack([new, held - master], 1)
+        change, errors = (both - trend @ np.linalg.lstsq(trend, both)[0]).T
+        share = change @ errors / (errors @ errors)
+        doubt = np.std(change - share * errors) / np.linalg.norm(errors)
+    is_noisy = np.count_nonzero(held != master) >= _FEWEST
+    return bool(is_noisy and _CERTAINTY * doubt < share and 0.25 < share < 2)
+
+
+def refuse_rounded(variable: Any, key: Any, new: NDArray) -> None:
+    """Raise ValueError if ``variable[key] = new`` would round the master in this way."""
+    if (weights := SCOPE.get().weights) is None or dtype_of(variable).type not in FORMATS:
+        return
+    if type(format := weights.format_of(variable.name, variable.ndim)) is not BlockFormat:
+        return
+    is_rounded, storage = False, variable._storages()[0]
+    # A bad key or shape is the write's to report, and a master with NaN has no held values.
+    with contextlib.suppress(IndexError, TypeError, ValueError):
+        are_rows = picks_rows(key, variable.ndim)
+        master = as_plain(storage.select(lambda x: x[key if are_rows else ...], None))
+        held = quantize_array(master, format, "", is_whole=False).dequantize()
+        master, held = (master, held) if are_rows else (master[key], held[key])
+        is_rounded = _carries_rounding(np.broadcast_to(new, master.shape), master, held)
+    if is_rounded:
+        raise ValueError(
+            f"cannot assign this value to variable {variable.name!r}: it was computed from the "
+            f"{format} values that the scope holds, and would round the master. Use assign_add or "
+            "-= for an update, compute it from the variable's numpy(), or accept the rounding by "
+            "assigning outside the scope."
+        )
+
+
+def is_indexed_to_update(depth: int) -> bool:
+    """Return whether the code `depth` calls up is indexing for a statement like ``v[key] += x``.
+
+    Only there does Python copy the operands of an index, to use them again for the assignment.
+    """
+    caller = sys._getframe(depth + 1)
+    code, argument = caller.f_code.co_code[max(caller.f_lasti - 2, 0) :][:2]
+    return dis.opname[code] == "DUP_TOP_TWO" or (dis.opname[code] == "COPY" and argument > 1)
