@@ -14,7 +14,7 @@ TOKEN = 464  # "The"
 CONTEXT = 64  # a sequence starts again, from its prompt, after this many tokens
 
 
-def _stepper(generate, prompt):
+def stepper(generate, prompt):
     """Return a function that decodes one token for each call."""
     count = CONTEXT if len(prompt) == 1 else 1024 - len(prompt)  # a long prompt is read once
     sequences = (itertools.islice(generate(prompt), count) for _ in itertools.count())
@@ -166,6 +166,6 @@ def row(dtype, model, scale=1):
         if peer:
             generators[name] = make(weights, config, dtype)
     prompt = [TOKEN] * (1 if scale == 1 else CONTEXT * scale)
-    sides = {name: _stepper(generate, prompt) for name, generate in generators.items()}
+    sides = {name: stepper(generate, prompt) for name, generate in generators.items()}
     reads = sum(2 * array.size for name, array in weights.items() if name != "wpe.weight")
     return Row(sides, reads=reads)

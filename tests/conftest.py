@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, Phase, settings
 
 import autocast
 from autocast._numerics.kernels import threads
+from autocast._numerics.kernels.backend import native
 
 # Seeded and quick by default. HYPOTHESIS_PROFILE=deep searches further, from a fresh seed.
 _shared = {"deadline": None, "database": None, "suppress_health_check": [HealthCheck.too_slow]}
@@ -30,6 +31,12 @@ def pytest_collection_modifyitems(config, items):
     if os.environ.get("AUTOCAST_KERNELS") == "numpy":
         config.hook.pytest_deselected(items=[x for x in items if x.get_closest_marker("native")])
         items[:] = [x for x in items if not x.get_closest_marker("native")]
+
+
+@pytest.fixture
+def thread_count():
+    yield
+    native.set_threads(autocast.get_num_threads(), True)
 
 
 @pytest.fixture(autouse=True)

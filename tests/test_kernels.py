@@ -105,12 +105,6 @@ def test_casts_agree_with_their_twin(x, dtype, saturate):
     assert overflow == expected[1]
 
 
-@pytest.fixture
-def thread_count():
-    yield
-    native.set_threads(autocast.get_num_threads(), True)
-
-
 def large_results(x, w):
     products = [np.matmul(x[:rows], b, dtype=F32) for rows in (1, 5, 11, 30) for b in (w, w.T)]
     products += [

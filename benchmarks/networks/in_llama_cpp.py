@@ -1,4 +1,4 @@
-"""The decoder in llama.cpp, from a bfloat16 GGUF file of the same weights.
+"""Decoders in llama.cpp, from GGUF files of the same weights.
 
 It has its own cache and another order of rotated features, so it does the same work but gives
 other logits. `pip install llama-cpp-python gguf` builds it for this CPU.
@@ -14,6 +14,8 @@ import numpy as np
 import autocast
 from benchmarks.peers import llama_cpp
 
+FILE_TYPES = {"bfloat16": 32, "q8_0": 7, "q5_0": 8, "q4_0": 2, "iq4_nl": 25}  # its `llama_ftype`
+
 _NAMES = {
     **{name: f"attn_{name}" for name in "qkv"},
     **{name: f"ffn_{name}" for name in ("gate", "up", "down")},
@@ -25,41 +27,86 @@ _NAMES = {
 }
 
 
-def _write(path, weights):
+def _write(path, architecture, tensors, **settings):
     import gguf
 
-    (tokens, width), writer = weights["table"].shape, gguf.GGUFWriter(path, "llama")
-    writer.add_block_count(sum(name.endswith(".q") for name in weights))
-    writer.add_context_length(4096)
-    writer.add_embedding_length(width)
-    writer.add_feed_forward_length(len(weights["0.up"]))
-    writer.add_head_count(width // 64)
-    writer.add_head_count_kv(len(weights["0.k"]) // 64)
-    writer.add_layer_norm_rms_eps(1e-5)
-    writer.add_vocab_size(tokens)
-    writer.add_tokenizer_model("none")
-    for name, weight in weights.items():
-        layer, _, part = name.rpartition(".")
-        kind = gguf.GGMLQuantizationType.BF16 if weight.ndim == 2 else gguf.GGMLQuantizationType.F32
-        name = f"blk.{layer}." * bool(layer) + f"{_NAMES[part]}.weight"
-        writer.add_tensor(name, gguf.quantize(weight, kind), raw_dtype=kind)
+    writer, (tokens, width) = (
+        gguf.GGUFWriter(path, architecture),
+        tensors["token_embd.weight"].shape,
+    )
+    settings |= {"vocab_size": tokens, "embedding_length": width, "tokenizer_model": "none"}
+    for name, value in settings.items():
+        getattr(writer, f"add_{name}")(value)
+    for name, weight in tensors.items():
+        is_narrow = weight.ndim == 2 and "position" not in name
+        kind = gguf.GGMLQuantizationType["BF16" if is_narrow else "F32"]
+        writer.add_tensor(name, gguf.quantize(np.ascontiguousarray(weight), kind), raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
 
 
-def side(network):
-    ids, _, _, *cache = network.inputs
-    cached = cache[0].shape[2] if cache else 0
+def _write_decoder(path, weights):
+    tensors = {}
+    for name, weight in weights.items():
+        layer, _, part = name.rpartition(".")
+        tensors[f"blk.{layer}." * bool(layer) + f"{_NAMES[part]}.weight"] = weight
+    _write(
+        path,
+        "llama",
+        tensors,
+        block_count=sum(name.endswith(".q") for name in weights),
+        context_length=4096,
+        feed_forward_length=len(weights["0.up"]),
+        head_count=len(weights["0.q"]) // 64,
+        head_count_kv=len(weights["0.k"]) // 64,
+        layer_norm_rms_eps=1e-5,
+    )
+
+
+def write_gpt2(path, weights, config):
+    import gguf
+
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.GPT2, config["n_layer"])
+    _write(
+        path,
+        "gpt2",
+        {
+            names.get_name(name, (".weight", ".bias")): w.T if ".c_" in name else w
+            for name, w in weights.items()
+        },
+        block_count=config["n_layer"],
+        context_length=config["n_positions"],
+        feed_forward_length=4 * config["n_embd"],
+        head_count=config["n_head"],
+        layer_norm_eps=1e-5,
+    )
+
+
+def _start():
     logging.getLogger("llama-cpp-python").setLevel(logging.ERROR)
     llama_cpp.llama_backend_init()
+
+
+def quantized(path, format):
+    """Return the path of a copy of a file, with all its matrices in `format`."""
+    _start()
+    options, copy = llama_cpp.llama_model_quantize_default_params(), path.with_stem(format)
+    options.ftype, options.pure = FILE_TYPES[format], True
+    options.nthread = autocast.get_num_threads()
+    assert llama_cpp.llama_model_quantize(bytes(path), bytes(copy), options) == 0
+    return copy
+
+
+def reader(write, format, ids, cached):
+    """Return a function that reads `ids` after `cached` others, with what `write(path)` writes."""
     with tempfile.TemporaryDirectory() as folder:
-        _write(path := Path(folder, "model.gguf"), network.weights)
-        options = llama_cpp.llama_model_default_params()
+        write(path := Path(folder, "model.gguf"))
+        path, options = quantized(path, format), llama_cpp.llama_model_default_params()
         model = llama_cpp.llama_model_load_from_file(bytes(path), options)
     options = llama_cpp.llama_context_default_params()
-    options.n_ctx = options.n_batch = cached + ids.size
+    options.n_ctx = options.n_batch = cached + len(ids)
     options.n_threads = options.n_threads_batch = autocast.get_num_threads()
     context = llama_cpp.llama_init_from_model(model, options)
 
@@ -70,4 +117,10 @@ def side(network):
 
     if cached:
         read(0, np.arange(cached, dtype=np.int32))
-    return functools.partial(read, cached, ids[0].astype(np.int32))
+    return functools.partial(read, cached, np.array(ids, np.int32))
+
+
+def side(network, format="bfloat16"):
+    ids, _, _, *cache = network.inputs
+    write = functools.partial(_write_decoder, weights=network.weights)
+    return reader(write, format, ids[0], cache[0].shape[2] if cache else 0)

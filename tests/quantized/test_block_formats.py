@@ -163,6 +163,7 @@ def test_a_block_of_nothing_is_zeros(name, small):
     [
         *[(name, x, "NaN, infinity") for name in WRITTEN for x in (np.nan, -np.inf, 1e300)],
         *[(name, 1e7, "overflows") for name in ("q8_0", "q5_0", "q4_0", "iq4_nl", "float16")],
+        ("mxfp4", np.finfo(F32).min, "overflows"),
     ],
 )
 def test_a_value_that_cannot_be_held_names_its_tensor(name, value, cause):

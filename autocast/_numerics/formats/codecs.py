@@ -14,7 +14,7 @@ from autocast._numerics.formats.format import FLOAT32, DType, NDArray
 IQ4_LEVELS = np.array(
     [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113], FLOAT32
 )
-# Each is tried as the level of a block's extreme value. isa/loops/encoders.h has the same list.
+# Each is tried as the level of a block's extreme value. block_coding.c has the same list.
 _IQ4_TRIALS = np.array([*range(-142, -111, 3), *range(101, 130, 4)], FLOAT32)
 _FP4_SIZES = np.array([0, 1, 2, 3, 4, 6, 8, 12], FLOAT32)  # twice those of float4_e2m1fn
 _FP4_LEVELS = np.concatenate([_FP4_SIZES, 0 - _FP4_SIZES])
@@ -152,7 +152,8 @@ def encode_mxfp4(x: NDArray) -> Encoded:
     sizes = _nearest(_FP4_SIZES, np.ldexp(np.abs(x) * is_kept, 128 - exponents))
     codes = np.where((x < 0) & (sizes > 0), sizes + 8, sizes)
     blocks = np.hstack([exponents.astype(np.uint8), _nibbles(codes)])
-    return Encoded(blocks, (~is_kept & (largest > 0))[:, 0].astype(FLOAT32))
+    errors = np.where(exponents > 252, np.inf, ~is_kept & (largest > 0))
+    return Encoded(blocks, errors[:, 0])
 
 
 # The K formats, whose blocks of 256 values have small integer scales under one float16

@@ -7,11 +7,12 @@ import numpy as np
 
 from autocast._context import errstate
 from autocast._numerics.formats import FLOAT32, FLOAT64, BlockFormat, NDArray
-from autocast._numerics.kernels.backend import native
+from autocast._numerics.kernels.backend import NATIVE, native
 from autocast._numerics.kernels.conversion import convert, to_float32
 from autocast._numerics.kernels.tiles import spans
 
-KINDS: dict[str, int] = {}  # the C extension's number for each format
+# The C extension's number for each format.
+KINDS = {name: kind for kind, name in enumerate(native.block_kinds())} if NATIVE else {}
 _PART = 1 << 16  # values, which the reference implementations take at a time
 
 

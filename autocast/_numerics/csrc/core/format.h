@@ -20,19 +20,25 @@
     X(KIND_E5M2, "float8_e5m2", 1, 1)
 #define LIST_KIND(kind, name, bytes, gain) kind,
 
-/* The block formats: X(name, values in a block, its bytes, whether values have an offset). A new one
-   needs a row here, and a function in isa/loops/groups.h. */
-#define FOR_EACH_BLOCK_KIND(X)                                                      \
-    X(q8_0, 32, 34, false) X(q5_0, 32, 22, false) X(q4_0, 32, 18, false)            \
-    X(iq4_nl, 32, 18, false) X(mxfp4, 32, 17, false)                                \
-    X(e4m3, 128, 132, false) X(e4m3_32, 32, 36, false)                              \
-    X(q5_1, 32, 24, true) X(q4_1, 32, 20, true)                                     \
-    X(q6_k, 256, 210, false) X(q5_k, 256, 176, true) X(q4_k, 256, 144, true)
+/* What a block format has, beyond integer codes under a scale. */
+typedef enum { ONLY_SCALED, HAS_OFFSET, HAS_FACTORS, FLOAT_CODES } Trait;
+
+/* The block formats: X(name, values in a block, its bytes, Trait). A new one needs a row here, and
+   a function in isa/loops/groups.h. */
+#define FOR_EACH_BLOCK_KIND(X)                                                           \
+    X(q8_0, 32, 34, ONLY_SCALED) X(q5_0, 32, 22, ONLY_SCALED) X(q4_0, 32, 18, ONLY_SCALED) \
+    X(iq4_nl, 32, 18, ONLY_SCALED) X(mxfp4, 32, 17, ONLY_SCALED)                         \
+    X(e4m3, 128, 132, FLOAT_CODES) X(e4m3_32, 32, 36, FLOAT_CODES)                       \
+    X(q5_1, 32, 24, HAS_OFFSET) X(q4_1, 32, 20, HAS_OFFSET)                              \
+    X(q6_k, 256, 210, HAS_FACTORS) X(q5_k, 256, 176, HAS_OFFSET) X(q4_k, 256, 144, HAS_OFFSET)
 #define LIST_BLOCK_KIND(name, ...) BLOCKS_##name,
 
 typedef enum { FOR_EACH_BLOCK_KIND(LIST_BLOCK_KIND) BLOCK_KIND_COUNT } BlockKind;
 
-enum { GROUP = 32 }; /* values that are decoded together. Every block is whole groups. */
+enum {
+    GROUP = 32, /* values that are decoded together. Every block is whole groups. */
+    MOST_BLOCK_SIZE = 256
+};
 
 typedef enum {
     FOR_EACH_VECTOR_KIND(LIST_KIND)
@@ -82,12 +88,13 @@ ALWAYS_INLINE ptrdiff_t left_half(ptrdiff_t count) { return count / 2 / 8 * 8; }
 ALWAYS_INLINE ptrdiff_t size_of(Kind kind) { return FOR_EACH_VECTOR_KIND(BYTES_IF) 0; }
 ALWAYS_INLINE float gain_of(Kind kind) { return FOR_EACH_VECTOR_KIND(GAIN_IF) 1; }
 
-#define VALUES_IF(name, values, bytes, has_offset) kind == BLOCKS_##name ? values:
-#define BLOCK_BYTES_IF(name, values, bytes, has_offset) kind == BLOCKS_##name ? bytes:
-#define OFFSET_IF(name, values, bytes, has_offset) kind == BLOCKS_##name ? has_offset:
+#define VALUES_IF(name, values, bytes, trait) kind == BLOCKS_##name ? values:
+#define BLOCK_BYTES_IF(name, values, bytes, trait) kind == BLOCKS_##name ? bytes:
+#define TRAIT_IF(name, values, bytes, trait) kind == BLOCKS_##name ? trait:
 ALWAYS_INLINE ptrdiff_t block_size(BlockKind kind) { return FOR_EACH_BLOCK_KIND(VALUES_IF) GROUP; }
 ALWAYS_INLINE ptrdiff_t block_bytes(BlockKind kind) { return FOR_EACH_BLOCK_KIND(BLOCK_BYTES_IF) 0; }
-ALWAYS_INLINE bool has_offset(BlockKind kind) { return FOR_EACH_BLOCK_KIND(OFFSET_IF) false; }
+ALWAYS_INLINE Trait trait_of(BlockKind kind) { return FOR_EACH_BLOCK_KIND(TRAIT_IF) ONLY_SCALED; }
+ALWAYS_INLINE int groups_in(BlockKind kind) { return (int)(block_size(kind) / GROUP); }
 
 /* The bytes of the whole blocks among so many values. A block's size is a power of two. */
 ALWAYS_INLINE ptrdiff_t bytes_of(const Format *format, ptrdiff_t values)

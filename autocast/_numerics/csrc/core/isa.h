@@ -105,6 +105,25 @@ typedef struct {
     PanelKernel *by_panels;
 } PairLoops;
 
+/* Decodes `count` groups, from the one numbered `first` on, and fetches what lies `ahead` of them. */
+typedef void Decoder(const char *blocks, ptrdiff_t first, ptrdiff_t count, ptrdiff_t ahead,
+                     float *values);
+
+/* The loops of one block format. */
+typedef struct {
+    Decoder *decode;
+    TileKernel *by_rows, *by_columns; /* as in MatrixLoops, for one row of `a` */
+} BlockLoops;
+
+enum { INTEGER_ROWS = 128, INTEGER_WORK_BYTES = 32 * 1024 };
+
+/* For a CPU that multiplies 16-bit integers faster than floats. `b` is in blocks. `a` has at most
+   INTEGER_ROWS, as the columns of panels that are whole groups deep, and is overwritten. */
+typedef struct {
+    bool (*supported)(void);
+    void (*multiply)(const Tile *tile, BlockKind kind, bool along_sum, bool adds, void *work);
+} IntegerLoops;
+
 /* The functions of autocast.nn */
 
 /* Each has a loop of x, and one of a gradient and x. They raise no flags. */
@@ -193,6 +212,10 @@ typedef struct {
     /* c = a @ b for `count` float32 matrices that follow one another. It overruns `b` and `c`. */
     void (*by_matrices)(const Tile *tile, ptrdiff_t count);
     const PairLoops *pairs; /* or NULL */
+
+    /* blocks.h and integers.h */
+    BlockLoops block_loops[BLOCK_KIND_COUNT];
+    const IntegerLoops *integers; /* or NULL */
 
     /* activations.h and rows.h */
     LoopFunction *activations[ACTIVATION_COUNT][2];

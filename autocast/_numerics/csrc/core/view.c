@@ -1,5 +1,6 @@
 #include "core/view.h"
 
+#include "core/blocks.h"
 #include "core/status.h"
 
 const Format format_float32 = {.kind = KIND_FLOAT32, .size = 4};
@@ -178,8 +179,22 @@ const float *view_operand(const View *view, ptrdiff_t start, ptrdiff_t count, fl
     return values;
 }
 
+static void load_blocks(const View *view, ptrdiff_t start, ptrdiff_t count, float *values)
+{
+    const int last = view->ndim - 1;
+    for (ptrdiff_t done = 0, run, index[MAX_DIMS]; done < count; done += run) {
+        const char *first = locate(view, start + done, index);
+        run = view->strides[last] == 1 ? lesser(count - done, view->shape[last] - index[last]) : 1;
+        decode_values(view->format, first, run, values + done);
+    }
+}
+
 void view_load_into(const View *view, ptrdiff_t start, ptrdiff_t count, float *values)
 {
+    if (view->format->kind == KIND_BLOCKS) {
+        load_blocks(view, start, count, values);
+        return;
+    }
     const char *packed = view_run(view, start, count);
     if (packed)
         isa->widen(view->format, packed, count, values);

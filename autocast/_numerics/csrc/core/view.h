@@ -52,7 +52,7 @@ ALWAYS_INLINE bool is_constant(const View *view) { return view->ndim == 1 && !vi
 const float *view_operand(const View *view, ptrdiff_t start, ptrdiff_t count, float *buffer,
                           int *status);
 
-/* Any number of values, always into `values`. */
+/* Any number of values, always into `values`. No other function here reads blocks. */
 void view_load_into(const View *view, ptrdiff_t start, ptrdiff_t count, float *values);
 
 /* Writes any number of values and returns a status. A narrow view takes float32 values and rounds

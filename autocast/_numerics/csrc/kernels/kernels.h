@@ -108,14 +108,30 @@ typedef struct {
 
 int reduction_run(Reduction *job);
 
+/* Rows of blocks that follow one another, and a float32 matrix of their values. */
+typedef struct {
+    BlockKind kind;
+    char *blocks;
+    View values; /* contiguous, for decoding */
+} BlockCoding;
+
+/* As `Squares` of blocks.py. */
+typedef struct {
+    double total, lost;
+} Squares;
+
+bool can_encode(BlockKind kind);
+int encode_blocks_run(const BlockCoding *job, Squares *squares);
+int decode_blocks_run(const BlockCoding *job);
+
 /* A batch of matrices. Each View has the axes of one group, and the address of the first value. */
 typedef struct {
     View batch, rows, columns;
 } Factor;
 
 /* c = a @ b. No operand is widened or copied as a whole. If one has very few rows or columns, it
-   should be `a`. The rows of `c` are one axis, and so are its columns. With `may_round`, a float32
-   operand may be rounded to bfloat16 for a CPU that multiplies those. */
+   should be `a`, and if one is in blocks, `b`. The rows of `c` are one axis, and so are its columns.
+   With `may_round`, a float32 operand may be rounded to bfloat16 for a CPU that multiplies those. */
 int product_run(const Factor *a, const Factor *b, const Factor *c, bool may_round);
 
 /* Whether that beats widening the operands for BLAS, and rounding its result. */

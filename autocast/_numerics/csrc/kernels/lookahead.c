@@ -29,12 +29,13 @@ static Successor *successor_of(uintptr_t weight)
 
 void look_ahead(const Matrix *b)
 {
-    const ptrdiff_t bytes = b->rows * b->columns * b->format->size;
-    const bool is_dense =
-        b->row_stride * b->rows == bytes || b->column_stride * b->columns == bytes;
+    const ptrdiff_t span = greater(b->row_stride * b->rows, b->column_stride * b->columns);
+    const bool in_blocks = b->format->kind == KIND_BLOCKS;
+    const bool is_dense = in_blocks || span == b->rows * b->columns * b->format->size;
+    const ptrdiff_t bytes = in_blocks ? bytes_of(b->format, span) : span;
     if (bytes < LEAST_BYTES || !is_dense)
         return;
-    const uintptr_t weight = (uintptr_t)b->data;
+    const uintptr_t weight = (uintptr_t)block_at(b->format, b->data);
     Successor *before = successor_of(previous), *own = successor_of(weight);
     if (before->weight != previous || before->next != weight) {
         before->weight = previous;

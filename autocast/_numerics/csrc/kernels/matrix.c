@@ -5,18 +5,13 @@
 #include "core/scratch.h"
 #include "core/status.h"
 
-enum {
-    /* With more rows in `a`, a value of `b` is used often enough to be packed. */
-    STREAMED_BY_COLUMNS = 9,
-    STREAMED_A_VALUES = 64 * 1024,
-    A_WORDS = PACKED_ROWS * PACKED_STRIDE,
-    B_WORDS = 32 * 1024 /* so that a block of each stays in the second-level cache */
-};
+enum { STREAMED_A_VALUES = 64 * 1024 };
 _Static_assert(STREAMED_A_VALUES + STREAMED_BY_COLUMNS * 2 * SLACK <= A_WORDS, "scratch too small");
 
 bool can_stream(ptrdiff_t rows, const Matrix *b)
 {
-    return is_readable(b) && rows <= (lies_in_rows(b) ? STREAMED_ROWS : STREAMED_BY_COLUMNS);
+    return (is_readable(b) || lies_in_blocks(b)) &&
+           rows <= (lies_in_rows(b) ? STREAMED_ROWS : STREAMED_BY_COLUMNS);
 }
 
 static bool can_pair(const Matrix *a, const Matrix *b, Sums c)
@@ -41,9 +36,9 @@ static Ahead ahead_of(const Matrix *m)
         return (Ahead){0};
     const bool in_rows = lies_in_rows(m);
     /* The line more is for a run that starts within one. */
-    return (Ahead){m->data, in_rows ? m->rows : m->columns,
-                   (in_rows ? m->columns : m->rows) * m->format->size + 48,
-                   in_rows ? m->row_stride : m->column_stride};
+    return (Ahead){block_at(m->format, m->data), in_rows ? m->rows : m->columns,
+                   bytes_of(m->format, in_rows ? m->columns : m->rows) + 48,
+                   bytes_of(m->format, in_rows ? m->row_stride : m->column_stride)};
 }
 
 static int multiply_blocks(const Matrix *a, const Matrix *b, Sums c, bool in_pairs);

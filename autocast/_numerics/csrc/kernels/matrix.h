@@ -4,7 +4,13 @@
 
 #include "kernels/kernels.h"
 
-enum { PACKED_ROWS = 264 }; /* the most rows of `a` that are packed at once */
+enum {
+    PACKED_ROWS = 264, /* the most rows of `a` that are packed at once */
+    /* With more rows in `a`, a value of `b` is used often enough to be packed. */
+    STREAMED_BY_COLUMNS = 9,
+    A_WORDS = PACKED_ROWS * PACKED_STRIDE, /* of SCRATCH_A */
+    B_WORDS = 32 * 1024 /* of SCRATCH_B, so that a block of each stays in the second-level cache */
+};
 
 /* If its rows or its columns are several axes, as those of windows are, it is a part of the
    Factor `whole`, and its strides are those of the innermost axes. */
@@ -51,6 +57,17 @@ ALWAYS_INLINE Matrix transposed(Matrix m) /* which has no `whole` */
     return (Matrix){m.data, m.format, m.columns, m.rows, m.column_stride, m.row_stride};
 }
 
+/* The same for any Matrix, which may need `whole` for as long as it is used. */
+ALWAYS_INLINE Matrix transposed_part(Matrix m, Factor *whole)
+{
+    Matrix turned = transposed(m);
+    if (m.whole) {
+        *whole = (Factor){m.whole->batch, m.whole->columns, m.whole->rows};
+        turned.whole = whole, turned.first_row = m.first_column, turned.first_column = m.first_row;
+    }
+    return turned;
+}
+
 /* packing.c */
 
 /* Whether the values of a row are closer together than those of a column. */
@@ -77,6 +94,17 @@ Multiplier multiply_packed;   /* packs it, a block at a time */
 Multiplier multiply;          /* chooses between those */
 
 int round_into(const Matrix *c, Sums sums);
+
+/* block_products.c */
+
+/* Whether blocks run along its rows or its columns, each of which is one axis. */
+bool lies_in_blocks(const Matrix *matrix);
+ALWAYS_INLINE bool blocks_run_down(const Matrix *matrix) { return matrix->row_stride == 1; }
+bool can_use_integers(const Matrix *b, const Format *result);
+
+/* These need a `b` that starts at a block, and Sums that have room for whole ones. */
+Multiplier stream_blocks;     /* for as few rows as `multiply_streamed` takes */
+Multiplier multiply_integers; /* for at most INTEGER_ROWS */
 
 /* lookahead.c */
 

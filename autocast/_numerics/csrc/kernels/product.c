@@ -194,7 +194,7 @@ static void shrink_tiles(Product *job, ptrdiff_t wanted, ptrdiff_t least)
 static void plan_streamed(Product *job, const Matrix *b)
 {
     const ptrdiff_t task_values = TASK_BYTES / b->format->size;
-    job->multiply = multiply_streamed;
+    job->multiply = lies_in_blocks(b) ? stream_blocks : multiply_streamed;
     job->height = job->m;
     if (lies_in_rows(b)) {
         job->width = even_part(job->n, STREAMED_COLUMNS, 4 * SLACK);
@@ -227,13 +227,34 @@ static void plan_packed(Product *job)
         shrink_tiles(job, 4, SLACK);
 }
 
-int product_run(const Factor *a, const Factor *b, const Factor *c, bool may_round)
+/* How many tasks there are changes no sum, and each has to turn its rows into columns. */
+static void plan_integers(Product *job)
+{
+    job->multiply = multiply_integers;
+    job->height = job->m <= INTEGER_ROWS ? job->m : even_part(job->m, INTEGER_ROWS, isa->panel);
+    const ptrdiff_t widest = (C_VALUES / job->height - 16) / MOST_BLOCK_SIZE * MOST_BLOCK_SIZE;
+    job->width = job->n;
+    job->depth = job->k;
+    const ptrdiff_t tiles = tiles_of(job), least = tiles * divide_up(job->n, widest);
+    const ptrdiff_t tasks = round_up(greater(least, 2 * pool_threads()), pool_threads());
+    job->width = round_up(divide_up(job->n, divide_up(tasks, tiles)), GROUP);
+}
+
+/* Makes each task start at a block. */
+static void align_to_blocks(Product *job, const Matrix *b)
+{
+    ptrdiff_t *length = blocks_run_down(b) ? &job->depth : &job->width;
+    *length = round_up(*length, block_size(b->format->block_kind));
+}
+
+/* Unless `reads_blocks`, an operand in blocks is decoded as it is packed. */
+static int run(const Factor *a, const Factor *b, const Factor *c, bool may_round, bool reads_blocks)
 {
     const Matrix left = matrix_of(a, 0), right = matrix_of(b, 0);
     Product job = {a, b, c, may_round, view_size(&c->batch), left.rows, right.columns, right.rows};
     const ptrdiff_t size = job.batch * job.m * job.n;
     const bool parallel = (double)size * (double)job.k >= PARALLEL_PRODUCTS;
-    const bool are_dots = is_dot(&job, &left, &right);
+    const bool are_dots = is_dot(&job, &left, &right), in_blocks = lies_in_blocks(&right);
     job.matrices = greater(1, TASK_PRODUCTS / job.m / job.n / job.k);
     if (is_tiny(&job) && !left.whole && !right.whole) {
         job.matrices = 4 * BLOCK / greater(job.k * greater(job.m, job.n), job.m * job.n);
@@ -244,11 +265,15 @@ int product_run(const Factor *a, const Factor *b, const Factor *c, bool may_roun
     if (are_dots) {
         job.multiply = multiply_dot, job.height = job.width = 1;
         choose_slabs(&job, 16, PARALLEL_PRODUCTS);
-    } else if (can_stream(job.m, &right)) {
+    } else if (can_stream(job.m, &right) && (reads_blocks || !in_blocks)) {
         plan_streamed(&job, &right);
+    } else if (in_blocks && reads_blocks && can_use_integers(&right, c->batch.format)) {
+        plan_integers(&job);
     } else {
         plan_packed(&job);
     }
+    if (in_blocks && job.multiply != multiply_packed)
+        align_to_blocks(&job, &right);
     job.bands = divide_up(job.m, job.height);
     job.ranges = divide_up(job.n, job.width);
     job.slabs = divide_up(job.k, job.depth);
@@ -261,9 +286,15 @@ int product_run(const Factor *a, const Factor *b, const Factor *c, bool may_roun
         status |= pool_run(add_slabs_task, &job, divide_up(size, BLOCK),
                            job.slabs * size >= PARALLEL_VALUES);
     free(job.sums);
-    if (job.multiply == multiply_streamed && job.batch == 1)
+    if ((job.multiply == multiply_streamed || job.multiply == stream_blocks) && job.batch == 1)
         look_ahead(&right);
     return status;
+}
+
+int product_run(const Factor *a, const Factor *b, const Factor *c, bool may_round)
+{
+    const int status = run(a, b, c, may_round, true);
+    return status & STATUS_UNUSUAL ? run(a, b, c, may_round, false) : status;
 }
 
 bool product_is_faster(ptrdiff_t m, ptrdiff_t n, ptrdiff_t k)

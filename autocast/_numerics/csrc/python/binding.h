@@ -75,7 +75,7 @@ int init_memory(void);
 PyArrayObject *new_array(const Result *result, int ndim, const ptrdiff_t *shape,
                          const ptrdiff_t *strides);
 
-/* elementwise.c, reductions.c, products.c, formulas.c, tables.c, nn.c */
+/* elementwise.c, reductions.c, products.c, formulas.c, tables.c, nn.c, blocks.c */
 
 /* The axes from outermost to innermost in memory, as order="K" has them. */
 void order_axes(const View *views, int count, int *order);
@@ -99,7 +99,8 @@ PyObject *call_product(View *a, View *b, int most_core, const Result *result);
 PyObject *find_table(PyObject *ufunc, PyArray_Descr *dtype, PyObject *exponent);
 
 typedef PyObject *ModuleFunction(PyObject *module, PyObject *args);
-ModuleFunction run_formula, run_product, make_table, run_activation, run_rows, run_attention;
+ModuleFunction run_formula, run_product, make_table, run_activation, run_rows, run_attention,
+    list_block_kinds, run_encode_blocks, run_decode_blocks;
 
 /* rules.c: what the Python code has handed down. All of it lives as long as the process. */
 

@@ -2,6 +2,7 @@
 #define BINDING_IMPORTS_NUMPY
 #include "python/binding.h"
 #include "core/blas_threads.h"
+#include "core/blocks.h"
 #include "core/isa.h"
 #include "core/pool.h"
 #include "core/scratch.h"
@@ -114,6 +115,9 @@ static PyMethodDef methods[] = {
     {"register_variables", register_variables, METH_VARARGS, NULL},
     {"convert", FASTCALL(convert), NULL},
     {"stochastic", stochastic, METH_VARARGS, NULL},
+    {"block_kinds", list_block_kinds, METH_NOARGS, NULL},
+    {"encode_blocks", run_encode_blocks, METH_VARARGS, NULL},
+    {"decode_blocks", run_decode_blocks, METH_VARARGS, NULL},
     {"product", run_product, METH_VARARGS, NULL},
     {"checksum", checksum, METH_VARARGS, NULL},
     {"table", make_table, METH_VARARGS, NULL},
@@ -138,6 +142,7 @@ PyMODINIT_FUNC PyInit__native(void)
         return NULL;
     if ((errno = pool_init()) != 0 || (errno = scratch_init()) != 0)
         return PyErr_SetFromErrno(PyExc_OSError);
+    blocks_init();
     PyObject *module = PyModule_Create(&definition);
     if (module && PyModule_AddType(module, &fast_path_type) < 0)
         Py_CLEAR(module);

@@ -42,6 +42,14 @@ static void order_sum(View *a, View *b, Groups groups)
             }
 }
 
+/* Whether a Factor's blocks run across its matrices, or along an outer axis of them, so that each
+   would be decoded for one value. */
+static bool cuts_blocks(const Factor *f)
+{
+    return f->batch.format->kind == KIND_BLOCKS && f->rows.strides[f->rows.ndim - 1] != 1 &&
+           f->columns.strides[f->columns.ndim - 1] != 1;
+}
+
 PyObject *call_contraction(View *a, View *b, Groups groups, const Result *result)
 {
     const int free_axes = groups.batch + groups.rows;
@@ -69,7 +77,7 @@ PyObject *call_contraction(View *a, View *b, Groups groups, const Result *result
     take_axes(&right->batch, b, 0, batch);
     const ptrdiff_t m = view_size(&left->rows), n = view_size(&right->columns);
     const ptrdiff_t k = view_size(&left->columns);
-    if (!product_is_faster(m, n, k))
+    if (!product_is_faster(m, n, k) || cuts_blocks(left) || cuts_blocks(right))
         Py_RETURN_NOTIMPLEMENTED;
 
     PyArrayObject *array = new_array(result, ndim, shape, NULL);
@@ -78,7 +86,9 @@ PyObject *call_contraction(View *a, View *b, Groups groups, const Result *result
     View output;
     view_of(array, &output);
     split(c, &output, batch, free_axes - batch);
-    if (n < m && n < isa->lanes) { /* too few columns to fill a vector, so compute the transpose */
+    /* Blocks are read fastest as `b`, and too few columns cannot fill a vector. */
+    const bool blocks_first = a->format->kind == KIND_BLOCKS;
+    if (blocks_first != (b->format->kind == KIND_BLOCKS) ? blocks_first : n < m && n < isa->lanes) {
         for (int i = 0; i < 3; i++)
             transpose(&factors[i]);
         left = factors + 1, right = factors;

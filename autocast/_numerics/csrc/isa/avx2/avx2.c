@@ -15,6 +15,7 @@ enum { LANES = 8, TILE_ROWS = 6 }; /* whose sums take 12 of the 16 registers */
 
 #include "isa/loops/types.h"
 
+#include "isa/avx2/bytes.h"
 #include "isa/avx2/eight.h"
 #include "isa/loops/no_masks.h"
 
@@ -86,7 +87,26 @@ INLINE void store_bytes(char *bytes, const Words four[4])
                                               mixed, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
 }
 
+INLINE Words extend_to_words(const uint8_t *bytes)
+{
+    return (Words)_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i *)bytes));
+}
+
+#define pick_floats(levels, bytes, floats) false
+
+/* In assembly, or GCC regroups the sums and spills them. */
+INLINE Words add_pairs(Words a, Words b, Words sums)
+{
+    Words products;
+    __asm__("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0"
+            : "+x"(sums), "=&x"(products)
+            : "x"(a), "x"(b));
+    return sums;
+}
+
 #include "isa/loops/all.h"
+
+#include "isa/loops/integers.h"
 
 static bool supported(void)
 {
@@ -95,8 +115,11 @@ static bool supported(void)
            __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
 }
 
+static bool always(void) { return true; }
+static const IntegerLoops integer_loops = {always, by_integers};
+
 const InstructionSet isa_avx2 = {
     .name = "avx2", .description = "AVX2, F16C and FMA", .supported = supported,
-    .depth = 256, .most_rows = PTRDIFF_MAX, SHARED_LOOPS};
+    .depth = 256, .most_rows = PTRDIFF_MAX, .integers = &integer_loops, SHARED_LOOPS};
 
 #endif

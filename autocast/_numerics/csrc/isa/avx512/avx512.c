@@ -12,6 +12,7 @@ enum { LANES = 16, TILE_ROWS = 12 }; /* whose sums take 24 of the 32 registers *
 
 #include "isa/loops/types.h"
 
+#include "isa/avx2/bytes.h"
 #include "isa/avx2/eight.h"
 
 INLINE Vector multiply_add(Vector a, Vector b, Vector c) { return _mm512_fmadd_ps(a, b, c); }
@@ -113,9 +114,31 @@ INLINE void copy_part(char *spare, const char *from, ptrdiff_t bytes, int fill)
     _mm512_storeu_si512(spare + 64, load_part(from, 64, bytes - 64, fill));
 }
 
+INLINE Words extend_to_words(const uint8_t *bytes)
+{
+    return (Words)_mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i *)bytes));
+}
+
+INLINE bool pick_floats(const int8_t levels[16], const uint8_t *bytes, Vector floats[2])
+{
+    const Vector table = __builtin_convertvector(extend_to_words((const uint8_t *)levels), Vector);
+    const Words indices = extend_to_words(bytes); /* of which only the last four bits count */
+    floats[0] = _mm512_permutexvar_ps((__m512i)indices, table);
+    floats[1] = _mm512_permutexvar_ps((__m512i)(indices >> 4), table);
+    return true;
+}
+
+/* Of VNNI, without which integers are no faster than floats. */
+INLINE Words add_pairs(Words a, Words b, Words sums)
+{
+    __asm__("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+    return sums;
+}
+
 #include "isa/loops/all.h"
 
 #include "isa/avx512/pairs.h"
+#include "isa/loops/integers.h"
 
 static bool supported(void)
 {
@@ -129,7 +152,10 @@ static bool supports_bfloat16(void)
     return supported() && __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a & 1 << 5);
 }
 
-#define AVX512_LOOPS .depth = 384, .most_rows = PTRDIFF_MAX, SHARED_LOOPS
+static bool supports_vnni(void) { return __builtin_cpu_supports("avx512vnni"); }
+static const IntegerLoops integer_loops = {supports_vnni, by_integers};
+
+#define AVX512_LOOPS .depth = 384, .most_rows = PTRDIFF_MAX, .integers = &integer_loops, SHARED_LOOPS
 
 const InstructionSet isa_avx512 = {
     .name = "avx512", .description = "AVX-512", .supported = supported, AVX512_LOOPS};

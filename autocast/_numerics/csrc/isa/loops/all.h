@@ -11,6 +11,10 @@
    extend_bytes(bytes, count)    Codes of LANES or PANEL signed bytes
    to_16(kind, pair, &unrounded) Codes of two vectors, right if the `unrounded` codes are finite
    store_bytes(bytes, four)      the values from 0 to 255 in four Words
+   nibbles_at(bytes)             Bytes of the low halves of 16 bytes, and then of the high ones
+   pick_bytes(sixteen, indices)  Bytes from a table
+   pick_floats(levels, bytes, to) the levels of `nibbles_at(bytes)` as floats, if that is quicker
+   extend_to_words(bytes)        Words of LANES signed bytes
    copy_part(spare, from, bytes, fill)   fewer bytes than a float32 panel has, filled up to that
 
    `kind`, `rows` and the like are constants wherever an INLINE function is called: each call
@@ -26,6 +30,10 @@
 #include "isa/loops/rows.h"
 #include "isa/loops/streams.h"
 
+#include "isa/loops/groups.h"
+
+#include "isa/loops/blocks.h"
+
 #define DEFINE_PACK(name, kind)                                                            \
     TARGET static void name##_##kind(const char *source, ptrdiff_t stride, ptrdiff_t rows, \
                                      ptrdiff_t columns, Panels target)                     \
@@ -39,6 +47,20 @@
     DEFINE_PACK(pack_columns, kind)
 FOR_EACH_VECTOR_KIND(DEFINE_MATRIX_LOOPS)
 
+#define DEFINE_BLOCK_PRODUCT(loop, name) \
+    TARGET static void loop##_##name(const Tile *t) { loop(BLOCKS_##name, group_of_##name, t); }
+#define DEFINE_BLOCK_LOOPS(name, ...)                                                      \
+    TARGET static void decode_##name(const char *blocks, ptrdiff_t first, ptrdiff_t count, \
+                                     ptrdiff_t ahead, float *values)                       \
+    {                                                                                      \
+        decode_groups(BLOCKS_##name, group_of_##name, (const uint8_t *)blocks, first, count, \
+                      ahead, values);                                                      \
+    }                                                                                      \
+    DEFINE_BLOCK_PRODUCT(by_block_rows, name)                                              \
+    DEFINE_BLOCK_PRODUCT(by_block_columns, name)
+FOR_EACH_BLOCK_KIND(DEFINE_BLOCK_LOOPS)
+
+#define LIST_BLOCK_LOOPS(name, ...) {decode_##name, by_block_rows_##name, by_block_columns_##name},
 #define LIST_MATRIX_LOOPS(kind, ...) \
     [kind] = {by_rows_##kind, by_columns_##kind, pack_rows_##kind, pack_columns_##kind},
 #define LIST_ACTIVATION_LOOPS(name) {name##_loop, name##_gradient_loop},
@@ -51,6 +73,7 @@ FOR_EACH_VECTOR_KIND(DEFINE_MATRIX_LOOPS)
     .look_up = look_up, .checksum = checksum, .choose = choice, .sum = sum_rows,              \
     .extreme = extreme_rows, .dot = dot_rows, .find = find, .by_panels = by_panels,           \
     .matrix_loops = {FOR_EACH_VECTOR_KIND(LIST_MATRIX_LOOPS)}, .by_matrices = by_matrices,    \
+    .block_loops = {FOR_EACH_BLOCK_KIND(LIST_BLOCK_LOOPS)},                                   \
     .activations = {FOR_EACH_ACTIVATION(LIST_ACTIVATION_LOOPS)},                              \
     .row_kernels = {FOR_EACH_ROW_KERNEL(LIST_ROW_LOOP)}, .attend = attend,                    \
     .attend_back = attend_back

@@ -14,3 +14,7 @@ typedef int32_t Words __attribute__((vector_size(4 * LANES))); /* a comparison g
 typedef uint32_t Bits __attribute__((vector_size(4 * LANES))); /* whose sums may wrap round */
 typedef int16_t Codes __attribute__((vector_size(4 * LANES))); /* a panel's worth */
 typedef float Eight __attribute__((vector_size(32)));          /* NumPy sums in eight lanes */
+typedef uint8_t Bytes __attribute__((vector_size(GROUP)));     /* the codes of a group */
+
+/* Bytes may be wider than a register, but only functions that are inlined take or return them. */
+#pragma GCC diagnostic ignored "-Wpsabi"

@@ -28,11 +28,48 @@ INLINE void load_eight(Kind kind, const char *codes, Eight *values)
 
 INLINE Codes extend_bytes(const char *bytes, int count)
 {
-    typedef int8_t Bytes __attribute__((vector_size(PANEL)));
-    Bytes some = {0};
+    typedef int8_t Signed __attribute__((vector_size(PANEL)));
+    Signed some = {0};
     memcpy(&some, bytes, (size_t)count);
     return __builtin_convertvector(some, Codes);
 }
+
+/* By way of the top of each word, which needs no instruction that extends signs. */
+INLINE Words extend_to_words(const uint8_t *bytes)
+{
+    typedef uint8_t Sixteen __attribute__((vector_size(16)));
+    uint32_t four;
+    memcpy(&four, bytes, sizeof four);
+    const Sixteen x = (Sixteen)(Bits){four};
+    const Codes twice = (Codes)(Sixteen){x[0], x[0], x[1], x[1], x[2], x[2], x[3], x[3],
+                                         x[4], x[4], x[5], x[5], x[6], x[6], x[7], x[7]};
+    return (Words)(Codes){twice[0], twice[0], twice[1], twice[1],
+                          twice[2], twice[2], twice[3], twice[3]} >> 24;
+}
+
+INLINE Bytes nibbles_at(const uint8_t *bytes)
+{
+    Bits halves[2];
+    Bytes both;
+    memcpy(halves, bytes, sizeof *halves);
+    halves[1] = halves[0] >> 4;
+    memcpy(&both, halves, sizeof both);
+    return both & 15;
+}
+
+static __attribute__((noinline)) void pick_in_place(const uint8_t *sixteen, uint8_t *indices)
+{
+    for (int i = 0; i < GROUP; i++)
+        indices[i] = sixteen[indices[i]];
+}
+
+INLINE Bytes pick_bytes(const void *sixteen, Bytes indices)
+{
+    pick_in_place(sixteen, (uint8_t *)&indices);
+    return indices;
+}
+
+#define pick_floats(levels, bytes, floats) false
 
 INLINE void store_bytes(char *bytes, const Words four[4])
 {
