@@ -1,6 +1,8 @@
 # Each target makes .venv and installs what it needs there. PYTHON chooses the interpreter,
 # and PINS the versions of libraries.
 PYTHON ?= python3
+# The formats that `make gpt2` shows beside float32 and bfloat16.
+WEIGHTS ?= q8_0 q4_0
 # The interpreters of test-versions, which has environments of its own.
 OLDEST_PYTHON ?= python3.10
 NEWEST_PYTHON ?= python3.14
@@ -22,8 +24,7 @@ demo: .venv/has-demo
 
 gpt2: .venv/has-gpt2
 	$(BIN)/python -c 'import autocast; autocast.show_config()'
-	$(BIN)/python examples/gpt2.py --dtype float32
-	$(BIN)/python examples/gpt2.py
+	$(BIN)/python examples/gpt2.py --weights $(WEIGHTS)
 
 test: .venv/has-test
 	AUTOCAST_KERNELS= $(PYTEST)
@@ -84,6 +85,7 @@ lint: .venv/has-lint
 bench: .venv/has-gpt2 .venv/has-test
 	$(PIP) torch==2.13.0 onnxruntime onnx
 	$(BIN)/python -m benchmarks
+	$(BIN)/python -m benchmarks.quantized
 	$(BIN)/python -m benchmarks.distribution
 	$(BIN)/python -m benchmarks.models
 

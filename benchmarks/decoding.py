@@ -147,11 +147,7 @@ def _keras_generate(weights, config, dtype):
 
 def row(dtype, model, scale=1):
     weights, config, _ = gpt2.load_model(gpt2.find_model(model))
-    weights = {
-        name.removeprefix("transformer."): array
-        for name, array in weights.items()
-        if not name.endswith(".attn.bias")  # a mask that the model does not use
-    }
+    weights = {name.removeprefix("transformer."): array for name, array in weights.items()}
     versions = {
         "autocast": autocast.as_variables(weights),
         "float32": weights,

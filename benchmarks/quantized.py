@@ -71,8 +71,7 @@ def compare(title, ours, theirs, options):
 @functools.cache
 def gpt2_weights(model):
     weights, config, _ = gpt2.load_model(gpt2.find_model(model))
-    named = {name.removeprefix("transformer."): w for name, w in weights.items()}
-    return {name: w for name, w in named.items() if not name.endswith(".attn.bias")}, config
+    return {name.removeprefix("transformer."): w for name, w in weights.items()}, config
 
 
 def gpt2_table(options):
@@ -81,9 +80,8 @@ def gpt2_table(options):
     write = functools.partial(in_llama_cpp.write_gpt2, weights=weights, config=config)
 
     def ours(name, is_prompt):
-        model = gpt2.GPT2(
-            variables if name == "bfloat16" else autocast.quantize(weights, name), config
-        )
+        chosen = variables if name == "bfloat16" else autocast.quantize(weights, name)
+        model = gpt2.GPT2(chosen, config)
         if is_prompt:
             return in_bfloat16(lambda: next(model.generate(prompt)))
         return in_bfloat16(decoding.stepper(model.generate, prompt[:1]))

@@ -1,9 +1,10 @@
 """GPT-2 in plain NumPy, run in the precision of your choice.
 
     python examples/gpt2.py --dtype bfloat16
+    python examples/gpt2.py --weights q8_0 q4_0
     python examples/gpt2.py --model distilbert/distilgpt2 --dtype float16 --prompt "Once upon"
 
-The model below is plain NumPy. `main` wraps its weights and opens a scope.
+The model below is plain NumPy. `main` loads its weights in each format, and opens a scope.
 """
 
 import argparse
@@ -117,7 +118,7 @@ def perplexity(model, ids):
 def decode(model, prompt, count):
     """Return `count` new tokens, and the tokens per second after the first."""
     stream = model.generate(prompt)
-    tokens = [next(stream)]  # which reads the prompt, and casts the weights
+    tokens = [next(stream)]  # which reads the prompt
     start = time.perf_counter()
     tokens += [next(stream) for _ in range(count - 1)]
     return tokens, (count - 1) / (time.perf_counter() - start)
@@ -143,43 +144,62 @@ def load_tokenizer(folder):
     return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # from 1.0 on
 
 
-def load_model(folder):
-    """Return the weights as plain float32 arrays, the configuration and the tokenizer."""
+def load_model(folder, dtype="float32", weights=None):
+    """Return the weights, the configuration and the tokenizer."""
     for name in ("config.json", "tokenizer.json"):
         if not (folder / name).is_file():
             sys.exit(f"{folder} has no {name}: name the folder of a GPT-2 model")
     config = json.loads((folder / "config.json").read_bytes())
     if config.get("model_type", "gpt2") != "gpt2":
         sys.exit(f"{folder} holds a {config['model_type']} model: name a GPT-2 model")
-    return autocast.load(folder, dtype="float32"), config, load_tokenizer(folder)
+    loaded = autocast.load(folder, dtype=dtype, weights=weights)
+    used = {name: w for name, w in loaded.items() if not name.endswith(".attn.bias")}  # a mask
+    return used, config, load_tokenizer(folder)
+
+
+def formats_for(name, embeddings):
+    """The table of tokens also makes the logits, and in 4 bits would ruin them."""
+    return {"*w[tp]e.weight": name if "float" in name else embeddings, "*.c_*.weight": name}
+
+
+def run(folder, dtype, formats, options):
+    """Return some text, the tokens per second, the weights' megabytes and the perplexity."""
+    weights, config, tokenizer = load_model(folder, dtype, formats)
+    model = GPT2(weights, config)
+    prompt, context = tokenizer.encode(options.prompt).ids, len(model.positions)
+    if not prompt or not 2 <= options.tokens <= context - len(prompt):
+        raise ValueError(f"give a prompt and at least 2 tokens, at most {context} tokens together")
+    with autocast.enable_auto_cast_variables(dtype):
+        tokens, speed = decode(model, prompt, options.tokens)
+        score = perplexity(model, tokenizer.encode(TEXT).ids[:context])
+    megabytes = sum(w.nbytes for w in weights.values()) / 1e6
+    return tokenizer.decode(prompt + tokens), speed, megabytes, score
 
 
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default="openai-community/gpt2", help="a Hub name or a folder")
     parser.add_argument("--dtype", default="bfloat16", help="float32, float16 or bfloat16")
+    parser.add_argument("--weights", nargs="*", default=[], help="formats, such as q8_0 and q4_0")
+    parser.add_argument("--embeddings", default="q8_0", help="their format, beside those")
     parser.add_argument("--prompt", default="The best way to learn a new language is")
     parser.add_argument("--tokens", type=int, default=40, help="how many to generate")
     options = parser.parse_args(arguments)
+    runs = {dtype: (dtype, None) for dtype in ("float32", options.dtype)}
+    runs |= {x: (options.dtype, formats_for(x, options.embeddings)) for x in options.weights}
     try:
         if not autocast.is_floating(options.dtype):
             parser.error(f"--dtype must be floating-point, got {options.dtype}")
-        scope = autocast.enable_auto_cast_variables(options.dtype)
+        for dtype, formats in runs.values():  # A wrong name shows before the download.
+            autocast.enable_auto_cast_variables(dtype, weights=formats)
+        folder, rows = find_model(options.model), []
+        for name, (dtype, formats) in runs.items():
+            text, speed, megabytes, score = run(folder, dtype, formats, options)
+            print(f"{name}: {text}\n")
+            rows.append(f"{name:10}{speed:10.1f}{megabytes:10.0f}{score:12.3f}")
     except ValueError as error:
         parser.error(str(error))
-
-    weights, config, tokenizer = load_model(find_model(options.model))
-    weights = autocast.as_variables(weights)
-    model = GPT2(weights, config)
-
-    prompt, context = tokenizer.encode(options.prompt).ids, len(model.positions)
-    if not prompt or not 2 <= options.tokens <= context - len(prompt):
-        parser.error(f"give a prompt and at least 2 tokens, at most {context} tokens together")
-    with scope:
-        tokens, speed = decode(model, prompt, options.tokens)
-        score = perplexity(model, tokenizer.encode(TEXT).ids[:context])
-    print(tokenizer.decode(prompt + tokens))
-    print(f"\ndtype: {options.dtype}\ntokens per second: {speed:.1f}\nperplexity: {score:.3f}")
+    print(f"{'weights':10}{'tokens/s':>10}{'MB':>10}{'perplexity':>12}", *rows, sep="\n")
 
 
 if __name__ == "__main__":

@@ -106,16 +106,17 @@ def test_the_rnn_learns_its_text(dtype):
 
 @pytest.mark.peers
 def test_distilgpt2_keeps_its_perplexity(capsys):
-    scores = {}
-    for dtype in ("float32", "float16", "bfloat16"):
-        gpt2.main(["--model", "distilbert/distilgpt2", "--dtype", dtype, "--tokens", "5"])
-        printed = capsys.readouterr().out
-        assert "tokens per second" in printed
-        scores[dtype] = float(re.search(r"perplexity: (.*)", printed)[1])
+    for options in ("--dtype float16", "--weights q8_0 q4_0"):
+        gpt2.main(["--model", "distilbert/distilgpt2", "--tokens", "5", *options.split()])
+    rows = re.findall(r"^(\w+) +[\d.]+ +(\d+) +([\d.]+)$", capsys.readouterr().out, re.MULTILINE)
+    sizes, scores = ({row[0]: float(row[i]) for row in rows} for i in (1, 2))
+    assert sizes == {"float32": 328, "float16": 164, "bfloat16": 164, "q8_0": 87, "q4_0": 66}
     assert 10 < scores["float32"] < 40  # a model that is wired wrongly scores in the thousands
-    assert len(set(scores.values())) == 3
+    assert len(set(scores.values())) == 5
     assert scores["float16"] == pytest.approx(scores["float32"], rel=0.005)
     assert scores["bfloat16"] == pytest.approx(scores["float32"], rel=0.02)
+    assert scores["q8_0"] == pytest.approx(scores["float32"], rel=0.05)
+    assert scores["q4_0"] == pytest.approx(scores["float32"], rel=0.3)
 
 
 def test_data_parallel_is_the_same_on_threads_and_on_ranks(capsys):

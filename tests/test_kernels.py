@@ -193,6 +193,9 @@ for dtype in ("f16", "bf16", "e4m3", "e4m3fnuz"):
         lambda h=h: nn.dot_product_attention(*[h.reshape(2, 100, 25, 100)[..., ::2]] * 3),
         autocast.enable_auto_cast_variables(dtype)(lambda w=w: w[3] + w[4:9] * w.T[:, 0]),
     ]
+for name, axis in ("q4_0", 0), ("iq4_nl", 1), ("e4m3", 0):
+    held = lambda name=name, axis=axis: autocast.quantize(x[:100], name, axis=axis)
+    jobs += [lambda held=held, rows=rows: h[:rows, :100] @ held() for rows in (1, 3, 8)]
 
 def step():
     w = autocast.as_variables(x)

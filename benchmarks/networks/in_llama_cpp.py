@@ -30,10 +30,8 @@ _NAMES = {
 def _write(path, architecture, tensors, **settings):
     import gguf
 
-    writer, (tokens, width) = (
-        gguf.GGUFWriter(path, architecture),
-        tensors["token_embd.weight"].shape,
-    )
+    writer = gguf.GGUFWriter(path, architecture)
+    tokens, width = tensors["token_embd.weight"].shape
     settings |= {"vocab_size": tokens, "embedding_length": width, "tokenizer_model": "none"}
     for name, value in settings.items():
         getattr(writer, f"add_{name}")(value)

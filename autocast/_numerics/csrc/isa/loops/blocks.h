@@ -14,6 +14,16 @@ INLINE void fetch_group(BlockKind kind, const uint8_t *block, int g, ptrdiff_t a
         prefetch((const char *)block, ahead + g * share);
 }
 
+/* Goes on to each line's next block. GCC would derive them all from one counter, and spill. */
+INLINE void advance(BlockKind kind, const uint8_t *lines[], int count)
+{
+    UNROLL
+    for (int s = 0; s < count; s++) {
+        lines[s] += block_bytes(kind);
+        __asm__("" : "+r"(lines[s]));
+    }
+}
+
 INLINE void decode_groups(BlockKind kind, Reader *read, const uint8_t *blocks, ptrdiff_t first,
                           ptrdiff_t count, ptrdiff_t ahead, float *values)
 {
@@ -62,13 +72,13 @@ INLINE void by_block_columns(BlockKind kind, Reader *read, const Tile *tile)
             lines[s] = (const uint8_t *)t.b + lesser(j + s, t.n - 1) * t.b_stride;
             sums[s] = splat(0);
         }
-        for (ptrdiff_t p = 0, at = 0; p < t.k; p += block_size(kind), at += block_bytes(kind)) {
+        for (ptrdiff_t p = 0; p < t.k; p += block_size(kind), advance(kind, lines, columns)) {
             UNROLL
             for (int g = 0; g < groups_in(kind); g++) {
                 UNROLL
                 for (int s = 0; s < columns; s++) {
-                    fetch_group(kind, lines[s] + at, g, ahead);
-                    sums[s] = add_group_dot(trait_of(kind), read(lines[s] + at, g),
+                    fetch_group(kind, lines[s], g, ahead);
+                    sums[s] = add_group_dot(trait_of(kind), read(lines[s], g),
                                             t.a + p + g * GROUP, sums[s]);
                 }
             }
@@ -107,7 +117,7 @@ INLINE void by_block_rows(BlockKind kind, Reader *read, const Tile *tile)
             lines[s] = (const uint8_t *)t.b + lesser(p + s, t.k - 1) * t.b_stride;
             a[s] = splat(t.a[p + s]);
         }
-        for (ptrdiff_t j = 0, at = 0; j < t.n; j += block_size(kind), at += block_bytes(kind)) {
+        for (ptrdiff_t j = 0; j < t.n; j += block_size(kind), advance(kind, lines, rows)) {
             UNROLL
             for (int g = 0; g < groups_in(kind); g++) {
                 float *c = t.c + j + g * GROUP;
@@ -117,8 +127,8 @@ INLINE void by_block_rows(BlockKind kind, Reader *read, const Tile *tile)
                     sums[v] = load_floats(c + v * LANES);
                 UNROLL
                 for (int s = 0; s < rows; s++) {
-                    fetch_group(kind, lines[s] + at, g, ahead);
-                    add_group(trait_of(kind), read(lines[s] + at, g), a[s], sums);
+                    fetch_group(kind, lines[s], g, ahead);
+                    add_group(trait_of(kind), read(lines[s], g), a[s], sums);
                 }
                 UNROLL
                 for (int v = 0; v < VECTORS; v++)
