@@ -22,6 +22,8 @@ from autocast._numerics.formats import FLOAT32, DType, as_float_dtype
 _MOST_TRIALS = 7  # besides that of the other dtype
 _USELESS = 0.75  # An error this large is no help, however much larger it was before.
 
+LATER = Advice("Mend the first finding, and audit again.")
+
 
 class Change(NamedTuple):
     """Something to try, and the words that tell a user to do the same."""
@@ -202,7 +204,7 @@ class Adviser:
     def advise(self, product: Site | None) -> dict[Key, Advice]:
         """Return advice for each loss. `product` is the line of one that leads to the first."""
         outcomes = self._outcomes(product)
-        advice = dict.fromkeys(self._losses, Advice("Mend the first finding, and audit again."))
+        advice = dict.fromkeys(self._losses, LATER)
         if not outcomes:
             return advice | {self._first: Advice("None of the changes that were tried helps.")}
         for key in self._losses:

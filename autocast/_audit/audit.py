@@ -1,5 +1,7 @@
 """`audit`."""
 
+import copy
+import dataclasses
 import math
 import numbers
 from collections.abc import Callable
@@ -7,16 +9,18 @@ from typing import Any
 
 from autocast import _nest
 from autocast._audit import blame, outputs
-from autocast._audit.advice import Adviser
-from autocast._audit.findings import DIVISION, Advice, Entry, Key
+from autocast._audit.advice import LATER, Adviser
+from autocast._audit.findings import DIVISION, Advice, Entry, Key, Ledger
 from autocast._audit.observing import Observer
 from autocast._audit.program import Program
 from autocast._audit.report import Report
+from autocast._audit.sensitivity import Weigher
 from autocast._audit.sites import Site, users_line
 from autocast._audit.watching import Watcher
 from autocast._context import OBSERVER
 from autocast._numerics.dispatch.operands import is_float, is_narrow
-from autocast._numerics.formats import NARROW, as_float_dtype, public_dtype
+from autocast._numerics.formats import FLOAT32, NARROW, as_float_dtype, public_dtype
+from autocast._numerics.formats.weights import Weights, WeightsLike, as_weights
 
 _NOTHING_WIDE = (
     "Nothing wide was compared: the run in float32 was narrow too. Audit the model on float32 "
@@ -26,6 +30,19 @@ _PARTLY_NARROW = (
     "The run in float32 had narrow values of its own, and the error leaves out their rounding."
 )
 _NOTHING_NARROW = "Nothing was narrow: wrap the weights with as_variables or wrap_weights."
+_QUANTIZED = (
+    "Both runs had the same QuantizedArrays, so the error leaves out their rounding. To measure "
+    "that, audit the model on float32 variables, with weights=."
+)
+_NOTHING_HELD = (
+    "No weight was held in another format: wrap the weights with as_variables or wrap_weights. A "
+    "format's name alone is for those of two or more axes."
+)
+_UNMATCHED = "A pattern matched no variable that was read: {!r} must match a whole dotted name."
+_BOTH = (
+    "The dtype and the weights each lose too much, so the advice on each was tried without the "
+    "other."
+)
 _NOTHING_RETURNED = "No error was measured, since the function returned no values."
 _UNSTEADY = (
     "Two runs in float32 differ by {:.2g}, so the error need not come from rounding. Give the "
@@ -34,13 +51,18 @@ _UNSTEADY = (
 
 
 def audit(
-    fn: Callable[..., Any], *args: Any, dtype: Any = "float16", tolerance: float = 0.1
+    fn: Callable[..., Any],
+    *args: Any,
+    dtype: Any = "float16",
+    weights: WeightsLike | None = None,
+    tolerance: float = 0.1,
 ) -> Report:
     """Call ``fn(*args)`` in float32 and in `dtype`, and report where precision is lost.
 
-    If there is a loss, `fn` is called again, up to 18 times in all, to find the line to blame and
-    to try advice. After each call, variables, random state and `np.errstate` are as they were, and
-    a variable that `fn` has replaced is back in its place. Other side effects are repeated.
+    If there is a loss, `fn` is called again to find what is to blame and to try advice: up to 18
+    times in all, or 52 with `weights`. After each call, variables, random state and `np.errstate`
+    are as they were, and a variable that `fn` has replaced is back in its place. Other side effects
+    are repeated.
 
     Parameters
     ----------
@@ -50,7 +72,10 @@ def audit(
     *args
         Its arguments. Each call gets copies of the arrays in them, with their floats cast.
     dtype
-        The narrow dtype to try.
+        The narrow dtype to try. With `weights`, it may be float32.
+    weights
+        The formats to try the variables in, as `enable_auto_cast_variables` takes them. The run in
+        float32 has the masters.
     tolerance
         If the relative error of the output, or of its worst row, is over this, there is a finding.
 
@@ -65,9 +90,12 @@ def audit(
     >>> report.findings[0].kind, report.findings[0].count, report.relative_error
     ('overflow', 4, inf)
     """
-    narrow = as_float_dtype(dtype)
-    if narrow.type not in NARROW:
-        raise ValueError(f"can only audit a narrow dtype, such as 'float16', got {narrow}")
+    narrow, held = as_float_dtype(dtype), as_weights(weights)
+    if narrow.type not in NARROW and (held is None or narrow != FLOAT32):
+        raise ValueError(
+            "can only audit a narrow dtype, such as 'float16', or float32 with weights=, got "
+            f"{narrow}"
+        )
     if not callable(fn):
         raise TypeError(f"expected a function to audit, got {fn!r:.60}: pass it uncalled")
     if not isinstance(tolerance, numbers.Real):
@@ -78,8 +106,8 @@ def audit(
         raise RuntimeError("cannot audit inside an audit: call the function itself there")
 
     casts_inputs = not hasattr(getattr(fn, "__self__", fn), "dtype_policy")  # a layer does its own
-    program = Program(fn, args, users_line() or Site("<unknown>", 0), casts_inputs)
-    exact = program.run(reference := Observer(program.caller))
+    program = Program(fn, args, users_line() or Site("<unknown>", 0), casts_inputs, held)
+    exact = dataclasses.replace(program, weights=None).run(reference := Observer(program.caller))
     watcher = Watcher(reference, narrow)
     try:
         found = program.run(watcher)
@@ -88,7 +116,52 @@ def audit(
         note = f"This did not happen in float32. {_report(watcher, outputs.Error(), tolerance)}"
         failure.__notes__ = [*getattr(failure, "__notes__", ()), note]
         raise
-    return _investigate(program, watcher, exact, outputs.error_between(found, exact), tolerance)
+    error = outputs.error_between(found, exact)
+    may_be_weights = held is not None and watcher.held and error.worst > tolerance
+    investigate = _investigate_weights if may_be_weights else _investigate
+    report = investigate(program, watcher, exact, error, tolerance)
+    notes = [*report.notes, *[_QUANTIZED] * reference.has_seen_quantized, *_notes_on(held, watcher)]
+    return dataclasses.replace(report, notes=notes, weights=held and copy.copy(held.given))
+
+
+def _notes_on(weights: Weights | None, watcher: Watcher) -> list[str]:
+    """Say where `weights` had no effect, which would otherwise look like a clean result."""
+    if weights is None:
+        return []
+    variables = watcher.variables.values()
+    notes = [*map(_UNMATCHED.format, weights.unmatched([x.name for x in variables]))]
+    return notes or [_NOTHING_HELD] * (not any(x.format for x in variables))
+
+
+def _investigate_weights(
+    program: Program,
+    watcher: Watcher,
+    exact: outputs.Output,
+    error: outputs.Error,
+    tolerance: float,
+) -> Report:
+    """Find out whether the weights' formats are to blame for an error, or the dtype, or both."""
+    weigher, dtype = Weigher(program, watcher, exact), watcher.scope_dtype
+    unheld, control = weigher.holding(()), Watcher(watcher.reference, dtype)
+    of_dtype = outputs.error_between(unheld.try_run(control) or [], exact)
+    if of_dtype.worst <= tolerance:
+        verdict = weigher.verdict(dtype, tolerance)
+        watcher.ledger.enter_first(verdict.key, verdict.entry)
+        advice = dict.fromkeys(watcher.ledger.losses(), LATER) | {verdict.key: verdict.advice}
+        report = _report(watcher, error, tolerance, advice=advice)
+    elif weigher.error_of(program) > tolerance >= weigher.error_of(unheld):
+        verdict, ledger = weigher.verdict(FLOAT32, tolerance), Ledger()
+        ledger.enter_first(verdict.key, verdict.entry)
+        alone = _investigate(unheld, control, exact, of_dtype, tolerance)
+        report = dataclasses.replace(
+            _report(watcher, error, tolerance, [*alone.notes, _BOTH], None, alone.loss_scale),
+            findings=alone.findings + ledger.findings({verdict.key: verdict.advice}),
+        )
+    else:
+        return _investigate(program, watcher, exact, error, tolerance)
+    return dataclasses.replace(
+        report, weight_errors=verdict.errors, advised_weights=verdict.weights
+    )
 
 
 def _investigate(

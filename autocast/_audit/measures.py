@@ -5,11 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from autocast._numerics.dispatch.quantizing import quantize_array
 from autocast._numerics.dispatch.rounding import widen
-from autocast._numerics.formats import FLOAT64, FORMATS, DType, NDArray
+from autocast._numerics.formats import FLOAT64, FORMATS, BlockFormat, DType, NDArray
 from autocast._numerics.kernels.conversion import convert
 
 _SAMPLE = 1 << 13
+_SAMPLE_OF_ROWS = 1 << 16  # values
 _LEAST_SQUARE = 1e-20  # Below this, a sum of squares in float32 may have lost some of them.
 _LEAST_ROW = 0.1  # of the median row's norm
 
@@ -58,6 +60,16 @@ class Underflow(NamedTuple):
 
 def rounding_error(values: NDArray, dtype: DType) -> float:
     return distance([convert(values, dtype)[0]], [values])
+
+
+def quantization_error(values: NDArray, format: BlockFormat) -> float:
+    """Return the error of evenly spaced rows, since each block lies within a row."""
+    rows = values.reshape(-1, values.shape[-1] or 1)
+    rows = rows[:: rows.size // _SAMPLE_OF_ROWS | 1]
+    try:
+        return distance([quantize_array(rows, format, "", is_whole=False).dequantize()], [rows])
+    except ValueError:  # The format cannot hold them, but the function may not read them.
+        return math.inf
 
 
 def distance(found: list[NDArray], exact: list[NDArray]) -> float:

@@ -12,6 +12,7 @@ from autocast._audit.sites import Site, users_line
 from autocast._numerics.dispatch.array import wrap
 from autocast._numerics.dispatch.operands import as_plain, dtype_of, is_float, is_narrow
 from autocast._numerics.dispatch.operation import Operation
+from autocast._numerics.dispatch.quantized import QuantizedArray
 from autocast._numerics.dispatch.rounding import round_to, widen
 from autocast._numerics.formats import FLOAT32, DType, NDArray
 from autocast._objects import Place
@@ -53,7 +54,7 @@ class Observer:
         self.scope_dtype, self.caller, self._thread = dtype, caller, _Thread()
         self._loss_scale = loss_scale
         self.errors: set[tuple[str, Site]] = set()  # those that NumPy has flagged
-        self.has_seen_narrow = False
+        self.has_seen_narrow = self.has_seen_quantized = False
         self.largest_gradients: dict[Step | None, float] = {}  # under None, of any narrow one
 
     @property
@@ -70,6 +71,7 @@ class Observer:
 
     def begin(self, places: list[Place], replacements: Replacements, arguments: Any) -> None:
         """Note what the function can reach, just before it is called."""
+        self.has_seen_quantized = any(type(place.value) is QuantizedArray for place in places)
 
     def end(self, result: Any, start: Site) -> None:
         """Note the result, or None after an error. `start` is the function's first line."""
@@ -79,7 +81,10 @@ class Observer:
         self.errors.add((message.split()[1], self.site()))
 
     def operation(self, operation: Operation, run: Run) -> Any:
-        self.has_seen_narrow = True
+        if QuantizedArray in map(type, operation.leaves()):
+            self.has_seen_quantized = True
+        else:
+            self.has_seen_narrow = True
         return run(operation)
 
     def rounded(self, wide: NDArray, narrow: NDArray, overflowed: bool, name: str) -> None:

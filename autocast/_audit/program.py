@@ -17,6 +17,7 @@ from autocast._audit.sites import Site, is_users
 from autocast._context import OBSERVER, errstate, setting
 from autocast._numerics.dispatch.casting import cast
 from autocast._numerics.dispatch.operands import is_float
+from autocast._numerics.formats.weights import Weights
 from autocast._variables.scope import enable_auto_cast_variables
 from autocast._variables.undoing import writes_undone
 
@@ -29,6 +30,7 @@ class Program:
     args: tuple[Any, ...]
     caller: Site
     casts_inputs: bool
+    weights: Weights | None
     in_full_precision: Collection[CodeType] = ()
     cast_back: bool = True
 
@@ -49,7 +51,9 @@ class Program:
         with (
             writes_undone(),
             errstate(all="log", under="ignore", call=observer),
-            enable_auto_cast_variables(observer.scope_dtype),
+            enable_auto_cast_variables(
+                observer.scope_dtype, weights=self.weights and self.weights.given
+            ),
             contextlib.ExitStack() as undo,
         ):
             with setting(OBSERVER, observer):

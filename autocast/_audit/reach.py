@@ -9,7 +9,7 @@ import numpy as np
 
 from autocast import _objects
 from autocast._audit.sites import is_users
-from autocast._numerics.dispatch.value import Readable
+from autocast._numerics.dispatch.value import Value
 from autocast._objects import Attributes, Member, Place, named
 
 _LINKS: dict[type, tuple[str, ...]] = {
@@ -51,7 +51,7 @@ def _members(x: Any) -> Iterator[Member]:
         if not (is_ours or _objects.is_standard(x.__module__)):
             yield from named(Attributes(x), list(vars(x)))
             yield "__bases__", x.__bases__, None
-    elif not isinstance(x, types.ModuleType | np.ndarray | np.generic | Readable):
+    elif not isinstance(x, types.ModuleType | np.ndarray | np.generic | Value):
         yield from _objects.members(x)
         yield "__class__", type(x), None
         for kind, names in _LINKS.items():

@@ -5,13 +5,13 @@ run and compared after it.
 """
 
 import collections
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 from autocast import _objects
 from autocast._audit.findings import Key, Ledger
 from autocast._audit.sites import Site
-from autocast._numerics.dispatch.operands import is_narrow
+from autocast._numerics.dispatch.operands import is_float, is_narrow
 from autocast._objects import Place
 from autocast._variables.ties import source_of
 from autocast._variables.variable import Reference, Variable
@@ -92,8 +92,11 @@ class Replacements:
                 self._recent.append(key)
         self._last_site = site
 
-    def _narrowed(self) -> Iterator[tuple[Variable, Any]]:
-        """Yield each variable that a narrow array stands in for now, with that array."""
+    def _narrowed(self, held: Container[Reference]) -> Iterator[tuple[Variable, Any]]:
+        """Yield each variable that a narrow array stands in for now, with that array.
+
+        What is computed from a variable that is `held` in a block format is rounded in any dtype.
+        """
         pending, seen = [(place.value, place.get()) for place in self._places], set()
         while pending:
             old, new = pending.pop()
@@ -101,16 +104,16 @@ class Replacements:
                 continue
             seen.add((id(old), id(new)))
             if _is_variable(old):
-                if is_narrow(new):
+                if is_narrow(new) or (is_float(new) and _key(old) in held):
                     yield source_of(old), new
             else:  # The whole dict or object may have been replaced, by one with the same keys.
                 now = {key: value for key, value, _ in _objects.members(new)}
                 pending += [(x.value, now.get(x.key)) for x in self._within[id(old)]]
 
-    def report(self, ledger: Ledger, fallback: Site) -> None:
+    def report(self, ledger: Ledger, fallback: Site, held: Container[Reference]) -> None:
         """Enter a finding for each variable that has been replaced by a narrow array."""
         self.note_work(fallback)
-        found = {_key(variable): (variable, array) for variable, array in self._narrowed()}
+        found = {_key(variable): (variable, array) for variable, array in self._narrowed(held)}
         for key in sorted(found, key=lambda key: self._sites.get(key, fallback)[:2]):
             variable, array = found[key]
             name, site = variable.name, self._sites.get(key, fallback)

@@ -11,11 +11,12 @@ import numpy as np
 from autocast import _arguments, _nest, _tables
 from autocast._audit.findings import Finding
 from autocast._audit.histograms import EXPONENTS
+from autocast._audit.sensitivity import WeightError
 from autocast._audit.watching import VariableReport
 from autocast._audit.wide import WideArray
 from autocast._numerics.formats import FORMATS, DType, NDArray, storage_of
 
-_SHOWN = 5  # variables, and wide arrays, in the text
+_SHOWN = 5  # rows of each table but the findings', in the text
 
 
 def _place(x: Finding | WideArray) -> str:
@@ -34,7 +35,7 @@ class Report:
 
     Attributes
     ----------
-    dtype, tolerance
+    dtype, weights, tolerance
         As they were given to `audit`.
     findings
         A list of `Finding`, the first cause first.
@@ -46,7 +47,13 @@ class Report:
         The largest relative error of a row of floats, along the last axis, or None if there is
         none. A row near zero is measured against a share of the median row.
     variables
-        Each weight that was read, with `name`, `shape`, `min`, `max` and `rounding_error`.
+        Each weight that was read, with `name`, `shape`, `min`, `max` and `rounding_error`, and the
+        `format` that `weights` gave it, or None.
+    weight_errors
+        If `weights` are to blame, the output's `error` when a group of them alone is held, the
+        largest first. Each has the group's `label`, its `names` and its `count` of values.
+    advised_weights
+        A mapping for ``weights=``, if one was tried and helped, and otherwise None.
     wide_arrays
         The arrays of 16,384 values or more that stayed in float32 or float64, the largest first,
         with `name`, `shape`, `dtype`, `nbytes`, `filename` and `lineno`.
@@ -68,10 +75,15 @@ class Report:
     wide_arrays: list[WideArray]
     notes: list[str]
     _histograms: dict[str, NDArray]
+    weights: str | dict[str, str | None] | None = None
+    weight_errors: list[WeightError] = dataclasses.field(default_factory=list)
+    advised_weights: dict[str, str | None] | None = None
 
     def _headline(self) -> str:
         count, whole, row = len(self.findings), self.relative_error, self.worst_row_error
-        text = f"Audit in {self.dtype}: {count or 'no'} finding{'s' * (count != 1)}."
+        held = self.weights if isinstance(self.weights, str) else "mixed"
+        held = f" with {held} weights" if self.weights else ""
+        text = f"Audit in {self.dtype}{held}: {count or 'no'} finding{'s' * (count != 1)}."
         if whole is None:
             return text
         is_worse = row is not None and row > whole and f"{row:.2g}" != f"{whole:.2g}"
@@ -91,9 +103,16 @@ class Report:
 
     def _variable_rows(self, count: int | None = None) -> _tables.Table:
         worst = sorted(self.variables, key=lambda x: -x.rounding_error)[:count]
-        return [("variable", "shape", "min", "max", "rounding error")] + [
+        rows: _tables.Table = [("variable", "shape", "min", "max", "rounding error")] + [
             (x.name, str(x.shape), f"{x.min:.3g}", f"{x.max:.3g}", f"{x.rounding_error:.2g}")
             for x in worst
+        ]
+        formats = ["format", *(x.format or self.dtype.name for x in worst)]
+        return [(*row, x) for row, x in zip(rows, formats, strict=True)] if self.weights else rows
+
+    def _weight_rows(self, count: int | None = None) -> _tables.Table:
+        return [("held alone", "count", "output's error")] + [
+            (x.label, f"{x.count:,}", f"{x.error:.2g}") for x in self.weight_errors[:count]
         ]
 
     def _wide_rows(self, count: int | None = None) -> _tables.Table:
@@ -110,6 +129,7 @@ class Report:
             notes = filter(None, (finding.source, finding.advice))
             lines += [row, *(f"    {_tables.printable(note)}" for note in notes)]
         for count, table, rest in [
+            (len(self.weight_errors), self._weight_rows(_SHOWN), ".weight_errors"),
             (len(self.variables), self._variable_rows(_SHOWN), ".variables, with smaller errors"),
             (len(self.wide_arrays), self._wide_rows(_SHOWN), ".wide_arrays"),
         ]:
@@ -124,6 +144,7 @@ class Report:
         parts = [f"<p>{html.escape(text)}</p>" for text in (self._headline(), *self.notes)]
         parts += [_tables.as_html(rows)] if self.findings else []
         for title, table in [
+            ("groups of weights", self._weight_rows()),
             ("variables", self._variable_rows()),
             ("arrays that stayed wide", self._wide_rows()),
         ]:
@@ -144,6 +165,9 @@ class Report:
             "tolerance": self.tolerance,
             "wide_arrays": [*map(_as_dict, self.wide_arrays)],
             "notes": self.notes,
+            "weights": self.weights,
+            "weight_errors": [*map(dataclasses.asdict, self.weight_errors)],
+            "advised_weights": self.advised_weights,
         }
         return _nest.map_leaves(  # type: ignore[no-any-return]
             lambda x: None if isinstance(x, float) and not math.isfinite(x) else x, fields

@@ -18,6 +18,7 @@ from autocast._numerics.dispatch.array import Array
 from autocast._numerics.dispatch.function_table import Kind
 from autocast._numerics.dispatch.operands import as_plain, is_float, is_narrow
 from autocast._numerics.dispatch.operation import Operation
+from autocast._numerics.dispatch.quantized import dequantized
 from autocast._numerics.dispatch.rounding import widen
 from autocast._numerics.formats import FLOAT32, NARROW, DType, Format, NDArray
 from autocast._numerics.kernels.conversion import convert
@@ -131,7 +132,7 @@ class Shadower(Observer):
             return self._shadows.values_of(as_plain(x))
         if shadow := self._shadows.of_scalar(x):
             return shadow.values[()]
-        return FLOAT32 if _is_narrow_dtype(x) else x
+        return FLOAT32 if _is_narrow_dtype(x) else dequantized(x)
 
     def _sources(self, values: list[Any]) -> list[Shadow]:
         shadows = self._shadows

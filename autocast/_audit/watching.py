@@ -21,7 +21,7 @@ from autocast._numerics.dispatch.array import Array
 from autocast._numerics.dispatch.operands import as_plain, dtype_of, is_narrow
 from autocast._numerics.dispatch.operation import Operation
 from autocast._numerics.dispatch.rounding import widen
-from autocast._numerics.formats import FORMATS, NARROW, DType, NDArray
+from autocast._numerics.formats import FLOAT32, FORMATS, NARROW, BlockFormat, DType, Format, NDArray
 from autocast._numerics.kernels.conversion import convert
 from autocast._objects import Place
 from autocast._variables.wrapper import AutoCastVariable, unwrap
@@ -36,13 +36,17 @@ _MASK_CONSTANT = -0.99e5  # and below
 
 @dataclasses.dataclass(frozen=True)
 class VariableReport:
-    """A variable's range, and the relative error of rounding it to the audit's dtype."""
+    """A variable's range, and the relative error of rounding it to the audit's dtype.
+
+    If the audit's `weights` give it a `format`, that is what it is rounded to.
+    """
 
     name: str
     shape: tuple[int, ...]
     min: float
     max: float
     rounding_error: float
+    format: str | None = None
 
 
 def _overflowing(wide: NDArray, dtype: DType) -> NDArray:
@@ -71,12 +75,13 @@ class Watcher(Observer):
         super().__init__(reference.caller, dtype, loss_scale)
         self.reference, self.ledger, self.wide = reference, Ledger(), WideArrays()
         self.variables: dict[Any, VariableReport] = {}
+        self.held: dict[Any, Site] = {}  # the first read of each variable in a block format
         self.histograms = Histograms()
         self.calls: dict[Site, tuple[CodeType, ...]] = {}  # the functions around each line
         self.products: set[Site] = set()  # the lines that have one
         self.last_site: Site | None = None  # of narrow work
         self._eventful: set[Step] = set()
-        self._reads: set[tuple[Any, bool]] = set()
+        self._reads: set[tuple[Any, bool, Format | None]] = set()
         self._replacements = Replacements([])
         self._narrow_gradients: set[Step] = set()
 
@@ -90,7 +95,7 @@ class Watcher(Observer):
         self.wide.note_held(places, arguments)
 
     def end(self, result: Any, start: Site) -> None:
-        self._replacements.report(self.ledger, start)
+        self._replacements.report(self.ledger, start, self.held)
         self.wide.note_used(_nest.leaves(result), "the result", start)
 
     def enter(
@@ -245,22 +250,32 @@ class Watcher(Observer):
     def read(self, variable: Any, value: Any) -> None:
         self._replacements.note_work(site := self.site(), variable)
         dtype, read_as = self.scope_dtype, variable._reads_as if value is None else dtype_of(value)
-        key, is_cast = unwrap(variable).ref(), read_as == dtype
-        if (key, is_cast) in self._reads or not _is_weight(variable):
+        key, format = unwrap(variable).ref(), variable._read_format()
+        is_cast = read_as == dtype and format is None
+        if (key, is_cast, format) in self._reads or not (format or _is_weight(variable)):
             return
-        self._reads.add((key, is_cast))
+        self._reads.add((key, is_cast, format))
         master = widen(as_plain(variable._master().read(None)))
         is_plain = variable._reads_as.type not in NARROW and SCOPE.get().narrow
-        if is_plain and site.layer is None:
+        if is_plain and site.layer is None and format is None:
             self.wide.note_used([master], variable.name, site)
         with errstate(all="ignore"):
             ends = np.array([master.min(), master.max()] if master.size else [0.0, 0.0])
             overflows = convert(ends if np.isfinite(ends).all() else master, dtype)[1]
-            error = (
-                math.inf if overflows else measures.rounding_error(measures.sample(master), dtype)
-            )
-            low, high = map(float, ends)
-            self.variables[key] = VariableReport(variable.name, variable.shape, low, high, error)
+            if type(format) is BlockFormat:
+                error, self.last_site = measures.quantization_error(master, format), site
+                self.held.setdefault(key, site)
+            elif overflows and format is None:
+                error = math.inf
+            else:
+                error = measures.rounding_error(
+                    measures.sample(master), FLOAT32 if format else dtype
+                )
+            if format is not None or key not in self.variables:  # full_precision has no formats.
+                low, high = map(float, ends)
+                self.variables[key] = VariableReport(
+                    variable.name, variable.shape, low, high, error, format and format.name
+                )
             if is_cast:
                 self.last_site = site
                 name = f"read of {variable.name!r}"

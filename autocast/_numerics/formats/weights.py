@@ -62,15 +62,19 @@ class Weights:
         """The one format for all matrices, if there are no patterns."""
         return self.rules[0][1] if self.rules and self.rules[0][0] is None else None
 
+    def unmatched(self, names: Collection[str]) -> list[str]:
+        """Return the patterns that match none of `names`."""
+        patterns = (pattern for pattern, _ in self.rules if pattern is not None)
+        return [x for x in patterns if not any(fnmatch.fnmatchcase(name, x) for name in names)]
+
     def require_matches(self, names: Collection[str]) -> None:
         """Raise ValueError if a pattern matches none of `names`."""
-        for pattern, _ in self.rules:
-            if pattern is not None and not any(fnmatch.fnmatchcase(x, pattern) for x in names):
-                some = ", ".join(f"{name!r:.80}" for name in [*names][:4])
-                raise ValueError(
-                    f"the pattern {pattern!r} matches no weight: it must match a whole dotted name"
-                    f"{some and f', such as {some}'}, and * stands for any text"
-                )
+        if patterns := self.unmatched(names):
+            some = ", ".join(f"{name!r:.80}" for name in [*names][:4])
+            raise ValueError(
+                f"the pattern {patterns[0]!r} matches no weight: it must match a whole dotted name"
+                f"{some and f', such as {some}'}, and * stands for any text"
+            )
 
 
 @functools.lru_cache(64)
