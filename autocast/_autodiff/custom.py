@@ -12,7 +12,8 @@ from autocast._autodiff.traced import is_live, live_in, origin_in, value_of, val
 from autocast._context import SCOPE, setting
 from autocast._numerics.dispatch.array import new_array, wrap
 from autocast._numerics.dispatch.operands import as_plain, dtype_of, is_float, is_scalar
-from autocast._numerics.dispatch.value import read
+from autocast._numerics.dispatch.quantized import QuantizedArray
+from autocast._numerics.dispatch.value import read, read_variable
 from autocast._numerics.formats import storage_of
 
 P = ParamSpec("P")
@@ -20,7 +21,7 @@ P = ParamSpec("P")
 
 def _read_only(leaf: Any) -> Any:
     """Return an argument as an array that will be the same in the backward pass."""
-    if is_scalar(value_of(leaf)):
+    if is_scalar(value_of(leaf)) or type(value_of(leaf)) is QuantizedArray:
         return value_of(leaf)
     value, origin = as_plain(keep(leaf)).view(), origin_in(leaf)
     value.flags.writeable = False
@@ -80,7 +81,7 @@ def custom_gradient(fn: Callable[P, tuple[Any, Callable[..., Any]]]) -> Callable
 
     @functools.wraps(fn)
     def decorated(*args: Any, **kwargs: Any) -> Any:
-        args, kwargs = _nest.substitute(read, (args, kwargs))
+        args, kwargs = _nest.substitute(read_variable, (args, kwargs))
         operands = _nest.leaves(args)
         pair = fn(*_nest.substitute(_read_only if live_in(args) else value_of, args), **kwargs)
         if not (isinstance(pair, tuple) and len(pair) == 2 and callable(pair[1])):

@@ -18,7 +18,7 @@ from autocast._context import TRACER, errstate, setting
 from autocast._numerics.dispatch.operands import NUMPY_VALUES, dtype_of, is_float
 from autocast._numerics.dispatch.quantized import QuantizedArray
 from autocast._numerics.dispatch.rounding import round_to
-from autocast._numerics.dispatch.value import Readable, read, read_master
+from autocast._numerics.dispatch.value import read, read_master, read_variable
 from autocast._numerics.formats import FLOAT32, FORMATS, NDArray, is_floating
 from autocast._unwinding import unwinding
 from autocast._variables.distributed import DistributedVariable
@@ -259,6 +259,11 @@ def variables_in(nest: Any) -> list[Variable]:
     leaves = list(_nest.leaves_with_paths(nest))
     variables = [leaf for _, leaf in leaves if isinstance(leaf, Variable)]
     keys = set(map(key_of, variables))
+    if not variables and any(type(leaf) is QuantizedArray for _, leaf in leaves):
+        raise TypeError(
+            "expected variables, got only QuantizedArrays, which are constants: train adapters "
+            "beside them, or make variables of their dequantize() with autocast.as_variables"
+        )
     for path, leaf in leaves:
         if (source := source_of(leaf)) is not leaf:
             if key_of(source) in keys:
@@ -291,7 +296,8 @@ def value_and_grad(
     variables
         A variable, or a nest of them. The gradients have the same form: each in its master's dtype,
         None if the value does not depend on it, or `IndexedSlices` if only rows of it were read.
-        A live view of one of them gets None, since its variable gets the sum.
+        A live view of one of them gets None, since its variable gets the sum. So does a
+        `QuantizedArray`, which is a constant.
     has_aux
         `fn` returns ``(value, aux)``, and the result is ``((value, aux), gradients)``.
 
@@ -325,9 +331,9 @@ def stop_gradient(x: Any) -> Any:
     """Return the values of `x`, which may be a nest, as arrays that no gradient flows through."""
 
     def stopped(leaf: Any) -> Any:
-        value = value_of(leaf := leaf.read_value() if isinstance(leaf, Readable) else leaf)
-        if type(value) is QuantizedArray:
+        value = value_of(leaf := read_variable(leaf))
+        if value is leaf or type(value) is QuantizedArray:
             return value
-        return value.copy() if value is not leaf and value.flags.writeable else value
+        return value.copy() if value.flags.writeable else value
 
     return _nest.substitute(stopped, x)

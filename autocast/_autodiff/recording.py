@@ -45,7 +45,7 @@ from autocast._numerics.dispatch.operands import (
     is_special,
     plain,
 )
-from autocast._numerics.dispatch.quantized import QuantizedArray
+from autocast._numerics.dispatch.quantized import QuantizedArray, dequantized
 from autocast._numerics.dispatch.rounding import round_to
 from autocast._numerics.dispatch.value import Function
 from autocast._numerics.formats import FLOAT32, NARROW, DType, NDArray, storage_of
@@ -69,16 +69,10 @@ def kept_in(dtype: DType) -> AbstractContextManager[None]:
     return setting(_ROUNDED, (storage_of(dtype), {}) if storage_of(dtype).type in NARROW else None)
 
 
-def keep_factor(operand: Any) -> Any:
-    """As `keep`, for a product, whose gradient can use a matrix that is quantized as it is."""
-    value = value_of(operand)
-    return value if type(value) is QuantizedArray and value.ndim > 1 else keep(operand)
-
-
 def keep(operand: Any) -> Any:
-    """Return an operand's values as they are now, in their own dtype."""
+    """Return an operand's values as they are now, in their own dtype or block format."""
     if type(value_of(operand)) is QuantizedArray:
-        return value_of(operand).dequantize()
+        return value_of(operand)
     if is_live(operand) and (rounding := _ROUNDED.get()):
         dtype, by_node = rounding
         if operand._node not in by_node:
@@ -98,12 +92,18 @@ def keep(operand: Any) -> Any:
     return wrap(value.copy("K") if tape is None else tape.keep(value))
 
 
+def keep_plain(operand: Any) -> Any:
+    """As `keep`, with a plain array in place of an Array or a number."""
+    kept = keep(operand)
+    return kept if type(kept) is QuantizedArray else as_plain(kept)
+
+
 def wide(gradient: NDArray, *operands: Any) -> list[Any]:
     """Return a result's gradient, and kept operands, in the dtype that it was computed in."""
     dtype = accumulator_of(gradient.dtype)
 
     def enter(value: Any) -> Any:
-        if is_float(value):
+        if is_float(value := dequantized(value)):
             return round_to(value, dtype)
         return None if value is None else np.asarray(value, dtype)
 

@@ -8,7 +8,7 @@ from autocast import _nest
 from autocast._context import errstate
 from autocast._numerics.dispatch.array import Array, wrap
 from autocast._numerics.dispatch.operands import as_plain, dtype_of, refuse_masked
-from autocast._numerics.dispatch.quantized import QuantizedArray
+from autocast._numerics.dispatch.quantized import QuantizedArray, dequantized
 from autocast._numerics.dispatch.rounding import round_to
 from autocast._numerics.dispatch.value import Tracked, read, read_master
 from autocast._numerics.formats import (
@@ -41,9 +41,7 @@ def _numbers(value: Any, purpose: str) -> tuple[NDArray, list[Any]]:
     value = _nest.map_leaves(read_master, value) if is_list else read_master(value)
     leaves = _nest.leaves(value)
     if any(type(leaf) is QuantizedArray for leaf in leaves):
-        value = _nest.map_leaves(
-            lambda x: x.dequantize() if type(x) is QuantizedArray else x, value
-        )
+        value = _nest.map_leaves(dequantized, value)
     for leaf in leaves:
         refuse_masked(leaf)
     array = as_plain(value)

@@ -111,6 +111,7 @@ class Variable(Viewable):
     __module__ = "autocast"
     _strategy: Distributor | None = None
     _is_of_layer = False  # true of a layer's weight that a mixed policy would have wrapped
+    _is_table = False  # true of an Embedding's, which no dtype casts, but `weights` hold
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         # Copying and unpickling give no arguments, and so keep the kind.
@@ -172,7 +173,7 @@ class Variable(Viewable):
         return weights.format_of(self.name, self.ndim)  # type: ignore[no-any-return]
 
     def _follows_weights(self) -> bool:
-        return self._is_of_layer
+        return self._is_of_layer or self._is_table
 
     def _read(self, storage: Storage) -> Any:
         """Return the master of `storage` as the scope has it."""

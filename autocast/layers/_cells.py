@@ -123,7 +123,10 @@ class Cell(Layer):
             if rng and self.recurrent_dropout
             else None
         )
-        weights = [w if w is None else widened(w) for w in self._recurrent_weights()]
+        weights = [
+            w if w is None or getattr(w, "_is_quantized", False) else widened(w)
+            for w in self._recurrent_weights()
+        ]
         with CASTING_OFF, kept_in(xs.dtype):
             stacked = self._scan(widened(xs), states, weights, mask, kept, sequences)
         stacked = in_dtype(stacked, xs.dtype)

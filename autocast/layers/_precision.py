@@ -13,7 +13,7 @@ from autocast._numerics.dispatch.array import Array, wrap
 from autocast._numerics.dispatch.casting import cast
 from autocast._numerics.dispatch.operands import as_plain, dtype_of, is_scalar, is_special
 from autocast._numerics.dispatch.rounding import widen
-from autocast._numerics.dispatch.value import read
+from autocast._numerics.dispatch.value import read, read_variable
 from autocast._numerics.formats import FLOAT32, FORMATS, NARROW, DType, storage_of
 from autocast._variables.scope import CASTING_OFF
 
@@ -62,7 +62,7 @@ def in_float32(formula: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(formula)
     def operation(x: Any, /, *args: Any, **kwargs: Any) -> Any:
-        x, (args, kwargs) = as_floats(x), _nest.substitute(read, (args, kwargs))
+        x, (args, kwargs) = as_floats(x), _nest.substitute(read_variable, (args, kwargs))
         with CASTING_OFF:
             if dtype_of(x).type in NARROW:
                 return as_one_step(rounded, formula, x, *args, **kwargs)

@@ -13,12 +13,13 @@ import numpy as np
 import numpy.typing as npt
 
 from autocast import _nest
-from autocast._autodiff.recording import Pairs, keep, rounded_dtype, rule_for, shared
+from autocast._autodiff.recording import Pairs, keep_plain, rounded_dtype, rule_for, shared
 from autocast._autodiff.sums import accumulator_of
 from autocast._autodiff.traced import is_live
 from autocast._numerics.dispatch.array import wrap
 from autocast._numerics.dispatch.function_table import Kind
 from autocast._numerics.dispatch.operands import as_plain, dtype_of, refuse_masked
+from autocast._numerics.dispatch.quantized import dequantized
 from autocast._numerics.dispatch.value import Function, Value
 from autocast._numerics.formats import FLOAT32, FORMATS, DType, NDArray
 from autocast._numerics.kernels.backend import NATIVE, native
@@ -77,7 +78,7 @@ def has_kernel(g: NDArray) -> bool:
 
 def _rule(gradient: Function, /, *operands: Any, **settings: Any) -> Pairs:
     def kept(x: Any) -> Any:
-        return as_plain(keep(x)) if isinstance(x, Value | np.ndarray) else x
+        return keep_plain(x) if isinstance(x, Value | np.ndarray) else x
 
     dtypes = [dtype_of(x) if is_live(x) else None for x in operands]
     values, settings = _nest.map_leaves(kept, (operands, settings))
@@ -85,7 +86,7 @@ def _rule(gradient: Function, /, *operands: Any, **settings: Any) -> Pairs:
 
     def pullback(g: Any) -> Any:
         wanted = [None if dtype is None else rounded_dtype(dtype, True) for dtype in dtypes]
-        return gradient(wanted, as_plain(g), *values, **settings)
+        return gradient(wanted, as_plain(g), *map(dequantized, values), **settings)
 
     return shared(operands, pullback)
 

@@ -26,6 +26,7 @@ from autocast._autodiff.traced import is_live, value_of
 from autocast._numerics.dispatch.fusing import fused, may_occur
 from autocast._numerics.dispatch.numbers import comparable, guarded
 from autocast._numerics.dispatch.promotion import promote
+from autocast._numerics.dispatch.quantized import dequantized
 from autocast._numerics.dispatch.rounding import widen
 from autocast._numerics.dispatch.ufunc_table import BOUNDS
 from autocast._numerics.dispatch.value import Function, astype
@@ -150,6 +151,7 @@ def _as_compared(name: str, operands: Sequence[Any]) -> list[Any]:
 def _evaluate(derivative: Function, kept: list[Any], dtype: DType, shape: Shape, g: NDArray) -> Any:
     if derivative is _same:
         return g
+    kept = [*map(dequantized, kept)]
     if accumulator_of(g.dtype) == FLOAT32 and derivative is not no_gradient:
         result = rounded_dtype(dtype, shape == g.shape)
         if parts := fused("the gradient", lambda *x: [derivative(*x)], [g, *kept], [result]):

@@ -11,7 +11,8 @@ from autocast._autodiff.recording import Pairs, apply_rule, keep, shared, wide
 from autocast._autodiff.tape import Tape
 from autocast._autodiff.traced import Traced, is_live, live_in, values_of
 from autocast._numerics.dispatch.operands import is_float
-from autocast._numerics.dispatch.value import Function, read
+from autocast._numerics.dispatch.quantized import dequantized
+from autocast._numerics.dispatch.value import Function, read_variable
 from autocast._numerics.formats import NDArray
 
 
@@ -22,7 +23,7 @@ def _by_formula(formula: Function, /, *args: Any, **kwargs: Any) -> Pairs:
 
     def pullback(g: NDArray) -> list[Any]:
         tape = Tape()
-        leaves = [wide(g, x)[1] if is_float(x) else x for x in _nest.leaves(kept)]
+        leaves = [wide(g, x)[1] if is_float(x) else x for x in map(dequantized, _nest.leaves(kept))]
         nodes = [tape.add([]) for _ in traced]
         for i, node in zip(traced, nodes, strict=True):
             leaves[i] = Traced(leaves[i], tape, node)
@@ -37,7 +38,7 @@ def _by_formula(formula: Function, /, *args: Any, **kwargs: Any) -> Pairs:
 
 def as_one_step(function: Function, formula: Function, /, *args: Any, **kwargs: Any) -> Any:
     """Return ``function(*args, **kwargs)``, with the derivative of `formula`."""
-    args, kwargs = _nest.substitute(read, (args, kwargs))
+    args, kwargs = _nest.substitute(read_variable, (args, kwargs))
     if not live_in(args, kwargs):
         return function(*values_of(args), **values_of(kwargs))
     return apply_rule(functools.partial(_by_formula, formula), function, *args, **kwargs)

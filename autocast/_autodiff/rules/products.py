@@ -10,7 +10,7 @@ import numpy as np
 from autocast._autodiff.recording import (
     Pairs,
     keep,
-    keep_factor,
+    keep_plain,
     rounded_dtype,
     rule_for,
     shape_of,
@@ -26,11 +26,6 @@ from autocast._numerics.dispatch.products import contract, is_bfloat16, matmul
 from autocast._numerics.dispatch.quantized import QuantizedArray
 from autocast._numerics.formats import DType, NDArray
 from autocast._variables.updates import Shape
-
-
-def _kept(operand: Any) -> Any:
-    factor = keep_factor(operand)
-    return factor if type(factor) is QuantizedArray else as_plain(factor)
 
 
 def _rows(array: NDArray) -> NDArray:
@@ -74,10 +69,15 @@ def _by_right(a: NDArray, shape: Shape, dtype: DType, g: NDArray) -> NDArray:
 
 @rule_for("matmul", np.linalg.matmul)
 def _matmul(a: Any, b: Any, dtype: Any = None, casting: Any = None) -> Pairs:
+    if any(getattr(x, "_is_quantized", False) and x.ndim > 2 for x in (a, b)):
+        # A stack would have to be decoded to be folded into one matrix.
+        labels = quantized_products.labels_of_matmul(len(shape_of(a)), len(shape_of(b)))
+        yield from _sum_of_products((a, b), *labels)
+        return
     if is_live(a):
-        yield a, functools.partial(_by_left, _kept(b), a.shape, a.dtype)
+        yield a, functools.partial(_by_left, keep_plain(b), a.shape, a.dtype)
     if is_live(b):
-        yield b, functools.partial(_by_right, _kept(a), b.shape, b.dtype)
+        yield b, functools.partial(_by_right, keep_plain(a), b.shape, b.dtype)
 
 
 def _contracted(g: NDArray, others: Sequence[Any], terms: Sequence[Labels], result: Labels) -> Any:
@@ -117,7 +117,7 @@ def _by_factor(
 def _sum_of_products(operands: Sequence[Any], terms: Sequence[Labels], result: Labels) -> Pairs:
     for i, operand in enumerate(operands):
         if is_live(operand):
-            others = [keep_factor(x) for j, x in enumerate(operands) if j != i]
+            others = [keep(x) for j, x in enumerate(operands) if j != i]
             labels = [result, *terms[:i], *terms[i + 1 :]]
             yield operand, functools.partial(_by_factor, others, labels, terms[i], operand.shape)
 

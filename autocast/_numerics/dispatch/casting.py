@@ -110,7 +110,7 @@ def cast(
 def _cast_leaf(
     target: DType, saturate: bool, rng: np.random.Generator | None, copy: bool, leaf: Any
 ) -> Any:
-    leaf = imported(read(leaf))
+    leaf = imported(read(leaf, unrounded=True))
     if isinstance(leaf, Tracked):
         again = functools.partial(_cast_leaf, target, saturate, rng, copy)
         return leaf._converted(again, FORMATS[target.type].max if saturate else None)

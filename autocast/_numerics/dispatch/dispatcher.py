@@ -35,7 +35,7 @@ from autocast._numerics.dispatch.numbers import guarded
 from autocast._numerics.dispatch.operands import dtype_of, is_narrow, plain
 from autocast._numerics.dispatch.operation import Operation
 from autocast._numerics.dispatch.promotion import is_plain_array, promotion_of
-from autocast._numerics.dispatch.quantized import QuantizedArray
+from autocast._numerics.dispatch.quantized import QuantizedArray, dequantized
 from autocast._numerics.dispatch.rounding import round_to
 from autocast._numerics.dispatch.ufunc_table import BOUNDS
 from autocast._numerics.dispatch.value import (
@@ -348,7 +348,7 @@ def _widen_and_round(operation: Operation) -> Any:
         if operation.is_product():
             result = quantized_products.multiply(entered, kwargs, promoted)
         if result is NotImplemented:
-            args, kwargs = _nest.substitute(_dequantized, (args, kwargs))
+            args, kwargs = _nest.substitute(dequantized, (args, kwargs))
     if result is NotImplemented:
         result = panels.in_parts(apply, operation, args, kwargs, promoted)
     if result is NotImplemented:
@@ -365,10 +365,6 @@ def _widen_and_round(operation: Operation) -> Any:
         return public_dtype(x) if isinstance(x, np.dtype) else wrap(x)
 
     return _nest.substitute(leave, result)
-
-
-def _dequantized(x: Any) -> Any:
-    return x.dequantize() if type(x) is QuantizedArray else x
 
 
 def _entered(x: Any) -> Any:

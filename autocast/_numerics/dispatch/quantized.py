@@ -219,6 +219,11 @@ class QuantizedArray(Value):
         return f"QuantizedArray(shape={self._shape}, format='{self._format}', axis={self.axis})"
 
 
+def dequantized(x: Any) -> Any:
+    """Return a QuantizedArray's values in float32, and anything else as it is."""
+    return x.dequantize() if type(x) is QuantizedArray else x
+
+
 def _steps_of(q: QuantizedArray) -> list[int]:
     """Return the strides in values, which count the padding too."""
     lengths = [*q._blocks.shape]

@@ -23,7 +23,7 @@ _PANEL = 1 << 18  # values that the reference implementation decodes at a time
 _SUBSCRIPTS = {"vecdot": "...k,...k", "matvec": "...ik,...k->...i", "vecmat": "...k,...kj->...j"}
 
 
-def _of_matmul(m: int, n: int) -> tuple[list[Labels], Labels]:
+def labels_of_matmul(m: int, n: int) -> tuple[list[Labels], Labels]:
     (left, rows), (right, columns) = ("...ik", "i"), ("...kj", "j")
     if m == 1:
         left, rows = "k", ""
@@ -41,20 +41,22 @@ def _labelled(name: str, args: Sequence[Any], options: dict[str, Any]) -> Any:
     a, b, *rest = args
     m, n = np.ndim(a), np.ndim(b)
     if name == "matmul":
-        return (a, b), *_of_matmul(m, n)
+        return (a, b), *labels_of_matmul(m, n)
     if name in _SUBSCRIPTS:
         return (a, b), *of_einsum(_SUBSCRIPTS[name], (m, n))
     axes = {"dot": (-1, -min(2, n)), "inner": (-1, -1), "tensordot": 2}[name]
     return (a, b), *of_tensordot(rest[0] if rest else options.pop("axes", axes), m, n)
 
 
-def _sizes_of(factors: Sequence[Factor], terms: Sequence[Labels]) -> dict[Hashable, int]:
-    """Return each label's length, or raise ValueError. Only an ellipsis's axes may broadcast."""
+def _sizes_of(
+    factors: Sequence[Factor], terms: Sequence[Labels], result: Labels
+) -> dict[Hashable, int]:
+    """Return each label's length, or raise ValueError. Only the result's axes may broadcast."""
     sizes: dict[Hashable, int] = {}
     for factor, term in zip(factors, terms, strict=True):
         for label, length in zip(term, factor.shape, strict=True):
             known = sizes.setdefault(label, length)
-            if known != length and not (1 in (known, length) and type(label) is int and label < 0):
+            if known != length and not (1 in (known, length) and label in result):
                 raise ValueError(label)
             sizes[label] = known if length == 1 else length
     return sizes
@@ -64,7 +66,7 @@ def _by_panels(
     name: str, factors: Sequence[Factor], terms: Sequence[Labels], result: Labels, wide: DType
 ) -> NDArray:
     """The reference implementation, which cuts the largest QuantizedArray across its blocks."""
-    sizes = _sizes_of(factors, terms)
+    sizes = _sizes_of(factors, terms, result)
     pairs: list[tuple[Any, Labels]] = [*zip(factors, terms, strict=True)]
     q, own = max((p for p in pairs if type(p[0]) is QuantizedArray), key=lambda p: p[0].size)
     across = [x for x, n in zip(own, q.shape, strict=True) if x != own[q.axis] and n == sizes[x]]
@@ -101,7 +103,7 @@ def _on_kernel(
     if not NATIVE or len(factors) != 2:
         return NotImplemented
     rounds = products.may_round(final)
-    if (terms, result) == _of_matmul(*(max(1, x.ndim) for x in factors)):
+    if (terms, result) == labels_of_matmul(*(max(1, x.ndim) for x in factors)):
         return native.product(name, factors[0], factors[1], final, rounds)
     if (plan := products.contraction_of(name, terms[0], terms[1], result)) is None:
         return NotImplemented
@@ -130,7 +132,7 @@ def _contract(
 
 def matmul(name: str, a: Factor, b: Factor, wide: DType, final: DType) -> NDArray:
     """As `products.matmul`, where at least one is a QuantizedArray."""
-    return _contract(name, (a, b), *_of_matmul(a.ndim, b.ndim), wide, final)
+    return _contract(name, (a, b), *labels_of_matmul(a.ndim, b.ndim), wide, final)
 
 
 def multiply(operation: Operation, kwargs: dict[str, Any], promoted: DType | None) -> Any:
@@ -142,7 +144,7 @@ def multiply(operation: Operation, kwargs: dict[str, Any], promoted: DType | Non
     try:
         operands, terms, result = _labelled(operation.name, operation.args, options)
         factors = [x if type(x) is QuantizedArray else as_plain(x) for x in operands]
-        sizes = _sizes_of(factors, terms)
+        sizes = _sizes_of(factors, terms, result)
         shape = tuple(sizes[label] for label in result)
     except (LookupError, TypeError, ValueError):
         return NotImplemented

@@ -510,10 +510,15 @@ class Tracked(Value):
         raise NotImplementedError
 
 
-def read(value: Any) -> Any:
-    """Return a variable or a QuantizedArray as the array it reads as, and all else as it is."""
-    value = value.read_value() if issubclass(type(value), Readable) else value
-    return value._decoded() if issubclass(type(value), Value) else value
+def read_variable(value: Any) -> Any:
+    """Return what a variable reads as, which may be a QuantizedArray, and all else as it is."""
+    return value.read_value() if issubclass(type(value), Readable) else value
+
+
+def read(value: Any, unrounded: bool = False) -> Any:
+    """As `read_variable`, but decode what is quantized: to float32 if it is to be `unrounded`."""
+    value = read_variable(value)
+    return value._decoded(unrounded) if issubclass(type(value), Value) else value
 
 
 def read_master(value: Any) -> Any:
