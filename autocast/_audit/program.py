@@ -48,12 +48,11 @@ class Program:
         return x.copy() if isinstance(x, np.ndarray) else x
 
     def run(self, observer: Observer) -> outputs.Output:
+        weights = None if self.weights is None else self.weights.given
         with (
             writes_undone(),
             errstate(all="log", under="ignore", call=observer),
-            enable_auto_cast_variables(
-                observer.scope_dtype, weights=self.weights and self.weights.given
-            ),
+            enable_auto_cast_variables(observer.scope_dtype, weights=weights),
             contextlib.ExitStack() as undo,
         ):
             with setting(OBSERVER, observer):

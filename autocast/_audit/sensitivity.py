@@ -110,7 +110,7 @@ class Weigher:
     # What to hold them in
 
     def _refinements(self, errors: list[WeightError]) -> Iterator[Formats]:
-        """Yield ever finer formats, by refining the group that is then worst, until none is held."""
+        """Yield ever finer formats, by refining the worst group each time, until none is held."""
         formats, left = self._formats, [(x.error, x.names) for x in errors]
         while left:
             error, names = left.pop(left.index(max(left)))
@@ -139,7 +139,7 @@ class Weigher:
             f"in place of {self._bits(self._formats):.3g}: the error is then "
             f"{remaining(chosen):.2g}{' with work in float32' * (dtype != self._dtype)}."
         )
-        detail = f"Holding {worst.label} alone in {held_in} gives an error of {worst.error:.2g}."
+        detail = f"Holding {worst.label!r} alone in {held_in} gives an error of {worst.error:.2g}."
         return Verdict(
             Key("rounding", self._sites[worst.names[0]], False),
             Entry(f"read of {worst.label!r}", worst.count, detail),

@@ -37,7 +37,7 @@ _FINFOS = ("numpy._core.getlimits", "ml_dtypes._finfo")  # which are told the re
 # These of our modules act for whoever called them.
 _GO_BETWEENS = (
     __name__,
-    *(f"{__package__}.dispatch.{x}" for x in ("array", "dispatcher", "value")),
+    *(f"{__package__}.dispatch.{x}" for x in ("array", "dispatcher", "quantized", "value")),
 )
 
 # Whether each module is in one of the libraries. The C extension looks here first.

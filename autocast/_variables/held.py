@@ -6,7 +6,8 @@ array like any other. So no type shows that ``w.assign(w - step)`` would round t
 
 import contextlib
 import dis
-import sys
+import functools
+from types import CodeType
 from typing import Any
 
 import numpy as np
@@ -21,12 +22,14 @@ from autocast._numerics.formats import FLOAT64, FORMATS, BlockFormat, NDArray
 _SAMPLE = 1 << 14  # values that are looked at
 _FEWEST = 16
 _CERTAINTY = 8  # in standard errors, which chance does not reach
+_SHARES = 0.25, 2  # of the errors, that an update keeps; a moving average has less than all
 
 
 def _carries_rounding(new: NDArray, master: NDArray, held: NDArray) -> bool:
     """Return whether `new` has in it the errors by which `held` differs from `master`.
 
-    Those errors are like noise, so nothing that was computed in another way follows them.
+    Those errors are like noise, so nothing that was computed in another way follows them. This fits
+    ``new = a + b * master + share * errors``, and asks if `share` is near 1 beyond doubt.
     """
     new, master, held = (widen(x).ravel()[:_SAMPLE].astype(FLOAT64) for x in (new, master, held))
     if len(new) < _FEWEST or not np.isfinite(new).all():
@@ -38,7 +41,7 @@ def _carries_rounding(new: NDArray, master: NDArray, held: NDArray) -> bool:
         share = change @ errors / (errors @ errors)
         doubt = np.std(change - share * errors) / np.linalg.norm(errors)
     is_noisy = np.count_nonzero(held != master) >= _FEWEST
-    return bool(is_noisy and _CERTAINTY * doubt < share and 0.25 < share < 2)
+    return bool(is_noisy and _CERTAINTY * doubt < share and _SHARES[0] < share < _SHARES[1])
 
 
 def refuse_rounded(variable: Any, key: Any, new: NDArray) -> None:
@@ -64,11 +67,11 @@ def refuse_rounded(variable: Any, key: Any, new: NDArray) -> None:
         )
 
 
-def is_indexed_to_update(depth: int) -> bool:
-    """Return whether the code `depth` calls up is indexing for a statement like ``v[key] += x``.
+@functools.lru_cache(256)
+def is_indexed_to_update(code: CodeType, offset: int) -> bool:
+    """Return whether the index at this place in `code` is that of a statement like ``v[key] += x``.
 
     Only there does Python copy the operands of an index, to use them again for the assignment.
     """
-    caller = sys._getframe(depth + 1)
-    code, argument = caller.f_code.co_code[max(caller.f_lasti - 2, 0) :][:2]
-    return dis.opname[code] == "DUP_TOP_TWO" or (dis.opname[code] == "COPY" and argument > 1)
+    *_, before, _ = (x for x in dis.get_instructions(code) if x.offset <= offset)
+    return before.opname == "DUP_TOP_TWO" or (before.opname == "COPY" and before.arg != 1)

@@ -1,6 +1,7 @@
 """Live transposes and reshapes of a variable."""
 
 import operator
+import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -47,8 +48,9 @@ class Viewable(Readable):
         key = read_key(key)
         if SCOPE.get().weights is None:
             return self._select(lambda array: array[key], key)
-        if is_indexed_to_update(1):  # What is read will be written back, so it is the master's.
-            with without_weights():
+        caller = sys._getframe(1)
+        if is_indexed_to_update(caller.f_code, caller.f_lasti):
+            with without_weights():  # What is read will be written back, so it is the master's.
                 return self._select(lambda array: array[key], key)
         return self._select(lambda array: array[key], key, picks_rows(key, self.ndim))
 

@@ -10,6 +10,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from autocast import _arguments, nn
 from autocast._numerics.dispatch.operands import as_plain
+from autocast._numerics.formats import BlockFormat
 from autocast.layers import _shapes, activations
 from autocast.layers._core import project
 from autocast.layers._dropout import checked_rate, dropped, survivors
@@ -337,6 +338,9 @@ def _integers(name: str, value: Any, least: float) -> tuple[int, ...]:
 def _projected(x: Any, weights: tuple[Any, Any], count: int) -> Any:
     """Return the product of x's last `count` axes with a kernel's first, plus a bias."""
     kernel, bias = weights
+    if type(kernel._read_format()) is BlockFormat:  # A reshape would decode all of it.
+        product = np.tensordot(x, kernel, count)
+        return product if bias is None else product + bias
     rows, inner = x.shape[:-count], math.prod(kernel.shape[:count])
     flat = project(
         x.reshape(*rows, inner),

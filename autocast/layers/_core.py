@@ -200,7 +200,7 @@ class Embedding(Layer):
         self.embeddings = self._add_role(
             "embeddings", (self.input_dim, self.output_dim), autocast=False
         )
-        self.embeddings._is_table = True
+        self.embeddings._is_table = is_floating(self.dtype)
 
     def _ids(self, inputs: Any) -> Any:
         values = as_ids(inputs)

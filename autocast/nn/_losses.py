@@ -1,5 +1,6 @@
 """`cross_entropy`."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from autocast._autodiff.sums import accumulator_of
 from autocast._context import errstate
 from autocast._numerics.dispatch.casting import cast
 from autocast._numerics.dispatch.operands import as_plain, dtype_of, refuse_masked
-from autocast._numerics.dispatch.value import Value, read, read_master
+from autocast._numerics.dispatch.value import Readable, Value, read
 from autocast._numerics.formats import FORMATS, NARROW, NDArray
 from autocast._numerics.kernels.backend import native
 from autocast._variables.scope import CASTING_OFF
@@ -64,6 +65,11 @@ def _checked_labels(target: Any, logits: Any, ignore_index: int) -> NDArray:
     return np.where(counts, labels.astype(np.intp), -1)
 
 
+def _operand(is_wide: bool, x: Any) -> Any:
+    """Read an operand. As in any wide operation, a variable gives its master or what holds that."""
+    return read(x._materialize(True) if is_wide and isinstance(x, Readable) else x, unrounded=True)
+
+
 def cross_entropy(
     input: Floats,
     target: Floats,
@@ -100,11 +106,11 @@ def cross_entropy(
     reduction = _arguments.choice("reduction", reduction, ("mean", "sum", "none"))
     smoothing = _arguments.number("label_smoothing", label_smoothing, "[0, 1]")
     ignore_index = _arguments.integer("ignore_index", ignore_index, -np.inf)
-    x = read(floats("input", input))
+    x = read(floats("input", input), unrounded=True)
     if not x.ndim or not x.shape[min(x.ndim - 1, 1)]:
         raise ValueError(f"input must have a logit for each class, got shape {x.shape}")
     refuse_masked(target)
-    reading = read if dtype_of(x).type in NARROW else read_master  # as in any wide operation
+    reading = functools.partial(_operand, dtype_of(x).type not in NARROW)
     target = reading(target) if isinstance(target, Value) else as_plain(target)
     are_classes = dtype_of(target).type not in FORMATS or target.shape != x.shape
     if x.ndim > 2:

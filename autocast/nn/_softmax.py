@@ -151,10 +151,8 @@ def log_softmax(x: Floats, axis: Axis = -1, where: Any = None) -> Any:
     )
 
 
-def _with_factors(a: Any, axes: Axes, b: Any, where: Any) -> list[Any]:
+def _with_factors(a: Any, axes: Axes, b: Any, where: Any, dtype: Any) -> list[Any]:
     """Return the logarithm of the size of ``sum(b * exp(a))``, and that sum's sign."""
-    a, b = read(a), read(b)
-    dtype = a.dtype
     a, b = (cast(x, FLOAT32) if dtype_of(x).type in NARROW else x for x in (a, b))
     counts = b != 0 if where is None else (b != 0) & mask_for("where", where, a.shape)
     a = np.where(counts, a, -np.inf)
@@ -195,8 +193,9 @@ def logsumexp(
     if b is None and not return_sign:
         results = [along(_OF_LOGSUMEXP, a, axis, where)]
     else:
-        a, b = np.broadcast_arrays(a, floats("b", np.float32(1) if b is None else b))
-        size, sign = results = _with_factors(a, _axes_of(axis, np.ndim(a)), b, where)
+        dtype, b = read(a).dtype, floats("b", np.float32(1) if b is None else b)
+        a, b = np.broadcast_arrays(read(a, unrounded=True), read(b, unrounded=True))
+        size, sign = results = _with_factors(a, _axes_of(axis, np.ndim(a)), b, where, dtype)
         results = results if return_sign else [np.where(sign < 0, np.nan, size)[()]]
     if keepdims:
         results = [np.expand_dims(x, _axes_of(axis, np.ndim(a))) for x in results]

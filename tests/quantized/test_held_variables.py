@@ -219,3 +219,28 @@ def test_updates_land_in_the_master_unrounded(name, dtype, seed):
             target[2] *= step[0] + 1
         w.assign(w.numpy() * 0.5 + step)
     assert_same(w.numpy(), expected * 0.5 + step)
+
+
+def test_an_update_through_an_index_stays_exact_once_python_has_specialized_it():
+    """The index of a float32 layer's weight is a Python function, whose call is then inlined."""
+    layer = autocast.layers.Dense(32)
+    layer.build((None, 4))
+    w, expected = layer.kernel, layer.kernel.numpy()
+
+    def update(target):
+        for _ in range(40):
+            target[1:3] += 1e-3
+            target[[0, 3]] -= 1e-3
+            target[0, 1] *= 1.01
+
+    scope(F32, weights="q4_0")(update)(w)
+    update(expected)
+    assert_same(w.numpy(), expected)
+
+
+@pytest.mark.parametrize("name", ["q4_0", "mxfp4", "bfloat16"])
+def test_what_only_resembles_the_held_values_can_replace_the_master(name):
+    master = normal((128, 128))
+    for new in (np.where(abs(master) < 0.15, 0, master), master.round(1), master.clip(-2, 2)):
+        with scope(F32, weights=name):
+            assert_same(wrapper(master).assign(new).numpy(), new)

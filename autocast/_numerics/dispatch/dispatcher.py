@@ -171,7 +171,7 @@ def _decode(operation: Operation) -> Any:
         answer = _on_blank(operation) if kind in _BLIND else first._answer(operation)
         if answer is not NotImplemented:
             return answer
-    unrounded = kind not in (Kind.MOVE, Kind.FORMAT)
+    unrounded = kind not in (Kind.MOVE, Kind.FORMAT) or bool(operation.targets())
     decoded = operation.replaced(lambda x: x._decoded(unrounded) if isinstance(x, Value) else x)
     if kind is Kind.CAST:  # whose dtype may be narrow, as a plain array's never is
         dtype = as_numpy_dtype(operation.args[1])

@@ -86,7 +86,9 @@ def _compute(function: Function, args: Args, kwargs: Kwargs, promoted: DType | N
 
 def _einsum(function: Function, args: Args, kwargs: Kwargs, promoted: DType | None) -> Any:
     arrays = [arg for arg in args if isinstance(arg, np.ndarray)]
-    if len(arrays) == 1 and arrays[0].ndim and kwargs.keys() <= {"optimize", "order", "casting"}:
+    # What is decoded from a QuantizedArray has yet to be rounded.
+    is_alone = len(arrays) == 1 and (promoted is None or promoted == arrays[0].dtype)
+    if is_alone and arrays[0].ndim and kwargs.keys() <= {"optimize", "order", "casting"}:
         # Subscripts that only rearrange give a view. A single value shows whether these do.
         probe = np.zeros((1,) * arrays[0].ndim)
         trial = function(*(probe if arg is arrays[0] else arg for arg in args))

@@ -31,6 +31,8 @@ _GATHERED = 1 << 11  # values that are picked at a time, each of which may need 
 
 def picks_rows(key: Any, ndim: int) -> bool:
     """Return whether an index into `ndim` axes leaves the last one whole, and last."""
+    if type(key) is int or (type(key) is np.ndarray and key.dtype.kind in "iu"):
+        return ndim > 1
     parts = [x for x in (key if type(key) is tuple else (key,)) if x is not ...]
     if parts and parts[-1] is None:
         return False
@@ -202,6 +204,12 @@ class QuantizedArray(Value):
             f"cannot change a QuantizedArray through {how}, since it is immutable: change its "
             "dequantize(), and quantize that"
         )
+
+    def __getitem__(self, key: Any) -> Any:
+        """A decoder reads rows for each token, and the dispatcher would add nothing but time."""
+        is_plain = type(key) in (int, np.ndarray) and not disguise.is_called_by_library()
+        picked = self._picked(key) if is_plain else NotImplemented
+        return Value.__getitem__(self, key) if picked is NotImplemented else picked
 
     def __iter__(self) -> Iterator[Any]:
         return map(self.__getitem__, range(len(self)))
