@@ -60,7 +60,7 @@ def audit(
     """Call ``fn(*args)`` in float32 and in `dtype`, and report where precision is lost.
 
     If there is a loss, `fn` is called again to find what is to blame and to try advice: up to 18
-    times in all, or 52 with `weights`. After each call, variables, random state and `np.errstate`
+    times in all, or 65 with `weights`. After each call, variables, random state and `np.errstate`
     are as they were, and a variable that `fn` has replaced is back in its place. Other side effects
     are repeated.
 

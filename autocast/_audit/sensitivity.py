@@ -66,11 +66,10 @@ class Weigher:
     def _with(self, formats: Formats) -> Program:
         return dataclasses.replace(self._program, weights=as_weights(self._weights_for(formats)))
 
-    def holding(self, names: Collection[str]) -> Program:
-        """Return the program with only these of its weights held."""
-        return self._with(
-            {x: format if x in names else None for x, format in self._formats.items()}
-        )
+    def holding(self, names: Collection[str], formats: Formats | None = None) -> Program:
+        """Return the program with only these of its weights held, by default as they were given."""
+        formats = formats or self._formats
+        return self._with(dict.fromkeys(formats) | {name: formats[name] for name in names})
 
     def error_of(self, program: Program, dtype: DType = FLOAT32) -> float:
         found = program.try_run(Observer(program.caller, dtype))
@@ -82,7 +81,7 @@ class Weigher:
         label = names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1} more"
         label = next((k for k, x in self._families.items() if x == names and x[1:]), label)
         count = sum(math.prod(x.shape) for x in self._held if x.name in names)
-        return WeightError(label, names, count, self.error_of(self.holding({*names})))
+        return WeightError(label, names, count, self.error_of(self.holding(names)))
 
     def _dominant_in(self, group: WeightError) -> WeightError:
         """Return the smallest part of a group that halving shows to have most of its error."""
@@ -109,14 +108,17 @@ class Weigher:
 
     # What to hold them in
 
-    def _refinements(self, errors: list[WeightError]) -> Iterator[Formats]:
+    def _refinements(self, errors: list[WeightError], tolerance: float) -> Iterator[Formats]:
         """Yield ever finer formats, by refining the worst group each time, until none is held."""
         formats, left = self._formats, [(x.error, x.names) for x in errors]
         while left:
             error, names = left.pop(left.index(max(left)))
-            if coarse := [x for x in names if _is_coarse(formats[x])]:
-                left.append((error / _GAIN, names))
+            coarse = [x for x in names if _is_coarse(formats[x])]
             formats = {**formats, **dict.fromkeys(coarse or names, _FINEST if coarse else None)}
+            if coarse and error / _GAIN > tolerance:  # A guess would cost them 16 bits or more.
+                left.append((self.error_of(self.holding(names, formats)), names))
+            elif coarse:
+                left.append((error / _GAIN, names))
             yield formats
 
     def _bits(self, formats: Formats) -> float:
@@ -127,7 +129,7 @@ class Weigher:
     def verdict(self, dtype: DType, tolerance: float) -> Verdict:
         """Blame the weights. With none held, work in `dtype` must be within the `tolerance`."""
         errors = self._errors()
-        worst, steps = errors[0], [*self._refinements(errors)]
+        worst, steps = errors[0], [*self._refinements(errors, tolerance)]
         remaining = functools.cache(lambda i: self.error_of(self._with(steps[i]), dtype))
         chosen = bisect.bisect(
             range(len(steps) - 1), False, key=lambda i: remaining(i) <= tolerance

@@ -73,7 +73,7 @@ class Cell(Layer):
         return project(x, self.kernel, self.bias)
 
     def _recurrent_weights(self) -> list[Any]:
-        return [self.recurrent_kernel]
+        return [self.recurrent_kernel.read_value()]
 
     def _step(self, x: Any, h: Any, states: list[Any], *weights: Any) -> list[Any]:
         """Return the new states. `x` is projected, and `h` is the first state after dropout."""

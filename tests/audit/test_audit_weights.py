@@ -57,7 +57,7 @@ def test_the_weight_that_matters_is_named_and_the_advice_works(depth, dtype):
     params, exact, calls = autocast.as_variables(masters), run(masters, X), []
     report = audit(lambda x: calls.append(0) or run(params, x), X, dtype=dtype, weights="q4_0")
     (finding,), worst = report.findings, report.weight_errors[0]
-    assert found(report) == marks(run) and len(calls) <= 34
+    assert found(report) == marks(run) and len(calls) <= 20
     assert (finding.operation, finding.count, worst.names) == ("read of 'h.1.up'", 4096, ["h.1.up"])
     for group in report.weight_errors:
         alone = masters | {name: held(masters[name], "q4_0") for name in group.names}
@@ -112,6 +112,12 @@ def test_a_weight_that_no_block_format_can_hold_is_left_out():
     report = audit(lambda: (table["a[0]"][[1, 2]] - 300) @ table["b"], weights="q4_0", dtype=F32)
     assert report.advised_weights == {"a[[]0]": None, "b": "q4_0"}
     assert report.findings[0].remaining_error < 1e-6
+
+
+def test_eight_bits_are_tried_where_the_error_is_huge():
+    p = autocast.as_variables({name: np.array([[127.0, 9.0]]) for name in "ab"})
+    report = audit(lambda: np.exp(p["a"][0, 1]) * p["b"][0, 1], weights="q4_0", dtype=F32)
+    assert report.relative_error > 100 and report.advised_weights == {"a": "q8_0", "b": "q8_0"}
 
 
 def variance(x):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from block_cases import decoded, made
 from finite_differences import assert_slopes, dense, traced_gradients, weighted_sum
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, note, settings
 from hypothesis import strategies as st
 from support import (
     BF16,
@@ -51,13 +51,7 @@ def assert_close(found, expected, tolerance):
 WRITE_TO_THE_FIRST = ("out and where", "put", "putmask", "place", "setitem", "add.at", "select")
 
 
-@uses_fix
-@uses_dot_of_stacks
-@pytest.mark.parametrize("name", ["multiply", "power", "maximum", "tanh", *CASES])
-@settings(max_examples=max(2, settings().max_examples // 30))
-@given(data=st.data())
-def test_every_rule(name, data):
-    """test_rules.py checks the gradients of plain values, which are the oracle here."""
+def check(name, data):
     function, arrays = (ufunc_case if name in UFUNCS else other_case)(name, Draws(data))
     masters = [x.astype(F32) for x in arrays]
     quantized = [quantize(x, "q8_0") if x.ndim else x for x in masters]
@@ -68,6 +62,18 @@ def test_every_rule(name, data):
     for i, value in enumerate(values[:1] if name in WRITE_TO_THE_FIRST else values):
         found = gradients_of(function, [*quantized[:i], wrapper(value), *quantized[i + 1 :]])
         assert_close(found, [expected[0], expected[1 + i]], 1e-5)
+
+
+@uses_fix
+@uses_dot_of_stacks
+@pytest.mark.parametrize("start", range(4))
+@settings(max_examples=max(2, settings().max_examples // 30), suppress_health_check=[*HealthCheck])
+@given(data=st.data())
+def test_every_rule(start, data):
+    """test_rules.py checks the gradients of plain values, which are the oracle here."""
+    for name in ["multiply", "power", "maximum", "tanh", *CASES][start::4]:
+        note(name)
+        check(name, data)
 
 
 # The shapes of x and of q, and their product.
