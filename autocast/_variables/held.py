@@ -14,10 +14,11 @@ import numpy as np
 
 from autocast._context import SCOPE, errstate
 from autocast._numerics.dispatch.operands import as_plain, dtype_of
-from autocast._numerics.dispatch.quantized import picks_rows
+from autocast._numerics.dispatch.quantized import picks_rows, reading_dtype
 from autocast._numerics.dispatch.quantizing import quantize_array
 from autocast._numerics.dispatch.rounding import widen
 from autocast._numerics.formats import FLOAT64, FORMATS, BlockFormat, NDArray
+from autocast._numerics.kernels.conversion import convert
 
 _SAMPLE = 1 << 14  # values that are looked at
 _FEWEST = 16
@@ -46,7 +47,9 @@ def _carries_rounding(new: NDArray, master: NDArray, held: NDArray) -> bool:
 
 def refuse_rounded(variable: Any, key: Any, new: NDArray) -> None:
     """Raise ValueError if ``variable[key] = new`` would round the master in this way."""
-    if (weights := SCOPE.get().weights) is None or dtype_of(variable).type not in FORMATS:
+    if (weights := (scope := SCOPE.get()).weights) is None or dtype_of(
+        variable
+    ).type not in FORMATS:
         return
     if type(format := weights.format_of(variable.name, variable.ndim)) is not BlockFormat:
         return
@@ -57,7 +60,10 @@ def refuse_rounded(variable: Any, key: Any, new: NDArray) -> None:
         master = as_plain(storage.select(lambda x: x[key if are_rows else ...], None))
         held = quantize_array(master, format, "", is_whole=False).dequantize()
         master, held = (master, held) if are_rows else (master[key], held[key])
-        is_rounded = _carries_rounding(np.broadcast_to(new, master.shape), master, held)
+        # A narrow scope rounds the held values again, which can hide their own errors.
+        reads = [held, convert(np.asarray(held), reading_dtype())[0]] if scope.narrow else [held]
+        new = np.broadcast_to(new, master.shape)
+        is_rounded = any(_carries_rounding(new, master, x) for x in reads)
     if is_rounded:
         raise ValueError(
             f"cannot assign this value to variable {variable.name!r}: it was computed from the "

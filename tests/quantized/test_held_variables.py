@@ -201,12 +201,18 @@ ROUNDING = [
 
 @pytest.mark.parametrize("write", ROUNDING)
 @pytest.mark.parametrize("name", ["q8_0", "q4_0", "bfloat16"])
-@pytest.mark.parametrize("dtype", [F16, F32])
+@pytest.mark.parametrize("dtype", [F16, BF16, F32])
 def test_held_values_cannot_replace_the_master(write, name, dtype):
     w = wrapper(master := normal((8, 64)))
     with scope(dtype, weights=name), pytest.raises(ValueError, match="would round the master"):
         write(w, normal((8, 64), 1))
     assert_same(w.numpy(), master)
+
+
+def test_nor_can_rows_that_a_coarser_scope_has_rounded_again():
+    w = wrapper(normal((8, 64)))
+    with scope(BF16, weights="float16"), pytest.raises(ValueError, match="would round the master"):
+        w[IDS] = w[IDS] - 1e-3 * normal((3, 64), 1)
 
 
 @given(written_formats, st.sampled_from([F16, BF16, F32]), seeds)

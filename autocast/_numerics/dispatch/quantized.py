@@ -24,6 +24,7 @@ _TRANSPOSES = {
     np.linalg.matrix_transpose,
     np.swapaxes,
     np.moveaxis,
+    np.rollaxis,
 }
 _SMALL = 1 << 16  # values, which are quicker to decode all than to pick from
 _GATHERED = 1 << 11  # values that are picked at a time, each of which may need a block
