@@ -47,9 +47,8 @@ def _carries_rounding(new: NDArray, master: NDArray, held: NDArray) -> bool:
 
 def refuse_rounded(variable: Any, key: Any, new: NDArray) -> None:
     """Raise ValueError if ``variable[key] = new`` would round the master in this way."""
-    if (weights := (scope := SCOPE.get()).weights) is None or dtype_of(
-        variable
-    ).type not in FORMATS:
+    scope = SCOPE.get()
+    if (weights := scope.weights) is None or dtype_of(variable).type not in FORMATS:
         return
     if type(format := weights.format_of(variable.name, variable.ndim)) is not BlockFormat:
         return

@@ -1,5 +1,6 @@
 """Gradients through QuantizedArrays, and straight through to the masters that a scope holds."""
 
+import gc
 import tracemalloc
 
 import numpy as np
@@ -126,6 +127,7 @@ def test_no_decoded_copy_waits_for_the_backward_pass(use):
     def loss():
         before = tracemalloc.get_traced_memory()[0]
         total = OTHERS[use](x, q).sum()
+        gc.collect()  # The reference implementation of a sum leaves its operand in a cycle.
         sizes.append(tracemalloc.get_traced_memory()[0] - before)
         raise InterruptedError(total)
 
