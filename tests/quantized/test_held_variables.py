@@ -201,12 +201,18 @@ ROUNDING = [
 
 @pytest.mark.parametrize("write", ROUNDING)
 @pytest.mark.parametrize("name", ["q8_0", "q4_0", "bfloat16"])
-@pytest.mark.parametrize("dtype", [F16, F32])
+@pytest.mark.parametrize("dtype", [F16, BF16, F32])
 def test_held_values_cannot_replace_the_master(write, name, dtype):
     w = wrapper(master := normal((8, 64)))
     with scope(dtype, weights=name), pytest.raises(ValueError, match="would round the master"):
         write(w, normal((8, 64), 1))
     assert_same(w.numpy(), master)
+
+
+def test_nor_can_rows_that_a_coarser_scope_has_rounded_again():
+    w = wrapper(normal((8, 64)))
+    with scope(BF16, weights="float16"), pytest.raises(ValueError, match="would round the master"):
+        w[IDS] = w[IDS] - 1e-3 * normal((3, 64), 1)
 
 
 @given(written_formats, st.sampled_from([F16, BF16, F32]), seeds)
@@ -219,3 +225,28 @@ def test_updates_land_in_the_master_unrounded(name, dtype, seed):
             target[2] *= step[0] + 1
         w.assign(w.numpy() * 0.5 + step)
     assert_same(w.numpy(), expected * 0.5 + step)
+
+
+def test_an_update_through_an_index_stays_exact_once_python_has_specialized_it():
+    """The index of a float32 layer's weight is a Python function, whose call is then inlined."""
+    layer = autocast.layers.Dense(32)
+    layer.build((None, 4))
+    w, expected = layer.kernel, layer.kernel.numpy()
+
+    def update(target):
+        for _ in range(40):
+            target[1:3] += 1e-3
+            target[[0, 3]] -= 1e-3
+            target[0, 1] *= 1.01
+
+    scope(F32, weights="q4_0")(update)(w)
+    update(expected)
+    assert_same(w.numpy(), expected)
+
+
+@pytest.mark.parametrize("name", ["q4_0", "mxfp4", "bfloat16"])
+def test_what_only_resembles_the_held_values_can_replace_the_master(name):
+    master = normal((128, 128))
+    for new in (np.where(abs(master) < 0.15, 0, master), master.round(1), master.clip(-2, 2)):
+        with scope(F32, weights=name):
+            assert_same(wrapper(master).assign(new).numpy(), new)

@@ -24,6 +24,7 @@ _TRANSPOSES = {
     np.linalg.matrix_transpose,
     np.swapaxes,
     np.moveaxis,
+    np.rollaxis,
 }
 _SMALL = 1 << 16  # values, which are quicker to decode all than to pick from
 _GATHERED = 1 << 11  # values that are picked at a time, each of which may need a block
@@ -31,6 +32,8 @@ _GATHERED = 1 << 11  # values that are picked at a time, each of which may need 
 
 def picks_rows(key: Any, ndim: int) -> bool:
     """Return whether an index into `ndim` axes leaves the last one whole, and last."""
+    if type(key) is int or (type(key) is np.ndarray and key.dtype.kind in "iu"):
+        return ndim > 1
     parts = [x for x in (key if type(key) is tuple else (key,)) if x is not ...]
     if parts and parts[-1] is None:
         return False
@@ -203,6 +206,12 @@ class QuantizedArray(Value):
             "dequantize(), and quantize that"
         )
 
+    def __getitem__(self, key: Any) -> Any:
+        """A decoder reads rows for each token, and the dispatcher would add nothing but time."""
+        is_plain = type(key) in (int, np.ndarray) and not disguise.is_called_by_library()
+        picked = self._picked(key) if is_plain else NotImplemented
+        return Value.__getitem__(self, key) if picked is NotImplemented else picked
+
     def __iter__(self) -> Iterator[Any]:
         return map(self.__getitem__, range(len(self)))
 
@@ -217,6 +226,11 @@ class QuantizedArray(Value):
 
     def __repr__(self) -> str:
         return f"QuantizedArray(shape={self._shape}, format='{self._format}', axis={self.axis})"
+
+
+def dequantized(x: Any) -> Any:
+    """Return a QuantizedArray's values in float32, and anything else as it is."""
+    return x.dequantize() if type(x) is QuantizedArray else x
 
 
 def _steps_of(q: QuantizedArray) -> list[int]:
