@@ -1,26 +1,12 @@
 """The progress bar."""
 
 import contextlib
-import functools
-import os
 import sys
-import threading
 from typing import Any
 
+from autocast._bars import bar_class
 from autocast.train._scaled_optimizer import LossScaleOptimizer
 from autocast.train.callbacks import Callback, _numbers_in
-
-
-@functools.cache
-def _bar_class() -> Any:
-    """Return a tqdm that starts no thread, and whose lock does not fix multiprocessing's method."""
-    from tqdm import tqdm
-
-    return type("tqdm", (tqdm,), {"monitor_interval": 0, "_lock": threading.RLock()})
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_bar_class.cache_clear)  # Another thread may hold its lock.
 
 
 class Progress(Callback):
@@ -47,7 +33,7 @@ class Progress(Callback):
         self._title = title
         if self._has_bar:
             form = "{desc}: {n_fmt}/{total_fmt} |{bar:10}| {elapsed}<{remaining}{postfix}"
-            self._bar = _bar_class()(
+            self._bar = bar_class()(
                 desc=title, total=self.params["steps"], file=sys.stdout, bar_format=form
             )
 
