@@ -1,1 +1,1 @@
-"""Weights in safetensors files."""
+"""Weights in safetensors, GGUF and .npz files."""

@@ -25,6 +25,7 @@ DTYPES: dict[str, DType] = {
     }.items()
 }
 
+CODES = {dtype: code for code, dtype in DTYPES.items()}
 BITS = {code: 8 * dtype.itemsize for code, dtype in DTYPES.items()} | {"F4": 4}  # in a file
 FLOAT8 = ("F8_E4M3", "F8_E4M3FNUZ", "F8_E5M2", "F8_E5M2FNUZ")
 

@@ -8,24 +8,16 @@ import json
 import math
 import os
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO
 
 from autocast._checkpoint.dtypes import BITS
+from autocast._checkpoint.tensor_file import Entry
 from autocast._nest import MAX_DEPTH
 
 METADATA = "__metadata__"
 MAX_JSON_BYTES = 100_000_000  # This is safetensors' limit for a header.
 _LENGTH_BYTES = 8  # A file starts with the length of its header, in this many bytes.
 _MAX_AXES = 64  # This is NumPy's limit.
-
-
-class Entry(NamedTuple):
-    """A tensor's dtype code and shape, and the positions in the file that bound its bytes."""
-
-    code: str
-    shape: tuple[int, ...]
-    start: int
-    end: int
 
 
 def json_object(text: str | bytes) -> dict[str, Any]:
@@ -49,7 +41,7 @@ def json_object(text: str | bytes) -> dict[str, Any]:
     return value
 
 
-def _are_sizes(value: Any) -> bool:
+def are_sizes(value: Any) -> bool:
     is_list = isinstance(value, list) and len(value) <= _MAX_AXES
     return is_list and all(type(x) is int and 0 <= x < 2**64 for x in value)
 
@@ -57,7 +49,7 @@ def _are_sizes(value: Any) -> bool:
 def _entry(name: str, fields: Any, data_start: int) -> Entry:
     match fields:
         case {"dtype": str(code), "shape": shape, "data_offsets": [start, end]} if (
-            _are_sizes(shape) and _are_sizes([start, end]) and start <= end
+            are_sizes(shape) and are_sizes([start, end]) and start <= end
         ):
             # A dtype that is not known is an error only when that tensor is read.
             if code in BITS and math.prod(shape) * BITS[code] != 8 * (end - start):

@@ -150,5 +150,6 @@ def read_masters(
                     tie = f"{name!r} is a view of {first!r}"
                 advice = "Give each a variable of its own."
                 raise refusal(path, f"{tie} in the nest, but they differ in the file. {advice}")
+        master = np.asarray(master, order="C")  # Blocks can run along any axis.
         masters |= {x: master for x in names if x == names[0] or isinstance(leaves[x], Variable)}
     return [(source_of(leaf), masters[name]) for name, leaf in variables.items() if name in masters]

@@ -1,14 +1,18 @@
 """Finds the files of a model: a single one, the shards of an index, or those of a folder."""
 
 import contextlib
+import dataclasses
+import functools
 import os
 import re
 from collections.abc import Iterator
 from pathlib import Path, PureWindowsPath
-from typing import Any, NamedTuple
+from typing import Any
 
 from autocast import _arguments
+from autocast._checkpoint import gguf_file, npz_file
 from autocast._checkpoint.header import MAX_JSON_BYTES, json_object
+from autocast._checkpoint.safetensors_file import SafetensorsFile
 from autocast._checkpoint.tensor_file import FROM_TORCH, TensorFile, unreadable
 
 _IN_A_FOLDER = (
@@ -21,11 +25,16 @@ _IN_A_FOLDER = (
 _SHARD_NUMBER = re.compile(r"\d+[-_]of[-_](\d+)")
 
 
-class Checkpoint(NamedTuple):
-    """The open files of a model. `files` maps each tensor's name to the file that holds it."""
+@dataclasses.dataclass
+class Checkpoint:
+    """The open files of a model. `files` maps each tensor's name to the one of `parts` with it."""
 
     files: dict[str, TensorFile]
-    metadata: dict[str, str]
+    parts: list[TensorFile]
+
+    @functools.cached_property
+    def metadata(self) -> dict[str, Any]:
+        return {key: value for part in self.parts for key, value in part.metadata().items()}
 
 
 def _file_in(folder: Path) -> Path:
@@ -35,7 +44,8 @@ def _file_in(folder: Path) -> Path:
     else:
         raise FileNotFoundError(
             f"cannot load '{folder}': the folder has no *.safetensors file, nor an index of them. "
-            f"Name the folder or the file that has the weights. If that is torch's, {FROM_TORCH}."
+            "Name the folder or the file that has the weights, such as a GGUF or .npz file. If "
+            f"that is torch's, {FROM_TORCH}."
         )
     names = ", ".join(path.name for path in found[:5]) + ", ..." * (len(found) > 5)
     if all((shard := _SHARD_NUMBER.search(path.name)) and int(shard[1]) > 1 for path in found):
@@ -103,7 +113,7 @@ def _unlisted_shards(folder: Path, listed: list[str]) -> list[str]:
 
 def _open_shards(index: Path, places: dict[str, str]) -> Checkpoint:
     listed = list(dict.fromkeys(places.values()))
-    shards = {}
+    shards: dict[str, TensorFile] = {}
     for shard in listed + _unlisted_shards(index.parent, listed):
         # Path.is_file would raise an OSError for a name that is too long.
         if not os.path.isfile(path := index.parent / shard):
@@ -111,7 +121,7 @@ def _open_shards(index: Path, places: dict[str, str]) -> Checkpoint:
                 f"cannot load '{index}': its shard {shard!r} is missing. Download it too."
             )
         with path.open("rb") as file:
-            shards[shard] = TensorFile(path, file)
+            shards[shard] = SafetensorsFile(path, file)
     for name, shard in places.items():
         if name not in shards[shard].entries:
             raise unreadable(
@@ -126,19 +136,28 @@ def _open_shards(index: Path, places: dict[str, str]) -> Checkpoint:
                     f"{name!r} is in both {files[name].path.name!r} and {shard!r}. Add it to the "
                     "index's 'weight_map', with the shard to read it from",
                 )
-    return Checkpoint(files, {k: text for x in shards.values() for k, text in x.metadata.items()})
+    return Checkpoint(files, [*shards.values()])
+
+
+def _whole_of(*parts: TensorFile) -> Checkpoint:
+    return Checkpoint({name: part for part in parts for name in part.entries}, [*parts])
 
 
 def _open(path: Path, stack: contextlib.ExitStack) -> Checkpoint:
     if path.exists() and not path.is_file():  # To open a pipe would wait for its writer.
         raise unreadable(path, "it is not a regular file. Copy its contents to one")
     file = stack.enter_context(path.open("rb"))
+    start = file.read(9)
+    file.seek(0)
+    if start.startswith(gguf_file.MAGIC):
+        return _whole_of(*gguf_file.open_parts(path, file))
+    # The length of a safetensors header can look like a zip archive's start, but a brace follows.
+    if start.startswith(npz_file.MAGIC) and not start.endswith(b"{"):
+        return _whole_of(npz_file.NpzFile(path, file))
     try:
-        tensors = TensorFile(path, file)
+        return _whole_of(SafetensorsFile(path, file))
     except ValueError as error:
         places = _read_index(path, not_tensors=error)
-    else:
-        return Checkpoint(dict.fromkeys(tensors.entries, tensors), tensors.metadata)
     return _open_shards(path, places)
 
 

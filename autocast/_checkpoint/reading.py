@@ -1,84 +1,88 @@
 """`load`, `load_metadata` and `restore`."""
 
-import contextlib
 import os
 from typing import Any
 
+from autocast import _arguments
 from autocast._checkpoint import roles
 from autocast._checkpoint.filling import filled
+from autocast._checkpoint.loading import Options, load_tensors
 from autocast._checkpoint.matching import check_fit, is_variable, read_for, read_masters, refusal
 from autocast._checkpoint.model_files import Checkpoint, open_checkpoint
-from autocast._checkpoint.scales import read_scaled, scale_of
-from autocast._checkpoint.schemes import refuse_unknown_schemes
-from autocast._checkpoint.tensor_file import unreadable
 from autocast._checkpoint.writing import named_leaves
 from autocast._interrupts import uninterrupted
-from autocast._numerics.dispatch.array import wrap
-from autocast._numerics.formats import FLOAT32, DType, NDArray, as_float_dtype
+from autocast._numerics.formats import NDArray, as_float_dtype
+from autocast._numerics.formats.weights import WeightsLike, as_weights
 from autocast._variables.transactions import assign_together, claiming
 from autocast._variables.variable import Variable
 
 
-def _converted(checkpoint: Checkpoint, name: str, scale: str | None, dtype: DType) -> NDArray:
-    """Return a tensor in `dtype` if that can hold it."""
-    file = checkpoint.files[name]
-    if scale is None:
-        with contextlib.suppress(OverflowError):
-            return file.read(name, dtype if file.entries[name].shape else None)
-        return file.read(name, None)
-    for attempt in (dtype, FLOAT32):
-        with contextlib.suppress(OverflowError):
-            return read_scaled(checkpoint, name, scale, attempt)
-    raise unreadable(file.path, f"{name!r} times {scale!r} overflows float32. Use dtype='float64'")
+def load(
+    path: str | os.PathLike[str],
+    *,
+    dtype: Any = None,
+    weights: WeightsLike | None = None,
+    mmap: bool = False,
+) -> dict[str, Any]:
+    """Return the tensors of a file or a model, by their names.
 
+    They are cast or quantized part by part as they are read, so the model is never in memory at
+    its stored precision. A load that takes over two seconds shows a progress bar on stderr.
 
-def _load_as(checkpoint: Checkpoint, dtype: DType) -> dict[str, NDArray]:
-    refuse_unknown_schemes(checkpoint)
-    scales = {name: scale_of(checkpoint, name) for name in checkpoint.files}
-    scale_names = set(scales.values())
-    arrays: dict[str, NDArray] = {}
-    for name, file in checkpoint.files.items():
-        if (scale := scales[name]) and file.dtype(name) == dtype:
-            # These codes need no conversion, so they keep their scale beside them.
-            arrays |= {x: checkpoint.files[x].read(x, None) for x in (name, scale)}
-        elif name not in scale_names:
-            arrays[name] = _converted(checkpoint, name, scale, dtype)
-    return arrays
+    Parameters
+    ----------
+    path
+        A safetensors, GGUF or .npz file, a sharded model's index file, or a model's folder.
+    dtype
+        The dtype for floats that are not held quantized. A 0-d value, and a tensor that it would
+        overflow, are left as stored.
+    weights
+        A format such as ``"q4_0"`` for floats of two or more axes, or a mapping from patterns to
+        formats, as in `quantize`. Or ``"stored"``, which keeps scaled float8 weights as they are,
+        in the format ``e4m3``. The blocks of a GGUF file or of `save` are kept by default.
+    mmap
+        Whether tensors that need no conversion are read-only views of the file.
 
-
-def load(path: str | os.PathLike[str], *, dtype: Any = None) -> dict[str, NDArray]:
-    """Return the arrays of a safetensors file, a sharded model's index file or a model's folder.
-
-    With `dtype`, floats are cast as they are read, so the stored precision is never all in memory.
-    A 0-d value, and a tensor that `dtype` would overflow, are left as stored. Float8 codes that are
-    cast are multiplied by the scales stored beside them, and those are left out of the result.
-    Narrow arrays are `Array`.
+    Returns
+    -------
+    A dict of plain arrays, `Array` for narrow floats, and `QuantizedArray`. Float8 codes that are
+    converted are multiplied by the scales stored beside them, which are then left out.
 
     Raises
     ------
     ValueError
         If the file is truncated, damaged or of another format, or a folder has shards but no
-        index. With `dtype`, also if the model is quantized in a way that autocast cannot decode.
+        index. If a pattern matches no name, or a tensor cannot be quantized. With `dtype` or
+        `weights`, also if the model is quantized in a way that autocast cannot decode.
+    ImportError
+        If it is a GGUF file, and the gguf package is not installed.
     """
-    target = None if dtype is None else as_float_dtype(dtype)
+    keeps_float8 = isinstance(weights, str) and weights.lower() == "stored"
+    options = Options(
+        dtype=None if dtype is None else as_float_dtype(dtype),
+        weights=None if keeps_float8 else as_weights(weights),
+        keeps_float8=keeps_float8,
+        mmap=_arguments.flag("mmap", mmap),
+    )
     with open_checkpoint(path) as checkpoint:
-        if target is None:
-            return {name: wrap(file.read(name, None)) for name, file in checkpoint.files.items()}
-        return {name: wrap(array) for name, array in _load_as(checkpoint, target).items()}
+        return load_tensors(checkpoint, options)
 
 
-def load_metadata(path: str | os.PathLike[str]) -> dict[str, str]:
-    """Return the ``metadata`` that a file, or all the shards of a model, were saved with."""
+def load_metadata(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """Return the ``metadata`` that a file, or all the shards of a model, were saved with.
+
+    The values are strings, but those of a GGUF file may also be numbers, booleans and lists.
+    """
     with open_checkpoint(path) as checkpoint:
-        return {key: text for key, text in checkpoint.metadata.items() if key != roles.KEY}
+        return {key: value for key, value in checkpoint.metadata.items() if key != roles.KEY}
 
 
 def restore(path: str | os.PathLike[str], nest: Any, *, partial: bool = False) -> None:
     """Give each variable and array of `nest` the values that have its dotted path in the file.
 
-    Floats are converted to each one's dtype, and float8 codes get the scales stored beside them.
-    Arrays are filled in place. Tied weights need only one of their names in the file. Either
-    everything is restored, or nothing.
+    `path` is anything that `load` reads. Floats are converted to each one's dtype, blocks are
+    decoded, and float8 codes get the scales stored beside them. Arrays are filled in place. Tied
+    weights need only one of their names in the file. Either everything is restored, or nothing.
 
     Raises
     ------

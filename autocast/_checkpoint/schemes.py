@@ -55,7 +55,7 @@ def _unknown_scales(
             scheme = "float8 codes, with scales under a name that is not known"
         elif code == "F4":
             scheme = "packed FP4"
-        elif code[:1] in ("I", "U") and re.search("(weight|kernel|_proj|_q?data)$", last):
+        elif re.fullmatch(r"[IU]\d+", code) and re.search("(weight|kernel|_proj|_q?data)$", last):
             scheme = "integer codes or packed FP4, with scales"
         else:
             continue

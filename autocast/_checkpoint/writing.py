@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from autocast import _arguments, _nest
-from autocast._checkpoint import roles
+from autocast._checkpoint import block_notes, roles
 from autocast._checkpoint.dtypes import DTYPES, FLOAT4, pack_float4
 from autocast._checkpoint.header import METADATA, sort_metadata
 from autocast._checkpoint.replacing import replacing
@@ -85,8 +85,8 @@ def _checked_metadata(metadata: Any) -> dict[str, str]:
                 f"metadata must map strings to strings, got {key!r}: {value!r:.80}. Convert with "
                 "str or json.dumps."
             )
-    if roles.KEY in metadata:
-        raise ValueError(f"the metadata key {roles.KEY!r} is reserved: leave it out")
+    for key in metadata.keys() & {roles.KEY, block_notes.KEY}:
+        raise ValueError(f"the metadata key {key!r} is reserved: leave it out")
     return dict(metadata)
 
 
@@ -126,9 +126,10 @@ def save(
 ) -> None:
     """Write the variables, arrays and numbers of `nest` to a safetensors file.
 
-    Each is stored under its dotted path, and a variable as its master, whatever the scope. The same
-    nest and metadata give the same bytes. A link at `path` is replaced, and what it points to is
-    left alone. Under `MPIStrategy` every rank calls this, and rank 0 writes.
+    Each is stored under its dotted path, and a variable as its master, whatever the scope. A
+    `QuantizedArray` is stored as its blocks, once for all its names. The same nest and metadata
+    give the same bytes. A link at `path` is replaced, and what it points to is left alone. Under
+    `MPIStrategy` every rank calls this, and rank 0 writes.
 
     Raises
     ------
@@ -143,6 +144,7 @@ def save(
     location = _arguments.path("path", path)
     leaves = named_leaves(nest)
     text = {} if metadata is None else _checked_metadata(metadata)
+    leaves, block_text = block_notes.with_blocks(leaves)
     # Variables give snapshots, so another thread's step has to wait for the reads alone.
     arrays, notes = claiming(
         (x for x in map(source_of, leaves.values()) if isinstance(x, Variable)),
@@ -154,7 +156,7 @@ def save(
         try:
             if location.endswith(("/", os.sep)):
                 raise OSError(errno.EISDIR, "It names a folder")
-            _write(location, arrays, text | notes)
+            _write(location, arrays, text | notes | block_text)
         except OSError as error:
             advice = _ADVICE.get(error.errno or 0, "Save elsewhere")
             message = f"cannot save to '{path}': {error.strerror or error}. {advice}."

@@ -2,6 +2,7 @@
 
 import json
 
+import gguf
 import ml_dtypes
 import numpy as np
 import pytest
@@ -19,7 +20,7 @@ from support import (
     wrapper,
 )
 
-from autocast import Variable, load, restore, save
+from autocast import QuantizedArray, Variable, load, restore, save
 
 E8M0, FLOAT4 = np.dtype(ml_dtypes.float8_e8m0fnu), np.dtype(ml_dtypes.float4_e2m1fn)
 CODES, SCALE = np.full((2, 4), 448, E4M3), np.float32(0.01 / 448)
@@ -30,16 +31,16 @@ def path(tmp_path):
     return tmp_path / "model.safetensors"
 
 
-def quantized(shape, block, dtype=E4M3):
+def quantized(shape, block, dtype=E4M3, scales_as=F32):
     """Return codes, a scale for each block, and the weights that they stand for."""
     rng = np.random.default_rng(0)
     codes = rng.normal(0, 20, shape).astype(dtype)
     scales = rng.uniform(0.1, 1, [-(-n // b) for n, b in zip(shape, block, strict=True)])
-    scales, weights = scales.astype(F32), codes.astype(F64)
+    scales, weights = scales.astype(E8M0 if scales_as is np.uint8 else scales_as), codes.astype(F64)
     for index in np.ndindex(scales.shape):
         part = tuple(slice(i * b, (i + 1) * b) for i, b in zip(index, block, strict=True))
-        weights[part] *= scales[index]
-    return codes, scales, weights
+        weights[part] *= float(scales[index])
+    return codes, scales.view(scales_as), weights
 
 
 @pytest.mark.parametrize("suffix", ["_scale_inv", "_scale"])
@@ -154,9 +155,58 @@ def test_scaled_weights_never_overflow(path):
     with pytest.raises(ValueError, match="must fit float16"):
         restore(path, {"weight": np.zeros((2, 4), F16)})
     save(path, {"weight": CODES, "weight_scale": np.uint8(254)})
-    with pytest.raises(ValueError, match="Use dtype='float64'"):
-        load(path, dtype=BF16)
+    for options in ({"dtype": BF16}, {"weights": "stored"}):
+        with pytest.raises(ValueError, match="Use dtype='float64'"):
+            load(path, **options)
     assert load(path, dtype="float64")["weight"][0, 0] == 448 * 2.0**127
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "block", "format"),
+    [
+        ("weight_scale_inv", (5, 7), (5, 7), "e4m3"),
+        ("weight_scale_inv", (1100, 300), (128, 128), "e4m3"),
+        ("weight_scale_inv", (3, 130, 256), (1, 128, 128), "e4m3"),
+        ("weight_scale_inv", (3, 40), (1, 32), "e4m3_32"),
+        ("weight_scale_inv", (70,), (32,), "e4m3_32"),
+        ("weight_scale", (5, 200), (1, 200), "e4m3"),
+        ("weight_scale", (3, 512), (1, 256), "e4m3"),
+        ("weight_scale", (3, 192), (1, 96), "e4m3_32"),
+    ],
+)
+@pytest.mark.parametrize("stored_as", [F32, BF16, E8M0, np.uint8])
+def test_stored_keeps_codes_and_scales_exactly(path, name, shape, block, format, stored_as):
+    codes, scales, weights = quantized(shape, block, scales_as=stored_as)
+    save(path, {"weight": codes, name: scales, "other": SCALE.repeat(2)})
+    for options in ({"weights": "stored", "dtype": BF16}, {"weights": {"weight": format}}):
+        loaded = load(path, **options)
+        assert loaded.keys() == {"weight", "other"}
+        assert (type(loaded["weight"]), loaded["weight"].format) == (QuantizedArray, format)
+        assert_same(loaded["weight"].dequantize(), weights.astype(F32))
+
+
+@pytest.mark.parametrize(
+    ("block", "dtype", "factor"),
+    [((4, 1), E4M3, 1), ((1, 16), E4M3, 1), ((1, 32), E5M2, 1), ((1, 32), E4M3, np.float64(0.1))],
+)
+def test_stored_decodes_what_e4m3_cannot_hold_exactly(path, block, dtype, factor):
+    codes, scales, _ = quantized((4, 64), block, dtype)
+    save(path, {"weight": codes, "weight_scale": scales * factor})
+    weights = codes.astype(F64) * np.kron(scales * factor, np.ones(block))
+    assert_same(load(path, weights="stored")["weight"], weights.astype(F32))
+    assert_same(load(path, weights="stored", dtype=F16)["weight"], weights.astype(F16))
+
+
+def test_scales_are_applied_before_quantizing(path):
+    codes, scales, weights = quantized((1100, 256), (128, 128))
+    stored = {"weight": codes, "weight_scale_inv": scales}
+    save(path, {"a": stored, "b": stored, "c": stored})
+    loaded = load(path, weights={"a.*": "q4_0", "b.*": "float32"})
+    assert loaded.keys() == {"a.weight", "b.weight", "c.weight", "c.weight_scale_inv"}
+    blocks = gguf.quantize(weights.astype(F32), gguf.GGMLQuantizationType.Q4_0)
+    assert_same(loaded["a.weight"].to_blocks(), blocks)
+    assert_same(loaded["b.weight"], weights.astype(F32))
+    assert_same(loaded["c.weight_scale_inv"], scales)
 
 
 def test_scaling_never_holds_the_wide_weights(path):
@@ -209,8 +259,9 @@ def ones(dtype, *shape):
 )
 def test_other_schemes_are_named_and_load_only_as_stored(path, tensors, scheme):
     save(path, {"l": tensors})
-    with pytest.raises(ValueError, match=f"{scheme}.*Load it without a dtype"):
-        load(path, dtype=BF16)
+    for options in ({"dtype": BF16}, {"weights": "q8_0"}, {"weights": "stored"}):
+        with pytest.raises(ValueError, match=f"{scheme}.*Load it without a dtype or weights"):
+            load(path, **options)
     with pytest.raises(ValueError, match=scheme):
         restore(path, {"l.weight": wrapper(np.zeros((2, 4)))}, partial=True)
     loaded, nest = load(path), {name: np.zeros_like(x) for name, x in tensors.items()}
