@@ -15,7 +15,7 @@ ON_EACH_SET := tests/values tests/nn tests/quantized tests/test_kernels.py
 BUILD_INPUTS := pyproject.toml setup.py $(shell find autocast/_numerics/csrc -type f)
 
 .PHONY: demo gpt2 lint docs bench test test-peers test-keras test-large test-sanitized test-arm \
-	test-installs test-sets test-mutants test-sweep test-versions $(VERSIONS)
+	test-installs test-sets test-mutants test-sweep test-llama-cpp test-versions $(VERSIONS)
 
 demo: .venv/has-demo
 	$(BIN)/python examples/digits.py
@@ -38,6 +38,11 @@ test-sets: .venv/has-test
 test-peers: .venv/has-test .venv/has-gpt2
 	$(PIP) torch==2.13.0 jax
 	$(PYTEST) -m peers
+
+# This needs llama.cpp's llama-quantize on the PATH.
+test-llama-cpp: .venv/has-gguf .venv/has-gpt2
+	$(PIP) llama-cpp-python
+	$(BIN)/python -m benchmarks.gguf_files
 
 test-keras: .venv/has-test .venv/has-test-keras
 	$(BIN)/python -m pytest --quiet tests/keras/test_keras.py

@@ -8,6 +8,7 @@ import audit
 import char_rnn
 import data_parallel
 import digits
+import gguf
 import gpt2
 import llama
 import numpy as np
@@ -16,6 +17,7 @@ import train
 from support import BF16, F16, mpiexec, scope
 
 import autocast
+from benchmarks import gguf_files
 
 
 def test_digits(capsys):
@@ -84,6 +86,23 @@ def test_a_small_llama_with_its_cache_follows_float64_without(dtype, epsilon):
         assert len([*model.generate(ids, np.random.default_rng(0))]) == 3
     assert logits.dtype == dtype
     assert np.linalg.norm(logits - exact) < 4 * epsilon * np.linalg.norm(exact)
+
+
+@pytest.mark.parametrize("kind", ["Q8_0", "Q4_0"])
+def test_a_llama_from_gguf_follows_float64_on_the_same_weights(kind, tmp_path):
+    config = gguf_files.WIDE_CONFIG | {"hidden_size": 64, "intermediate_size": 96, "vocab_size": 50}
+    weights, kind = gguf_files.random_weights(config), gguf.GGMLQuantizationType[kind]
+    gguf_files.write_gguf(path := tmp_path / "llama.gguf", weights, config, kind=kind)
+    for weight in weights.values():
+        if weight.ndim == 2:
+            weight[...] = gguf.dequantize(gguf.quantize(weight.astype(np.float32), kind), kind)
+    ids, metadata = list(range(3, 13)), autocast.load_metadata(path)
+    exact = llama.Llama(weights, config, "float64")(ids)
+    for dtype, epsilon in (("float32", 2**-23), (BF16, 2**-7)):
+        tensors = autocast.load(path, dtype=dtype)
+        assert tensors["blk.0.attn_q.weight"].format == kind.name
+        logits = gguf_files.logits_of_example(tensors, metadata, ids, dtype)
+        assert np.linalg.norm(logits - exact) < 8 * epsilon * np.linalg.norm(exact)
 
 
 def test_the_rnns_backward_pass_is_right():

@@ -11,11 +11,13 @@ from autocast._numerics.dispatch.casting import imported
 from autocast._numerics.dispatch.operands import as_plain
 from autocast._numerics.dispatch.rounding import widen
 from autocast._numerics.formats import NDArray
+from autocast._variables.scope import CASTING_OFF
 
 
 def _equals(leaf: Any, values: NDArray) -> bool:
     try:
-        return np.array_equal(widen(as_plain(imported(leaf))), widen(values), equal_nan=True)
+        with CASTING_OFF:  # A scope would round a QuantizedArray.
+            return np.array_equal(widen(as_plain(imported(leaf))), widen(values), equal_nan=True)
     except (TypeError, ValueError):  # The leaf is not numbers.
         return False
 

@@ -15,6 +15,7 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 
 from autocast._checkpoint.dtypes import CODES
+from autocast._checkpoint.header import are_sizes
 from autocast._checkpoint.tensor_file import OTHER_ZIP, TRY_AGAIN, Entry, TensorFile, unreadable
 from autocast._numerics.formats import DType, NDArray
 
@@ -88,9 +89,8 @@ class NpzFile(TensorFile):
         shape, is_fortran, dtype = _HEADER_READERS[version](header)
         offset, shape = header.tell(), tuple(map(int, shape))
         held = info.file_size - offset
-        if not dtype.hasobject and (
-            min(shape, default=0) < 0 or math.prod(shape) * dtype.itemsize != held
-        ):
+        is_filled = dtype.hasobject or math.prod(shape) * dtype.itemsize == held
+        if not (are_sizes([*shape]) and is_filled):
             raise ValueError(f"{name!r} has {held} bytes for {dtype} of shape {shape}")
         self._file.seek(info.header_offset)
         fields = _LOCAL_HEADER.unpack(self._file.read(_LOCAL_HEADER.size))

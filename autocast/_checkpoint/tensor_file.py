@@ -132,13 +132,17 @@ class TensorFile:
             return unpack_float4(raw)
         return raw.view(dtype) if np.little_endian else raw.view(dtype).byteswap()
 
-    def rows(self, name: str) -> Iterator[NDArray]:
-        """Yield a tensor's rows along its `axis`, some at a time. Blocks are decoded."""
+    def rows(self, name: str, length: int | None = None) -> Iterator[NDArray]:
+        """Yield a tensor's rows along its `axis`, some at a time. Blocks are decoded.
+
+        A tensor with no blocks can be cut into rows of another `length`.
+        """
         entry = self.entries[name]
         if not (size := math.prod(entry.shape)):
             return
-        length = entry.shape[entry.axis] if entry.shape else 1
-        count = 2 * max(1, CHUNK // (2 * length))  # Two rows of float4 fill whole bytes.
+        length = length or (entry.shape[entry.axis] if entry.shape else 1)
+        count = max(1, CHUNK // length)
+        count += count % 2 if entry.code == "F4" else 0  # This keeps to whole bytes.
         part = (entry.end - entry.start) * count * length // size
         for raw in self._bytes(name, part):
             if entry.format is not None:
@@ -162,9 +166,8 @@ class TensorFile:
         try:
             if axis == -1:
                 return flat.reshape(shape)
-            return np.moveaxis(
-                flat.reshape(*shape[:axis], *shape[axis + 1 :], shape[axis]), -1, axis
-            )
+            rows = flat.reshape(*shape[:axis], *shape[axis + 1 :], shape[axis])
+            return np.moveaxis(rows, -1, axis)
         except (ValueError, OverflowError) as error:
             raise unreadable(
                 self.path, f"NumPy cannot hold the shape of {name!r} ({error}). {TRY_AGAIN}"
@@ -172,10 +175,9 @@ class TensorFile:
 
     def check(self, name: str) -> None:
         """Raise ValueError if a tensor has a dtype or a shape that cannot be read."""
-        self.dtype(name)
-        shape = self.entries[name].shape
-        # The size of the file does not bound the lengths of an empty tensor.
-        self._shaped(name, np.broadcast_to(np.float32(0), math.prod(shape)))
+        dtype = self.dtype(name)
+        if 0 in self.entries[name].shape:  # The size of the file bounds any other shape.
+            self._shaped(name, np.empty(0, dtype))
 
     def read(self, name: str, float_dtype: DType | None, mapped: bool = False) -> NDArray:
         """Return a tensor as a plain array; floats in `float_dtype`, or raise OverflowError."""
@@ -184,7 +186,7 @@ class TensorFile:
             return self.read(entry.tie[0], float_dtype).transpose(entry.tie[1])
         dtype = stored if float_dtype is None or stored.type not in FORMATS else float_dtype
         if entry.has_blocks or dtype != stored:
-            return self.gather(name, self.rows(name), dtype)
+            return self.gather(name, self.rows(name, None if entry.has_blocks else 1), dtype)
         return self._shaped(name, self._values(name, self._all_bytes(name, mapped)))
 
     def read_blocks(self, name: str, mapped: bool) -> QuantizedArray:

@@ -133,11 +133,6 @@ def from_hdf5(path):
     [
         (as_hdf5, "Read it with h5py, then write it with autocast.save", from_hdf5),
         (
-            lambda file: np.savez(file, w=np.ones(2)),
-            "`autocast.save(new_path, np.load(path))`",
-            lambda path: save(path.with_name("new"), np.load(path)),
-        ),
-        (
             lambda file: np.save(file, np.ones(2)),
             "`np.load(path)`",
             lambda path: save(path.with_name("new"), {"w": np.load(path)}),
@@ -148,7 +143,7 @@ def from_hdf5(path):
             lambda path: save(path.with_name("new"), pickle.loads(path.read_bytes())),
         ),
     ],
-    ids=["hdf5", "npz", "npy", "pickle"],
+    ids=["hdf5", "npy", "pickle"],
 )
 def test_other_formats_can_be_converted_as_advised(path, create, advice, follow):
     with path.open("w+b") as file:

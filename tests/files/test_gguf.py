@@ -175,7 +175,7 @@ def test_bad_headers_are_refused_under_caps_on_memory_and_time(tmp_path):
     """Each is followed by 120 MB of zeros, which read as endless empty keys and strings."""
     paths = [str(tmp_path / str(i)) for i in range(len(BAD_HEADERS) + 1)]
     sizes = [120_000_000] * len(BAD_HEADERS) + [2**32]
-    cases = [*BAD_HEADERS, (header(), "Allow more address space")]
+    cases = [*BAD_HEADERS, (header(), "more address space")]
     for path, size, (start, _) in zip(paths, sizes, cases, strict=True):
         with open(path, "wb") as file:
             file.write(start)

@@ -12,6 +12,7 @@ from autocast import layers, train
 
 CHECKPOINT = Path(__file__).with_name("weights_v1.safetensors")  # written by 0.1.0: never replace
 SAVED = Path(__file__).with_name("saved_by_0_1.safetensors")  # likewise, by `save`
+QUANTIZED = Path(__file__).with_name("quantized_v1.safetensors")  # never replace
 
 
 def test_public_names_and_signatures():
@@ -59,6 +60,23 @@ def test_a_file_that_0_1_saved_opens_whole():
     for name, array in expected.items():
         assert_same(loaded[name], array)
         assert nest[name].tobytes() == array.tobytes()
+
+
+def test_quantized_arrays_of_format_1_open_whole():
+    """Beside each, the file has the values that gguf and ml_dtypes decode it to."""
+    formats = """
+        float16 bfloat16 q8_0 q5_0 q4_0 iq4_nl mxfp4 e4m3 e4m3_32 q5_1 q4_1 q6_k q5_k q4_k
+    """.split()
+    expected = {name: (name, 1) for name in formats}
+    expected |= {"tied": ("q8_0", 1), "columns": ("q4_0", 0), "turned": ("q4_0", 2)}
+    loaded = autocast.load(QUANTIZED)
+    assert loaded["tied"] is loaded["q8_0"]
+    for name, (format, axis) in expected.items():
+        q = loaded.pop(name)
+        assert (q.format, q.axis) == (format, axis)
+        assert_same(q.dequantize(), loaded.pop(f"values.{name}"))
+    assert {name: x.tolist() for name, x in loaded.items()} == {"bias": [1, 2]}
+    assert autocast.load_metadata(QUANTIZED) == {"step": "7"}
 
 
 class Everything(train.Model):
