@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
 from autocast._checkpoint.dtypes import DTYPES
-from autocast._checkpoint.tensor_file import TRY_AGAIN, TensorFile, unreadable
+from autocast._checkpoint.tensor_file import TensorFile, unreadable
 from autocast._numerics.formats import DType
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ class GGUFFile(TensorFile):
                 raise unreadable(
                     self.path,
                     f"it is a GGUF file that is truncated, damaged or not supported ({error}). "
-                    f"{TRY_AGAIN}",
+                    "Download it again. If it is whole and you trust it, try gguf.GGUFReader",
                 ) from None
             except OSError as error:
                 if error.errno != errno.ENOMEM:

@@ -75,6 +75,7 @@ def test_metadata_is_as_stored(path):
 def test_a_vocabulary_takes_no_memory_until_it_is_asked_for(path):
     write_gguf(path, {"w": WEIGHT}, {"tokens": (tokens := [*map(str, range(20_000))])})
     assert load_metadata(path)["tokens"] == tokens
+    assert_same(load(path)["w"], WEIGHT)
     assert peak_bytes(lambda: load(path)) < 200_000
 
 
