@@ -7,7 +7,7 @@
 #pragma GCC visibility push(hidden) /* so that a loop needs no load to find them */
 
 /* The value of each code. A load from these costs the vector units nothing. */
-extern float float16_values[1 << 16], int8_values[1 << 8], mxfp4_scales[1 << 8];
+extern float float16_values[1 << 16], mxfp4_scales[1 << 8];
 
 static const int8_t iq4_levels[] = {-127, -104, -83, -65, -49, -35, -22, -10,
                                     1,    13,   25,  38,  53,  69,  89,  113};

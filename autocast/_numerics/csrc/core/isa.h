@@ -112,7 +112,7 @@ typedef void Decoder(const char *blocks, ptrdiff_t first, ptrdiff_t count, ptrdi
 /* The loops of one block format. */
 typedef struct {
     Decoder *decode;
-    TileKernel *by_rows, *by_columns; /* as in MatrixLoops, for one row of `a` */
+    TileKernel *by_rows, *by_columns; /* for one row of `a` */
 } BlockLoops;
 
 enum { INTEGER_ROWS = 128, INTEGER_WORK_BYTES = 32 * 1024 };

@@ -85,13 +85,10 @@ int stream_blocks(const Matrix *a, const Matrix *b, Sums c)
         const Tile tile = {rows.values, block_at(b->format, b->data + p * b->row_stride), c.values,
                            rows.row_stride, c.stride, line_stride(b), a->rows, b->columns, k};
         vector_status_clear();
-        if (a->rows > 1) {
+        if (a->rows > 1)
             add_decoded(b, tile, decoded);
-        } else {
-            for (ptrdiff_t i = 0; trait_of(kind) == FLOAT_CODES && i < k; i++)
-                rows.values[i] *= gain_of(KIND_E4M3FN);
+        else
             (blocks_run_down(b) ? loops->by_columns : loops->by_rows)(&tile);
-        }
         flags |= vector_status_read();
     }
     return judge(flags, c, a->rows, b->columns);

@@ -18,6 +18,7 @@ enum { LANES = 8, TILE_ROWS = 6 }; /* whose sums take 12 of the 16 registers */
 #include "isa/avx2/bytes.h"
 #include "isa/avx2/eight.h"
 #include "isa/loops/no_masks.h"
+#include "isa/loops/no_picks.h"
 
 INLINE Vector multiply_add(Vector a, Vector b, Vector c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE Vector larger(Vector a, Vector b) { return _mm256_max_ps(a, b); }
@@ -92,7 +93,18 @@ INLINE Words extend_to_words(const uint8_t *bytes)
     return (Words)_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i *)bytes));
 }
 
-#define pick_floats(levels, bytes, floats) false
+/* Moving bytes between the halves of a register is slow, so this does so only once. It puts a
+   signed byte at the top of its word. */
+enum { SIGNED_SHIFT = 24 };
+
+INLINE Words words_among(Bytes bytes, int v, bool is_signed)
+{
+    const __m256i dealt =
+        _mm256_permutevar8x32_epi32((__m256i)bytes, _mm256_setr_epi32(0, 2, 4, 6, 1, 3, 5, 7));
+    const Bits places = (Bits){0, 1, 2, 3, 0, 1, 2, 3} + 4u * (unsigned)v;
+    const Bits picks = is_signed ? places << SIGNED_SHIFT | 0x808080 : places | 0x80808000;
+    return (Words)_mm256_shuffle_epi8(dealt, (__m256i)picks);
+}
 
 /* In assembly, or GCC regroups the sums and spills them. */
 INLINE Words add_pairs(Words a, Words b, Words sums)
@@ -102,6 +114,11 @@ INLINE Words add_pairs(Words a, Words b, Words sums)
             : "+x"(sums), "=&x"(products)
             : "x"(a), "x"(b));
     return sums;
+}
+
+INLINE Words low_halves(Words a, Words b)
+{
+    return (Words)_mm256_blend_epi16((__m256i)a, _mm256_slli_epi32((__m256i)b, 16), 0xaa);
 }
 
 #include "isa/loops/all.h"

@@ -119,13 +119,30 @@ INLINE Words extend_to_words(const uint8_t *bytes)
     return (Words)_mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i *)bytes));
 }
 
-INLINE bool pick_floats(const int8_t levels[16], const uint8_t *bytes, Vector floats[2])
+enum { SIGNED_SHIFT = 0 };
+
+INLINE Words words_among(Bytes bytes, int v, bool is_signed)
 {
-    const Vector table = __builtin_convertvector(extend_to_words((const uint8_t *)levels), Vector);
-    const Words indices = extend_to_words(bytes); /* of which only the last four bits count */
-    floats[0] = _mm512_permutexvar_ps((__m512i)indices, table);
-    floats[1] = _mm512_permutexvar_ps((__m512i)(indices >> 4), table);
-    return true;
+    return extend_to_words((const uint8_t *)&bytes + v * LANES);
+}
+
+enum { PICKS_FLOATS = true };
+
+INLINE void pick_floats(Vector *table, const Nibbles *nibbles, const uint16_t *fifths)
+{
+    const Vector low = table[0], high = fifths ? table[1] : low;
+    UNROLL
+    for (int v = 0; v < 2; v++) { /* Only the last four bits of an index count. */
+        const __m512i indices = (__m512i)(extend_to_words(nibbles[v].bytes) >> nibbles[v].shift);
+        table[v] = _mm512_permutexvar_ps(indices, low);
+        if (fifths)
+            table[v] = _mm512_mask_permutexvar_ps(table[v], fifths[v], indices, high);
+    }
+}
+
+INLINE uint16_t bit_of_each(const uint8_t *bytes, int bit)
+{
+    return _mm512_test_epi32_mask((__m512i)extend_to_words(bytes), _mm512_set1_epi32(1 << bit));
 }
 
 /* Of VNNI, without which integers are no faster than floats. */
@@ -133,6 +150,13 @@ INLINE Words add_pairs(Words a, Words b, Words sums)
 {
     __asm__("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
     return sums;
+}
+
+INLINE Words low_halves(Words a, Words b)
+{
+    const Words evens = {0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30};
+    return (Words)_mm512_permutex2var_epi16((__m512i)a, (__m512i)(evens | (evens + 32) << 16),
+                                            (__m512i)b);
 }
 
 #include "isa/loops/all.h"

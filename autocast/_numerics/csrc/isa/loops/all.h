@@ -13,8 +13,11 @@
    store_bytes(bytes, four)      the values from 0 to 255 in four Words
    nibbles_at(bytes)             Bytes of the low halves of 16 bytes, and then of the high ones
    pick_bytes(sixteen, indices)  Bytes from a table
-   pick_floats(levels, bytes, to) the levels of `nibbles_at(bytes)` as floats, if that is quicker
+   PICKS_FLOATS                  whether it has the next two, or else includes no_picks.h
+   pick_floats(table, nibbles, ...)      replaces a table of 16 or 32 floats by a group's entries
+   bit_of_each(bytes, bit)       of 16 bytes
    extend_to_words(bytes)        Words of LANES signed bytes
+   words_among(bytes, v, is_signed)      vector `v` of Bytes; if signed, shifted by SIGNED_SHIFT
    copy_part(spare, from, bytes, fill)   fewer bytes than a float32 panel has, filled up to that
 
    `kind`, `rows` and the like are constants wherever an INLINE function is called: each call

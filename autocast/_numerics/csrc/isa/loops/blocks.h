@@ -1,92 +1,103 @@
 /* Decodes blocks, and multiplies one row by them where they lie. */
 
-/* How far to fetch ahead of lines that are read STREAMS at a time: to a line in a later turn. */
-INLINE ptrdiff_t bytes_ahead(ptrdiff_t stride)
-{
-    enum { LEAST = 4096 };
-    return round_up(greater(LEAST, STREAMS * stride), STREAMS * stride);
-}
-
-INLINE void fetch_group(BlockKind kind, const uint8_t *block, int g, ptrdiff_t ahead)
-{
-    const ptrdiff_t share = block_bytes(kind) / groups_in(kind);
-    if (g * share % CACHE_LINE < share)
-        prefetch((const char *)block, ahead + g * share);
-}
-
-/* Goes on to each line's next block. GCC would derive them all from one counter, and spill. */
-INLINE void advance(BlockKind kind, const uint8_t *lines[], int count)
-{
-    UNROLL
-    for (int s = 0; s < count; s++) {
-        lines[s] += block_bytes(kind);
-        __asm__("" : "+r"(lines[s]));
-    }
-}
-
 INLINE void decode_groups(BlockKind kind, Reader *read, const uint8_t *blocks, ptrdiff_t first,
                           ptrdiff_t count, ptrdiff_t ahead, float *values)
 {
+    float scales[16];
     for (size_t i = (size_t)first; count > 0; count--, i++, values += GROUP) {
         const uint8_t *block = blocks + i / groups_in(kind) * block_bytes(kind);
         const int g = (int)(i % groups_in(kind));
         prefetch((const char *)block, ahead + g * (block_bytes(kind) / groups_in(kind)));
         Vector decoded[VECTORS];
-        values_of(trait_of(kind), read(block, g), decoded);
+        values_of(trait_of(kind), read(block, g, (Scales){&scales, g && i > (size_t)first}), decoded);
         UNROLL
         for (int v = 0; v < VECTORS; v++)
             store(values + v * LANES, decoded[v]);
     }
 }
 
+/* Lines of blocks that are read side by side. Where fewer are left, all are the same line. */
+typedef struct {
+    const uint8_t *block; /* of the first line */
+    ptrdiff_t stride, count;
+    uintptr_t ahead;
+} Lines;
+
+INLINE int streams_of(BlockKind kind) { return groups_in(kind) > 4 ? 2 : STREAMS; }
+
+INLINE Lines lines_from(BlockKind kind, const Tile *t, ptrdiff_t first, ptrdiff_t left)
+{
+    const bool are_enough = left >= streams_of(kind);
+    const uint8_t *block = (const uint8_t *)t->b + first * t->b_stride;
+    return (Lines){block, are_enough ? t->b_stride : 0, are_enough ? streams_of(kind) : 1,
+                   (uintptr_t)block + (uintptr_t)greater(4096, AHEAD * t->b_stride)};
+}
+
+/* Goes on to the next block of each line. Later lines that have no gaps are fetched as one run. */
+INLINE void advance(BlockKind kind, Lines *lines, bool have_gaps)
+{
+    const ptrdiff_t bytes = block_bytes(kind), streams = streams_of(kind);
+    if (have_gaps) {
+        UNROLL
+        for (ptrdiff_t s = 0; s < streams; s++)
+            for (ptrdiff_t at = 0; at < bytes - 16; at += CACHE_LINE)
+                prefetch((const char *)lines->ahead, s * lines->stride + at);
+        lines->ahead += (uintptr_t)bytes;
+    } else {
+        UNROLL
+        for (ptrdiff_t at = 0; at < streams * bytes; at += CACHE_LINE)
+            prefetch((const char *)lines->ahead, at);
+        lines->ahead += (uintptr_t)(streams * bytes);
+    }
+    lines->block += bytes;
+    __asm__("" : "+r"(lines->block), "+r"(lines->ahead)); /* or GCC makes more counters, and spills */
+}
+
+#define READ_LINE(s, g) read(lines.block + s * lines.stride, g, (Scales){scales + s, g > 0})
+
 /* Blocks along the sum */
 
-INLINE Vector add_group_dot(Trait trait, Group group, const float *a, Vector sum)
+INLINE void add_group_dot(Trait trait, Group group, const float *a, Vector sums[2])
 {
     Vector codes[VECTORS];
-    (trait == HAS_OFFSET ? values_of : codes_of)(trait, group, codes);
-    const int run = trait == HAS_FACTORS ? VECTORS / 2 : VECTORS; /* that has one scale */
+    codes_of(trait, group, codes);
+    /* So many vectors have one scale yet to be applied. */
+    const int run = trait == HAS_OFFSET ? 1 : trait == HAS_FACTORS ? VECTORS / 2 : VECTORS;
     UNROLL
     for (int first = 0; first < VECTORS; first += run) {
-        Vector part = codes[first] * load_floats(a + first * LANES);
+        Vector part = codes[first], factor = load_floats(a + first * LANES);
+        if (trait != HAS_OFFSET)
+            part *= factor, factor = scale_of(trait, group, first);
         UNROLL
         for (int v = first + 1; v < first + run; v++)
             part = multiply_add(codes[v], load_floats(a + v * LANES), part);
-        sum = trait == HAS_OFFSET ? sum + part
-                                  : multiply_add(part, scale_of(trait, group, first), sum);
+        sums[first / run % 2] = multiply_add(part, factor, sums[first / run % 2]);
     }
-    return sum;
 }
 
 /* The row of `a` must be filled up with zeros to whole blocks. */
 INLINE void by_block_columns(BlockKind kind, Reader *read, const Tile *tile)
 {
     const Tile t = *tile;
-    const int columns = groups_in(kind) > 1 ? 2 : STREAMS;
-    const ptrdiff_t ahead = bytes_ahead(t.b_stride);
-    for (ptrdiff_t j = 0; j < t.n; j += columns) {
-        const uint8_t *lines[STREAMS];
-        Vector sums[STREAMS];
-        UNROLL
-        for (int s = 0; s < columns; s++) { /* The last column stands in for any beyond it. */
-            lines[s] = (const uint8_t *)t.b + lesser(j + s, t.n - 1) * t.b_stride;
-            sums[s] = splat(0);
-        }
-        for (ptrdiff_t p = 0; p < t.k; p += block_size(kind), advance(kind, lines, columns)) {
+    Lines lines;
+    float scales[STREAMS][16];
+    const float gain = gain_in(trait_of(kind), read((const uint8_t *)t.b, 0, (Scales){scales, true}));
+    const bool have_gaps = t.b_stride > divide_up(t.k, block_size(kind)) * block_bytes(kind);
+    for (ptrdiff_t j = 0; j < t.n; j += lines.count) {
+        lines = lines_from(kind, &t, j, t.n - j);
+        Vector sums[STREAMS][2] = {0};
+        for (const float *a = t.a; a < t.a + t.k; advance(kind, &lines, have_gaps)) {
             UNROLL
-            for (int g = 0; g < groups_in(kind); g++) {
+            for (int g = 0; g < groups_in(kind); g++, a += GROUP) {
                 UNROLL
-                for (int s = 0; s < columns; s++) {
-                    fetch_group(kind, lines[s], g, ahead);
-                    sums[s] = add_group_dot(trait_of(kind), read(lines[s], g),
-                                            t.a + p + g * GROUP, sums[s]);
-                }
+                for (int s = 0; s < streams_of(kind); s++)
+                    add_group_dot(trait_of(kind), READ_LINE(s, g), a, sums[s]);
             }
         }
         UNROLL
-        for (int s = 0; s < columns; s++)
-            if (j + s < t.n)
-                t.c[j + s] += add_lanes(sums[s]);
+        for (int s = 0; s < streams_of(kind); s++)
+            if (s < lines.count)
+                t.c[j + s] += add_lanes(sums[s][0] + sums[s][1]) * gain;
     }
 }
 
@@ -95,41 +106,37 @@ INLINE void by_block_columns(BlockKind kind, Reader *read, const Tile *tile)
 INLINE void add_group(Trait trait, Group group, Vector a, Vector sums[VECTORS])
 {
     Vector codes[VECTORS];
-    (trait == HAS_OFFSET ? values_of : codes_of)(trait, group, codes);
+    codes_of(trait, group, codes);
     UNROLL
     for (int v = 0; v < VECTORS; v++)
         sums[v] = multiply_add(codes[v], trait == HAS_OFFSET ? a : a * scale_of(trait, group, v),
                                sums[v]);
 }
 
-/* The row of `a` must be filled up with zeros to a multiple of STREAMS, and that of `c` must have
-   room for whole blocks. */
+/* The row of `c` must have room for whole blocks. */
 INLINE void by_block_rows(BlockKind kind, Reader *read, const Tile *tile)
 {
     const Tile t = *tile;
-    const int rows = groups_in(kind) > 4 ? 2 : STREAMS;
-    const ptrdiff_t ahead = bytes_ahead(t.b_stride);
-    for (ptrdiff_t p = 0; p < t.k; p += rows) {
-        const uint8_t *lines[STREAMS];
+    Lines lines;
+    float scales[STREAMS][16];
+    const float gain = gain_in(trait_of(kind), read((const uint8_t *)t.b, 0, (Scales){scales, true}));
+    const bool have_gaps = t.b_stride > divide_up(t.n, block_size(kind)) * block_bytes(kind);
+    for (ptrdiff_t p = 0; p < t.k; p += lines.count) {
+        lines = lines_from(kind, &t, p, t.k - p);
         Vector a[STREAMS];
         UNROLL
-        for (int s = 0; s < rows; s++) {
-            lines[s] = (const uint8_t *)t.b + lesser(p + s, t.k - 1) * t.b_stride;
-            a[s] = splat(t.a[p + s]);
-        }
-        for (ptrdiff_t j = 0; j < t.n; j += block_size(kind), advance(kind, lines, rows)) {
+        for (int s = 0; s < streams_of(kind); s++)
+            a[s] = splat(s < lines.count ? t.a[p + s] * gain : 0);
+        for (float *c = t.c; c < t.c + t.n; advance(kind, &lines, have_gaps)) {
             UNROLL
-            for (int g = 0; g < groups_in(kind); g++) {
-                float *c = t.c + j + g * GROUP;
+            for (int g = 0; g < groups_in(kind); g++, c += GROUP) {
                 Vector sums[VECTORS];
                 UNROLL
                 for (int v = 0; v < VECTORS; v++)
                     sums[v] = load_floats(c + v * LANES);
                 UNROLL
-                for (int s = 0; s < rows; s++) {
-                    fetch_group(kind, lines[s], g, ahead);
-                    add_group(trait_of(kind), read(lines[s], g), a[s], sums);
-                }
+                for (int s = 0; s < streams_of(kind); s++)
+                    add_group(trait_of(kind), READ_LINE(s, g), a[s], sums);
                 UNROLL
                 for (int v = 0; v < VECTORS; v++)
                     store(c + v * LANES, sums[v]);

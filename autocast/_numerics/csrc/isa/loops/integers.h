@@ -1,7 +1,9 @@
 /* Products of many rows by blocks, in 16-bit integers, of which x86 multiplies twice as many.
 
-   The file that includes this defines add_pairs(a, b, sums), which adds to each word of `sums` the
-   two products of the halves of the words in `a` and `b`.
+   The file that includes this defines:
+
+   add_pairs(a, b, sums)         adds to each word of `sums` the products of the halves of two words
+   low_halves(a, b)              of each two words, as the halves of one
 
    The work goes by squares of GROUP terms and GROUP columns. The codes of `b` are exact. The rows
    of `a` lie across the lanes, and a row's GROUP values are rounded to multiples of one unit. Where
@@ -23,9 +25,13 @@ typedef struct {
 } Rounded;
 
 typedef struct {
+    Vector units[2], inverses[2];
+} Units;
+
+typedef struct {
     Square square;
     Rounded rounded;
-    Vector terms[GROUP];
+    Units units[INTEGER_ROWS / PANEL];
     Vector sums[INTEGER_ROWS / PANEL][GROUP + 1][2]; /* The last is the offsets' share of each. */
 } IntegerWork;
 _Static_assert(sizeof(IntegerWork) <= INTEGER_WORK_BYTES, "the work does not fit");
@@ -37,7 +43,8 @@ INLINE void unpack_square(BlockKind kind, Reader *read, const uint8_t *block, in
         memset(square, 0, sizeof *square);
     for (ptrdiff_t i = 0; i < lines; i++, block += stride) {
         prefetch((const char *)block, ahead);
-        const Group group = read(block, g);
+        float scales[16];
+        const Group group = read(block, g, (Scales){&scales, false});
         const char *bytes = group.bytes ? (const char *)group.bytes : (const char *)&group.codes;
         UNROLL
         for (int first = 0; first < GROUP; first += PANEL) {
@@ -48,9 +55,9 @@ INLINE void unpack_square(BlockKind kind, Reader *read, const uint8_t *block, in
             }
             memcpy(&square->words[i][first / 2], &codes, sizeof codes);
         }
-        square->scales[i] = group.scale[0];
+        square->scales[i] = group.scale;
         if (trait_of(kind) == HAS_OFFSET)
-            square->offsets[i] = group.offset[0];
+            square->offsets[i] = group.offset;
     }
 }
 
@@ -65,11 +72,6 @@ INLINE void unpack_square(BlockKind kind, Reader *read, const uint8_t *block, in
 FOR_EACH_BLOCK_KIND(DEFINE_UNPACK)
 static __typeof__(unpack_q8_0) *const unpackers[] = {FOR_EACH_BLOCK_KIND(LIST_UNPACK)};
 
-INLINE Words low_halves(Words first, Words second)
-{
-    return (Words)(((Bits)first & 0xffff) | (Bits)second << 16);
-}
-
 /* Pairs up the codes of each two lines: the first line gets the even columns. */
 INLINE void pair_lines(Square *square)
 {
@@ -82,38 +84,69 @@ INLINE void pair_lines(Square *square)
         }
 }
 
-/* Rounds vector `v` of a panel's GROUP values, times any `scales`, to integers under `limit`.
-   Without scales the unit is a power of two, so that most narrow values stay exact. Whatever is not
-   finite, or is too small to have a unit, raises a flag. */
-INLINE void round_group(const float *a, const float *scales, float limit, int v, IntegerWork *work)
+/* Finds the units in which a panel's GROUP values, times any `scales`, are under `limit`. Without
+   scales they are powers of two, so that most narrow values stay exact. Whatever is not finite, or
+   is too small to have a unit, raises a flag here or in `round_group`. */
+INLINE void find_units(int vectors, const float *a, const float *scales, float limit, Units *found)
 {
-    const float rounder = 0x1.8p23f; /* a sum with it has a whole number in its last bits */
-    Vector tops[4] = {0};
-    for (int p = 0; p < GROUP; p += 4) {
+    Vector tops[4][2] = {0};
+    for (int p = 0; p < GROUP; p += 4, a += 4 * PANEL) {
         UNROLL
-        for (int i = 0; i < 4; i++) {
-            const Vector value = load_floats(a + (p + i) * PANEL + v * LANES);
-            work->terms[p + i] = scales ? value * scales[p + i] : value;
-            tops[i] = larger(tops[i], magnitude_of(work->terms[p + i]));
+        for (int i = 0; i < 4 * vectors; i++) {
+            Vector *top = &tops[i / vectors][i % vectors];
+            const Vector value = load_floats(a + i / vectors * PANEL + i % vectors * LANES);
+            *top = larger(*top, magnitude_of(scales ? value * scales[p + i / vectors] : value));
         }
     }
-    const Vector top = larger(larger(tops[0], tops[1]), larger(tops[2], tops[3]));
-    Vector unit = where(top == 0, splat(1), top * (1 / (limit - 1)));
-    if (!scales)
-        unit = 2 * (Vector)((Words)unit & (int32_t)FLOAT32_INF);
-    const Vector inverse = 1 / unit;
-    Words total = {0};
+    UNROLL
+    for (int v = 0; v < vectors; v++) {
+        const Vector top = larger(larger(tops[0][v], tops[1][v]), larger(tops[2][v], tops[3][v]));
+        const Vector unit = where(top == 0, splat(1), top * (1 / (limit - 1)));
+        found->units[v] = scales ? unit : 2 * (Vector)((Words)unit & (int32_t)FLOAT32_INF);
+        found->inverses[v] = 1 / found->units[v];
+    }
+}
+
+INLINE void round_group(int vectors, const float *a, const float *scales, Units units, Rounded *to)
+{
+    const float rounder = 0x1.8p23f; /* a sum with it has a whole number in its last bits */
+    Words totals[2] = {0};
     _Pragma("GCC unroll 4")
     for (int pair = 0; pair < PAIRS; pair++) {
-        const Vector *two = work->terms + 2 * pair;
-        const Words word = low_halves((Words)multiply_add(two[0], inverse, splat(rounder)),
-                                      (Words)multiply_add(two[1], inverse, splat(rounder)));
-        work->rounded.words[pair][v] = word;
-        if (!scales)
-            total = add_pairs(word, (Words){0} + 0x10001, total);
+        UNROLL
+        for (int v = 0; v < vectors; v++) {
+            Words two[2];
+            UNROLL
+            for (int i = 0, p = 2 * pair; i < 2; i++, p++) {
+                const Vector value = load_floats(a + p * PANEL + v * LANES);
+                two[i] = (Words)multiply_add(scales ? value * scales[p] : value, units.inverses[v],
+                                             splat(rounder));
+            }
+            const Words word = to->words[pair][v] = low_halves(two[0], two[1]);
+            if (!scales)
+                totals[v] = add_pairs(word, (Words){0} + 0x10001, totals[v]);
+        }
     }
-    work->rounded.units[v] = unit;
-    work->rounded.totals[v] = __builtin_convertvector(total, Vector) * unit;
+    UNROLL
+    for (int v = 0; v < vectors; v++) {
+        to->units[v] = units.units[v];
+        if (!scales)
+            to->totals[v] = __builtin_convertvector(totals[v], Vector) * units.units[v];
+    }
+}
+
+/* The share of all columns that comes from the offsets of blocks along the result. */
+INLINE void add_offsets(int vectors, const float *a, const float *offsets, Vector sums[2])
+{
+    Vector parts[4] = {0};
+    for (int p = 0; p < GROUP; p += 2) {
+        UNROLL
+        for (int i = 0; i < 4; i++)
+            if (i % 2 < vectors)
+                parts[i] = multiply_add(load_floats(a + p * PANEL + i * LANES),
+                                        spread(offsets[p + i / 2]), parts[i]);
+    }
+    sums[0] += parts[0] + parts[2], sums[1] += parts[1] + parts[3];
 }
 
 typedef enum { ALONG_SUM, ALONG_SUM_WITH_OFFSETS, ALONG_RESULT } Layout;
@@ -168,6 +201,26 @@ TARGET __attribute__((noinline)) static void multiply_square(Layout layout, ptrd
     }
 }
 
+/* For blocks along the result, and group `g` of the sum. */
+INLINE void scale_and_multiply(const Tile *t, ptrdiff_t g, ptrdiff_t columns, Trait trait,
+                               float limit, IntegerWork *work)
+{
+#define FOR_PANEL(function, ...) \
+    (t->m - i * PANEL > LANES ? function(2, __VA_ARGS__) : function(1, __VA_ARGS__))
+    const ptrdiff_t stride = round_up(t->k, GROUP) * PANEL;
+    const float *a = t->a + g * GROUP * PANEL;
+    Square *b = &work->square;
+    for (ptrdiff_t i = 0; i * PANEL < t->m; i++) /* all first, since nothing waits for these */
+        FOR_PANEL(find_units, a + i * stride, b->scales, limit, &work->units[i]);
+    pair_lines(b);
+    for (ptrdiff_t i = 0; i * PANEL < t->m; i++, a += stride) {
+        FOR_PANEL(round_group, a, b->scales, work->units[i], &work->rounded);
+        if (trait == HAS_OFFSET)
+            FOR_PANEL(add_offsets, a, b->offsets, work->sums[i][GROUP]);
+        multiply_square(ALONG_RESULT, t->m - i * PANEL, &work->rounded, b, columns, work->sums[i]);
+    }
+}
+
 /* Turns the sums of GROUP columns into rows of `c`. */
 INLINE void store_sums(const IntegerWork *work, const Tile *t, float *c, bool adds)
 {
@@ -192,9 +245,7 @@ TARGET static void by_integers(const Tile *t, BlockKind kind, bool along_sum, bo
 {
     IntegerWork *work = room;
     const Trait trait = trait_of(kind);
-    const Layout layout = !along_sum            ? ALONG_RESULT
-                          : trait == HAS_OFFSET ? ALONG_SUM_WITH_OFFSETS
-                                                : ALONG_SUM;
+    const Layout layout = trait == HAS_OFFSET ? ALONG_SUM_WITH_OFFSETS : ALONG_SUM;
     /* A code is at most 128, or with its factor 4096, and GROUP products must fit a word. */
     const float limit = trait == HAS_FACTORS ? 0x1p14f : 0x1p15f;
     const ptrdiff_t groups = divide_up(t->k, GROUP), panels = divide_up(t->m, PANEL);
@@ -202,8 +253,8 @@ TARGET static void by_integers(const Tile *t, BlockKind kind, bool along_sum, bo
 
     Rounded *rounded = (Rounded *)t->a; /* which are smaller than what they replace */
     for (ptrdiff_t i = 0; along_sum && i < panels * groups; i++) {
-        for (int v = 0; v < 2; v++)
-            round_group(t->a + i * GROUP * PANEL, NULL, limit, v, work);
+        find_units(2, t->a + i * GROUP * PANEL, NULL, limit, work->units);
+        round_group(2, t->a + i * GROUP * PANEL, NULL, *work->units, &work->rounded);
         memcpy(rounded + i, &work->rounded, sizeof *rounded);
     }
     for (ptrdiff_t j = 0; j < t->n; j += GROUP) {
@@ -219,21 +270,10 @@ TARGET static void by_integers(const Tile *t, BlockKind kind, bool along_sum, bo
             unpackers[kind](block, (int)(group % per_block), t->b_stride,
                             along_sum ? columns : lesser(GROUP, t->k - line), ahead, &work->square);
             if (!along_sum)
-                pair_lines(&work->square);
-            for (ptrdiff_t i = 0; i < panels; i++) {
-                const ptrdiff_t rows = lesser(PANEL, t->m - i * PANEL);
-                const float *a = t->a + (i * groups + g) * GROUP * PANEL;
-                for (int v = 0; !along_sum && v * LANES < rows; v++) {
-                    round_group(a, work->square.scales, limit, v, work);
-                    Vector share = splat(0);
-                    for (int p = 0; trait == HAS_OFFSET && p < GROUP; p++)
-                        share = multiply_add(load_floats(a + p * PANEL + v * LANES),
-                                             splat(work->square.offsets[p]), share);
-                    work->sums[i][GROUP][v] += share;
-                }
-                multiply_square(layout, rows, along_sum ? rounded + i * groups + g : &work->rounded,
-                                &work->square, columns, work->sums[i]);
-            }
+                scale_and_multiply(t, g, columns, trait, limit, work);
+            for (ptrdiff_t i = 0; along_sum && i < panels; i++)
+                multiply_square(layout, t->m - i * PANEL, rounded + i * groups + g, &work->square,
+                                columns, work->sums[i]);
         }
         store_sums(work, t, t->c + j, adds);
     }

@@ -16,5 +16,11 @@ typedef int16_t Codes __attribute__((vector_size(4 * LANES))); /* a panel's wort
 typedef float Eight __attribute__((vector_size(32)));          /* NumPy sums in eight lanes */
 typedef uint8_t Bytes __attribute__((vector_size(GROUP)));     /* the codes of a group */
 
+/* Four bits of each of 16 bytes. */
+typedef struct {
+    const uint8_t *bytes;
+    int shift;
+} Nibbles;
+
 /* Bytes may be wider than a register, but only functions that are inlined take or return them. */
 #pragma GCC diagnostic ignored "-Wpsabi"

@@ -13,6 +13,8 @@ enum { ZEROS = 0x00, NANS = 0xff }; /* as the bytes of any kind */
                               : function(KIND_BFLOAT16, __VA_ARGS__))
 
 INLINE Vector splat(float value) { return (Vector)((Words){0} + (int32_t)bits_of(value)); }
+/* The same by arithmetic, which GCC folds into the load of an operand. */
+INLINE Vector spread(float value) { return value - (Vector){0}; }
 INLINE void store(float *values, Vector vector) { memcpy(values, &vector, sizeof vector); }
 
 INLINE Vector load_floats(const float *values)

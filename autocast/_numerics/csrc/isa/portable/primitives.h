@@ -1,5 +1,6 @@
 /* The primitives that need nothing but vectors of four lanes. NEON shares them. */
 #include "isa/loops/no_masks.h"
+#include "isa/loops/no_picks.h"
 
 INLINE Vector larger(Vector a, Vector b)
 {
@@ -47,6 +48,13 @@ INLINE Words extend_to_words(const uint8_t *bytes)
                           twice[2], twice[2], twice[3], twice[3]} >> 24;
 }
 
+enum { SIGNED_SHIFT = 0 };
+
+INLINE Words words_among(Bytes bytes, int v, bool is_signed)
+{
+    return extend_to_words((const uint8_t *)&bytes + v * LANES);
+}
+
 INLINE Bytes nibbles_at(const uint8_t *bytes)
 {
     Bits halves[2];
@@ -68,8 +76,6 @@ INLINE Bytes pick_bytes(const void *sixteen, Bytes indices)
     pick_in_place(sixteen, (uint8_t *)&indices);
     return indices;
 }
-
-#define pick_floats(levels, bytes, floats) false
 
 INLINE void store_bytes(char *bytes, const Words four[4])
 {
