@@ -52,6 +52,16 @@ def product_table(options):
             report.print_cells([name, *speeds])
 
 
+def as_loaded(weights, name):
+    """Return what ``load(dtype="bfloat16", weights=name)`` would."""
+    return {
+        key: autocast.cast(w, "bfloat16")
+        if w.ndim == 1 or name == "bfloat16"
+        else autocast.quantize(w, name)
+        for key, w in weights.items()
+    }
+
+
 def compare(title, ours, theirs, options):
     """Print a table of `ours(format)` and `theirs(format)`, each of which makes a side."""
     report.print_titles([title, "Time", "Against bfloat16", "llama.cpp", "Against llama.cpp"])
@@ -76,12 +86,11 @@ def gpt2_weights(model):
 
 def gpt2_table(options):
     weights, config = gpt2_weights(options.model)
-    variables, prompt = autocast.as_variables(weights), [decoding.TOKEN] * PROMPT
+    prompt = [decoding.TOKEN] * PROMPT
     write = functools.partial(in_llama_cpp.write_gpt2, weights=weights, config=config)
 
     def ours(name, is_prompt):
-        chosen = variables if name == "bfloat16" else autocast.quantize(weights, name)
-        model = gpt2.GPT2(chosen, config)
+        model = gpt2.GPT2(as_loaded(weights, name), config)
         if is_prompt:
             return in_bfloat16(lambda: next(model.generate(prompt)))
         return in_bfloat16(decoding.stepper(model.generate, prompt[:1]))
@@ -97,8 +106,7 @@ def gpt2_table(options):
 
 def decoder_table(options):
     def ours(network, name):
-        weights = autocast.as_variables(network.weights)
-        weights = weights if name == "bfloat16" else autocast.quantize(network.weights, name)
+        weights = as_loaded(network.weights, name)
         inputs = autocast.cast(network.inputs, "bfloat16")
         return in_bfloat16(functools.partial(network.run, functions.WithNN(), weights, *inputs))
 

@@ -83,7 +83,7 @@ def write_gpt2(path, weights, config):
 
 
 def _start():
-    logging.getLogger("llama-cpp-python").setLevel(logging.ERROR)
+    logging.getLogger("llama-cpp-python").setLevel(logging.CRITICAL)
     llama_cpp.llama_backend_init()
 
 

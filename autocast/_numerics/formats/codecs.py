@@ -15,7 +15,7 @@ IQ4_LEVELS = np.array(
     [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113], FLOAT32
 )
 # Each is tried as the level of a block's extreme value. block_coding.c has the same list.
-_IQ4_TRIALS = np.array([*range(-142, -111, 3), *range(101, 130, 4)], FLOAT32)
+_IQ4_TRIALS = np.array([*range(-142, -111, 3), *range(101, 134, 4)], FLOAT32)
 _FP4_SIZES = np.array([0, 1, 2, 3, 4, 6, 8, 12], FLOAT32)  # twice those of float4_e2m1fn
 _FP4_LEVELS = np.concatenate([_FP4_SIZES, 0 - _FP4_SIZES])
 _E4M3 = ml_dtypes.float8_e4m3fn
@@ -126,9 +126,10 @@ def encode_iq4_nl(x: NDArray) -> Encoded:
     """Try several scales, fit each to the codes that it gives, and keep the best fit."""
     extremes = _extremes(x)
     units = np.where(extremes == 0, 0, x / extremes)
+    coarse = np.floor(units * 128 + 128.5) / 128 - 1  # for which C has the levels in a table
     best, scales = np.zeros((2, len(x), 1), FLOAT32)
     for trial in _IQ4_TRIALS:
-        levels = IQ4_LEVELS[_nearest(IQ4_LEVELS, units * trial)]
+        levels = IQ4_LEVELS[_nearest(IQ4_LEVELS, coarse * trial)]
         # Running sums have one order, so C finds the same scales.
         cross, square = (np.cumsum(levels * y, 1)[:, -1:] for y in (units, levels))
         is_better = (fit := cross / square * cross) > best

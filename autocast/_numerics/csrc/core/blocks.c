@@ -5,8 +5,6 @@
 #include "core/isa.h"
 
 float float16_values[1 << 16], mxfp4_scales[1 << 8];
-uint8_t iq4_indices[2 * IQ4_MIDDLE];
-float iq4_nearest[2 * IQ4_MIDDLE];
 
 void blocks_init(void)
 {
@@ -14,11 +12,6 @@ void blocks_init(void)
         float16_values[code] = decode_float16(code);
     for (int code = 0; code < 1 << 8; code++)
         mxfp4_scales[code] = ldexpf(1, code - 128);
-    for (int place = 0, index = 0; place < 2 * IQ4_MIDDLE; place++) {
-        index += index < 15 && iq4_levels[index] + iq4_levels[index + 1] < place - IQ4_MIDDLE;
-        iq4_indices[place] = (uint8_t)index;
-        iq4_nearest[place] = iq4_levels[index];
-    }
 }
 
 void decode_values(const Format *format, const char *first, ptrdiff_t count, float *values)

@@ -12,11 +12,6 @@ extern float float16_values[1 << 16], mxfp4_scales[1 << 8];
 static const int8_t iq4_levels[] = {-127, -104, -83, -65, -49, -35, -22, -10,
                                     1,    13,   25,  38,  53,  69,  89,  113};
 
-/* The level that is nearest to x, by ceil(2 * x) + IQ4_MIDDLE; at a tie, the lower. */
-enum { IQ4_MIDDLE = 288 };
-extern uint8_t iq4_indices[2 * IQ4_MIDDLE];
-extern float iq4_nearest[2 * IQ4_MIDDLE];
-
 void blocks_init(void);
 
 /* Decodes `count` values that follow one another, from the address of any value on. */

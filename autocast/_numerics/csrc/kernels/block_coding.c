@@ -84,25 +84,41 @@ static float encode_q5_0(const float *restrict x, float largest, uint8_t *restri
     return error;
 }
 
-/* The place of x / 2 in the tables of nearest levels. */
-ALWAYS_INLINE int32_t iq4_place(float x)
+static const float iq4_trials[] = {-142, -139, -136, -133, -130, -127, -124, -121, -118, -115,
+                                   -112, 101,  105,  109,  113,  117,  121,  125,  129,  133};
+enum { TRIALS = sizeof iq4_trials / sizeof *iq4_trials, STEPS = 128, LIMIT = 128 };
+
+static uint8_t iq4_indices[4 * LIMIT + 1];       /* of the level nearest to x, by 2x rounded up */
+static float tried_levels[2 * STEPS + 1][TRIALS]; /* by a value's share of the extreme */
+
+ALWAYS_INLINE uint8_t iq4_index(float x)
 {
-    return (int32_t)x + ((float)(int32_t)x < x) + IQ4_MIDDLE;
+    const float twice = 2 * (x < -LIMIT ? -LIMIT : x > LIMIT ? LIMIT : x);
+    return iq4_indices[(int32_t)twice + ((float)(int32_t)twice < twice) + 2 * LIMIT];
+}
+
+void encoders_init(void)
+{
+    for (int place = 0, index = 0; place <= 4 * LIMIT; place++) {
+        index += index < 15 && iq4_levels[index] + iq4_levels[index + 1] < place - 2 * LIMIT;
+        iq4_indices[place] = (uint8_t)index;
+    }
+    for (int step = -STEPS; step <= STEPS; step++)
+        for (int t = 0; t < TRIALS; t++)
+            tried_levels[step + STEPS][t] = iq4_levels[iq4_index(iq4_trials[t] * step / STEPS)];
 }
 
 static float encode_iq4_nl(const float *restrict x, float largest, uint8_t *restrict block)
 {
-    static const float trials[] = {-142, -139, -136, -133, -130, -127, -124, -121, -118, -115, -112,
-                                   101,  105,  109,  113,  117,  121,  125,  129,  129};
-    enum { TRIALS = sizeof trials / sizeof *trials }; /* the last is there to fill a vector */
     const float extreme = extreme_of(x, largest);
-    float cross[TRIALS] = {0}, square[TRIALS] = {0}, best = 0, scale = 0;
+    float units[GROUP], cross[TRIALS] = {0}, square[TRIALS] = {0}, best = 0, scale = 0;
+    for (int i = 0; i < GROUP; i++)
+        units[i] = x[i] / (extreme == 0 ? 1 : extreme);
     for (int i = 0; i < GROUP; i++) {
-        const float unit = extreme == 0 ? 0 : x[i] / extreme;
-        for (int t = 0; t < TRIALS; t++) {
-            const float level = iq4_nearest[iq4_place(2 * unit * trials[t])];
-            cross[t] += level * unit, square[t] += level * level;
-        }
+        const float *levels = tried_levels[(int32_t)(units[i] * STEPS + (STEPS + 0.5f))];
+        _Pragma("GCC unroll 5")
+        for (int t = 0; t < TRIALS; t++)
+            cross[t] += levels[t] * units[i], square[t] += levels[t] * levels[t];
     }
     for (int t = 0; t < TRIALS; t++)
         if (cross[t] / square[t] * cross[t] > best)
@@ -110,10 +126,8 @@ static float encode_iq4_nl(const float *restrict x, float largest, uint8_t *rest
     const float stored = store_scale(scale *= extreme, block);
     const float inverse = stored == 0 ? 0 : 1 / stored;
     uint8_t codes[GROUP];
-    for (int i = 0; i < GROUP; i++) {
-        const float y = x[i] * inverse;
-        codes[i] = iq4_indices[iq4_place(2 * (y < -128 ? -128 : y > 128 ? 128 : y))];
-    }
+    for (int i = 0; i < GROUP; i++)
+        codes[i] = iq4_index(x[i] * inverse);
     store_nibbles(codes, block + 2);
     return error_of(stored, scale, largest);
 }

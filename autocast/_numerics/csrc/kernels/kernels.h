@@ -120,6 +120,7 @@ typedef struct {
     double total, lost;
 } Squares;
 
+void encoders_init(void);
 bool can_encode(BlockKind kind);
 int encode_blocks_run(const BlockCoding *job, Squares *squares);
 int decode_blocks_run(const BlockCoding *job);

@@ -143,6 +143,7 @@ PyMODINIT_FUNC PyInit__native(void)
     if ((errno = pool_init()) != 0 || (errno = scratch_init()) != 0)
         return PyErr_SetFromErrno(PyExc_OSError);
     blocks_init();
+    encoders_init();
     PyObject *module = PyModule_Create(&definition);
     if (module && PyModule_AddType(module, &fast_path_type) < 0)
         Py_CLEAR(module);

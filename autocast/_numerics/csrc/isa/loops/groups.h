@@ -174,8 +174,9 @@ INLINE void codes_of(Trait trait, Group group, Vector codes[VECTORS])
         return;
     }
     const bool picks = PICKS_FLOATS && group.levels; /* in which case `codes` start as the table */
+    const int count = picks && !group.has_fifths ? 1 : VECTORS;
     UNROLL
-    for (int v = 0; v < (picks && !group.has_fifths ? 1 : VECTORS); v++) {
+    for (int v = 0; v < count; v++) {
         const Words words = picks         ? extend_to_words((const uint8_t *)group.levels + v * LANES)
                             : group.bytes ? extend_to_words(group.bytes + v * LANES)
                                           : words_among(group.codes, v, trait != HAS_OFFSET);
