@@ -24,6 +24,7 @@ setup(
                 "-g0",
                 "-ffp-contract=off",
                 "-fvisibility=hidden",
+                "-Wno-psabi",  # Only inlined functions take vectors wider than a register.
             ],
             extra_link_args=["-pthread"],
             optional=True,  # without a compiler, the reference implementations serve

@@ -64,7 +64,7 @@ FAULTS = {
     ),
     "_variables/wrapper.py": (
         "variables",
-        ("reads ignore the scope", ".read(SCOPE.get().dtype)", ".read(None)"),
+        ("reads ignore the scope", ".read(scope.dtype)", ".read(None)"),
         ("rows ignore the scope", "return SCOPE.get().dtype", "return None"),
         ("wrappers stack", '["_variable"] = unwrap(variable)', '["_variable"] = variable'),
         ("integers are wrapped", "if not is_floating(variable.dtype):", "if False:"),

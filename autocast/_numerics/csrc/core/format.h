@@ -89,10 +89,10 @@ ALWAYS_INLINE ptrdiff_t size_of(Kind kind) { return FOR_EACH_VECTOR_KIND(BYTES_I
 ALWAYS_INLINE float gain_of(Kind kind) { return FOR_EACH_VECTOR_KIND(GAIN_IF) 1; }
 
 #define VALUES_IF(name, values, bytes, trait) kind == BLOCKS_##name ? values:
-#define BLOCK_BYTES_IF(name, values, bytes, trait) kind == BLOCKS_##name ? bytes:
+#define LENGTH_IF(name, values, bytes, trait) kind == BLOCKS_##name ? bytes:
 #define TRAIT_IF(name, values, bytes, trait) kind == BLOCKS_##name ? trait:
 ALWAYS_INLINE ptrdiff_t block_size(BlockKind kind) { return FOR_EACH_BLOCK_KIND(VALUES_IF) GROUP; }
-ALWAYS_INLINE ptrdiff_t block_bytes(BlockKind kind) { return FOR_EACH_BLOCK_KIND(BLOCK_BYTES_IF) 0; }
+ALWAYS_INLINE ptrdiff_t block_bytes(BlockKind kind) { return FOR_EACH_BLOCK_KIND(LENGTH_IF) 0; }
 ALWAYS_INLINE Trait trait_of(BlockKind kind) { return FOR_EACH_BLOCK_KIND(TRAIT_IF) ONLY_SCALED; }
 ALWAYS_INLINE int groups_in(BlockKind kind) { return (int)(block_size(kind) / GROUP); }
 

@@ -105,7 +105,7 @@ typedef struct {
     PanelKernel *by_panels;
 } PairLoops;
 
-/* Decodes `count` groups, from the one numbered `first` on, and fetches what lies `ahead` of them. */
+/* Decodes `count` groups, from group `first` on, and fetches what lies `ahead` of them. */
 typedef void Decoder(const char *blocks, ptrdiff_t first, ptrdiff_t count, ptrdiff_t ahead,
                      float *values);
 

@@ -131,8 +131,9 @@ typedef struct {
 } Factor;
 
 /* c = a @ b. No operand is widened or copied as a whole. If one has very few rows or columns, it
-   should be `a`, and if one is in blocks, `b`. The rows of `c` are one axis, and so are its columns.
-   With `may_round`, a float32 operand may be rounded to bfloat16 for a CPU that multiplies those. */
+   should be `a`, and if one is in blocks, `b`. The rows of `c` are one axis, and so are its
+   columns. With `may_round`, a float32 operand may be rounded to bfloat16 for a CPU that multiplies
+   those. */
 int product_run(const Factor *a, const Factor *b, const Factor *c, bool may_round);
 
 /* Whether that beats widening the operands for BLAS, and rounding its result. */

@@ -51,8 +51,9 @@ PyObject *run_decode_blocks(PyObject *Py_UNUSED(module), PyObject *args)
     BlockCoding job;
     const ptrdiff_t shape[] = {PyArray_NDIM(blocks) ? PyArray_DIM(blocks, 0) : 0, length};
     const Result result = {known.float32, false, "dequantize"};
-    PyArrayObject *values =
-        take_blocks(&job, kind, blocks, shape[0], length) ? new_array(&result, 2, shape, NULL) : NULL;
+    if (!take_blocks(&job, kind, blocks, shape[0], length))
+        return NULL;
+    PyArrayObject *values = new_array(&result, 2, shape, NULL);
     if (!values)
         return NULL;
     view_of(values, &job.values);

@@ -179,7 +179,8 @@ static bool supports_bfloat16(void)
 static bool supports_vnni(void) { return __builtin_cpu_supports("avx512vnni"); }
 static const IntegerLoops integer_loops = {supports_vnni, by_integers};
 
-#define AVX512_LOOPS .depth = 384, .most_rows = PTRDIFF_MAX, .integers = &integer_loops, SHARED_LOOPS
+#define AVX512_LOOPS \
+    .depth = 384, .most_rows = PTRDIFF_MAX, .integers = &integer_loops, SHARED_LOOPS
 
 const InstructionSet isa_avx512 = {
     .name = "avx512", .description = "AVX-512", .supported = supported, AVX512_LOOPS};

@@ -9,7 +9,8 @@ INLINE void decode_groups(BlockKind kind, Reader *read, const uint8_t *blocks, p
         const int g = (int)(i % groups_in(kind));
         prefetch((const char *)block, ahead + g * (block_bytes(kind) / groups_in(kind)));
         Vector decoded[VECTORS];
-        values_of(trait_of(kind), read(block, g, (Scales){&scales, g && i > (size_t)first}), decoded);
+        const Group group = read(block, g, (Scales){&scales, g > 0 && i > (size_t)first});
+        values_of(trait_of(kind), group, decoded);
         UNROLL
         for (int v = 0; v < VECTORS; v++)
             store(values + v * LANES, decoded[v]);
@@ -50,7 +51,7 @@ INLINE void advance(BlockKind kind, Lines *lines, bool have_gaps)
         lines->ahead += (uintptr_t)(streams * bytes);
     }
     lines->block += bytes;
-    __asm__("" : "+r"(lines->block), "+r"(lines->ahead)); /* or GCC makes more counters, and spills */
+    __asm__("" : "+r"(lines->block), "+r"(lines->ahead)); /* or GCC adds counters, and spills */
 }
 
 #define READ_LINE(s, g) read(lines.block + s * lines.stride, g, (Scales){scales + s, g > 0})
@@ -81,7 +82,7 @@ INLINE void by_block_columns(BlockKind kind, Reader *read, const Tile *tile)
     const Tile t = *tile;
     Lines lines;
     float scales[STREAMS][16];
-    const float gain = gain_in(trait_of(kind), read((const uint8_t *)t.b, 0, (Scales){scales, true}));
+    const float gain = gain_in(trait_of(kind), read((void *)t.b, 0, (Scales){scales, false}));
     const bool have_gaps = t.b_stride > divide_up(t.k, block_size(kind)) * block_bytes(kind);
     for (ptrdiff_t j = 0; j < t.n; j += lines.count) {
         lines = lines_from(kind, &t, j, t.n - j);
@@ -119,7 +120,7 @@ INLINE void by_block_rows(BlockKind kind, Reader *read, const Tile *tile)
     const Tile t = *tile;
     Lines lines;
     float scales[STREAMS][16];
-    const float gain = gain_in(trait_of(kind), read((const uint8_t *)t.b, 0, (Scales){scales, true}));
+    const float gain = gain_in(trait_of(kind), read((void *)t.b, 0, (Scales){scales, false}));
     const bool have_gaps = t.b_stride > divide_up(t.n, block_size(kind)) * block_bytes(kind);
     for (ptrdiff_t p = 0; p < t.k; p += lines.count) {
         lines = lines_from(kind, &t, p, t.k - p);

@@ -27,8 +27,9 @@ typedef struct {
 } Scales;
 
 static const int8_t counting[] = {
-    -16, -15, -14, -13, -12, -11, -10, -9, -8, -7, -6, -5, -4, -3, -2, -1, 0,  1,  2,  3,  4,  5,  6,  7,
-    8,   9,   10,  11,  12,  13,  14,  15, 16, 17, 18, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 29, 30, 31};
+    -16, -15, -14, -13, -12, -11, -10, -9, -8, -7, -6, -5, -4, -3, -2, -1,
+    0,   1,   2,   3,   4,   5,   6,   7,  8,  9,  10, 11, 12, 13, 14, 15,
+    16,  17,  18,  19,  20,  21,  22,  23, 24, 25, 26, 27, 28, 29, 30, 31};
 
 INLINE Vector floats_at(const void *bytes)
 {
@@ -177,9 +178,9 @@ INLINE void codes_of(Trait trait, Group group, Vector codes[VECTORS])
     const int count = picks && !group.has_fifths ? 1 : VECTORS;
     UNROLL
     for (int v = 0; v < count; v++) {
-        const Words words = picks         ? extend_to_words((const uint8_t *)group.levels + v * LANES)
-                            : group.bytes ? extend_to_words(group.bytes + v * LANES)
-                                          : words_among(group.codes, v, trait != HAS_OFFSET);
+        const uint8_t *bytes = picks ? (const uint8_t *)group.levels : group.bytes;
+        const Words words = bytes ? extend_to_words(bytes + v * LANES)
+                                  : words_among(group.codes, v, trait != HAS_OFFSET);
         codes[v] = __builtin_convertvector(words, Vector);
         if (trait == HAS_OFFSET)
             codes[v] = multiply_add(codes[v], spread(group.scale), spread(group.offset));

@@ -77,7 +77,7 @@ INLINE void pair_lines(Square *square)
 {
     for (int i = 0; i < GROUP; i += 2)
         for (int j = 0; j < PAIRS; j += LANES) {
-            float *first = (float *)&square->words[i][j], *second = (float *)&square->words[i + 1][j];
+            float *first = (float *)&square->words[i][j], *second = first + PAIRS;
             const Words a = (Words)load_floats(first), b = (Words)load_floats(second);
             store(first, (Vector)low_halves(a, b));
             store(second, (Vector)(((Bits)a >> 16) | ((Bits)b & 0xffff0000)));
@@ -184,7 +184,7 @@ INLINE void add_square(Layout layout, int vectors, const Rounded *a, const Squar
                 sums[j + n][v] = multiply_add(part, a->units[v], sum);
             }
         }
-        __asm__ volatile("" ::: "memory"); /* or GCC loads all of `a` before the loop, and spills it */
+        __asm__ volatile("" ::: "memory"); /* or GCC loads all of `a` first, and spills it */
     }
 }
 

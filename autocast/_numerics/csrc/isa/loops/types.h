@@ -21,6 +21,3 @@ typedef struct {
     const uint8_t *bytes;
     int shift;
 } Nibbles;
-
-/* Bytes may be wider than a register, but only functions that are inlined take or return them. */
-#pragma GCC diagnostic ignored "-Wpsabi"
