@@ -16,6 +16,8 @@ from autocast._audit.findings import Finding
 from autocast._audit.report import Report
 from autocast._autodiff.custom import custom_gradient
 from autocast._autodiff.gradients import stop_gradient, value_and_grad
+from autocast._calibration.calibrate import calibrate
+from autocast._calibration.result import Calibration
 from autocast._checkpoint.reading import load, load_metadata, restore
 from autocast._checkpoint.writing import save
 from autocast._numerics.config import show_config
@@ -40,6 +42,7 @@ __version__ = "0.2.0.dev0"
 __all__ = [
     "Array",
     "AutoCastVariable",
+    "Calibration",
     "Finding",
     "Format",
     "IndexedSlices",
@@ -49,6 +52,7 @@ __all__ = [
     "Variable",
     "as_variables",
     "audit",
+    "calibrate",
     "cast",
     "convert_to_array",
     "create_autocast_variable",

@@ -12,7 +12,6 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from autocast._autodiff.tape import Tape
 from autocast._context import TRACER, setting
 
 Task = Callable[..., Any]
@@ -51,7 +50,7 @@ def trace_served() -> Any:
     tracer: Any = TRACER.get()
     if type(tracer) is Helper:
         return tracer.served()
-    return tracer if isinstance(tracer, Tape) and tracer.is_open else None
+    return tracer if getattr(tracer, "is_open", False) else None
 
 
 def _help(trace: Callable[[], Any], task: Task, /, *args: Any, **kwargs: Any) -> Any:

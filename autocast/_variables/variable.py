@@ -22,6 +22,7 @@ from autocast._context import (
 from autocast._numerics.dispatch.operands import as_plain, dtype_of, plain
 from autocast._numerics.dispatch.quantized import as_read, reading_dtype
 from autocast._numerics.dispatch.quantizing import quantize_array
+from autocast._numerics.dispatch.value import Tracked
 from autocast._numerics.formats import (
     FLOAT32,
     BlockFormat,
@@ -309,9 +310,11 @@ class Variable(Viewable):
             storage = self._master()
             master = storage.read(None)
             picked = pick(tracer.read(self, master))
-            return picked._converted(
-                lambda x: finish(storage.copy_of(plain(x), plain(master), dtype)), None
-            )
+
+            def read(x: Any) -> Any:
+                return finish(storage.copy_of(plain(x), plain(master), dtype))
+
+            return picked._converted(read, None) if isinstance(picked, Tracked) else read(picked)
         return finish(self._pick(pick, key, dtype))
 
     def _pick(self, pick: Callable[[NDArray], Any], key: Any, dtype: DType | None) -> Any:

@@ -9,7 +9,7 @@ from autocast import _arguments
 from autocast._autodiff.sums import accumulator_of
 from autocast._numerics.dispatch.array import wrap
 from autocast._numerics.dispatch.rounding import round_to
-from autocast._numerics.formats import DType, NDArray
+from autocast._numerics.formats import FLOAT32, DType, NDArray
 from autocast.nn._correlation import Correlation
 from autocast.nn._fused import Floats, Wanted, floats, fused, optional
 from autocast.nn._windows import Sides, Windows
@@ -50,12 +50,19 @@ def _gradient_back(wanted: Wanted, g: NDArray, y: NDArray, w: NDArray, **setting
     ]
 
 
+def _contractions(x: Any, w: Any, bias: Any, **settings: Any) -> Any:
+    """Tell `calibrate` which products a convolution is."""
+    tie = Correlation(x.shape, w.shape, FLOAT32, **settings)
+    return tie.contractions(np.asarray(x, FLOAT32), w)
+
+
 def _on_wide(kernel: Any) -> Any:
     return lambda x, *others, **settings: kernel(x.dtype, x, *others, **settings)
 
 
 # (x, kernel, bias, windows=, groups=, is_local=), as Correlation has them.
 convolve = fused("conv", _on_wide(_outputs), _outputs, _gradient, is_product=True)
+vars(convolve).update(contractions=_contractions)
 # (y, kernel, windows=, sides=): the transpose of the convolution from inputs with those sides.
 convolve_back = fused("conv_transpose", _on_wide(_inputs), _inputs, _gradient_back, is_product=True)
 

@@ -193,6 +193,12 @@ class Correlation:
             y[block] = round_to(part, dtype, "conv")
         return y
 
+    def contractions(self, x: NDArray, w: Any) -> Iterator[tuple[Any, list[str], str]]:
+        """Yield the operands and the labels of the sums that `outputs` is. `w` is only reshaped."""
+        labels, w = self._labels, w.reshape(*w.shape[:-1], self.groups, -1)
+        for block, unfolded in self._unfolded(x):
+            yield (unfolded, w[self._own(block)]), [labels["x"], labels["w"]], labels["y"]
+
     def kernel(self, x: NDArray, y: NDArray) -> NDArray:
         if self._has_kernel:
             windows, axes = self._in_place(x), y.ndim - 1

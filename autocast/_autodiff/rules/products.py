@@ -20,7 +20,13 @@ from autocast._autodiff.sums import accumulator_of
 from autocast._autodiff.traced import is_live
 from autocast._numerics.dispatch import quantized_products
 from autocast._numerics.dispatch.array import Array
-from autocast._numerics.dispatch.labels import Labels, einsum_arguments, of_einsum, of_tensordot
+from autocast._numerics.dispatch.labels import (
+    Labels,
+    einsum_arguments,
+    of_einsum,
+    of_matmul,
+    of_tensordot,
+)
 from autocast._numerics.dispatch.operands import as_plain
 from autocast._numerics.dispatch.products import contract, is_bfloat16, matmul
 from autocast._numerics.dispatch.quantized import QuantizedArray
@@ -71,7 +77,7 @@ def _by_right(a: NDArray, shape: Shape, dtype: DType, g: NDArray) -> NDArray:
 def _matmul(a: Any, b: Any, dtype: Any = None, casting: Any = None) -> Pairs:
     if any(getattr(x, "_is_quantized", False) and x.ndim > 2 for x in (a, b)):
         # A stack would have to be decoded to be folded into one matrix.
-        labels = quantized_products.labels_of_matmul(len(shape_of(a)), len(shape_of(b)))
+        labels = of_matmul(len(shape_of(a)), len(shape_of(b)))
         yield from _sum_of_products((a, b), *labels)
         return
     if is_live(a):

@@ -8,6 +8,8 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 Labels = Sequence[Hashable]
 
+_SUBSCRIPTS = {"vecdot": "...k,...k", "matvec": "...ik,...k->...i", "vecmat": "...k,...kj->...j"}
+
 
 def _spelled_out(term: str, ndim: int) -> Labels:
     """An ellipsis becomes negative numbers, which line up as broadcasting does."""
@@ -48,6 +50,40 @@ def einsum_arguments(args: Sequence[Any]) -> tuple[str, Sequence[Any]]:
         return args[0], args[1:]
     output = f"->{_spelled(args[-1])}" if len(args) % 2 else ""
     return ",".join(map(_spelled, args[1::2])) + output, args[: len(args) // 2 * 2 : 2]
+
+
+def of_matmul(m: int, n: int) -> tuple[list[Labels], Labels]:
+    (left, rows), (right, columns) = ("...ik", "i"), ("...kj", "j")
+    if m == 1:
+        left, rows = "k", ""
+    if n == 1:
+        right, columns = "k", ""
+    return of_einsum(f"{left},{right}->...{rows}{columns}", (m, n))
+
+
+def of_product(
+    name: str, args: Sequence[Any], options: dict[str, Any]
+) -> tuple[Sequence[Any], list[Labels], Labels] | None:
+    """Return a call's operands, their labels and the result's, or None for an unknown function.
+
+    It pops the options that it uses.
+    """
+    if name == "einsum":
+        options.pop("optimize", None)
+        subscripts, operands = einsum_arguments(args)
+        return operands, *of_einsum(subscripts, [*map(np.ndim, operands)])
+    if len(args) < 2 or (options.keys() & {"axis", "axes"} and name != "tensordot"):
+        return None
+    a, b, *rest = args
+    m, n = np.ndim(a), np.ndim(b)
+    if name == "matmul":
+        return (a, b), *of_matmul(m, n)
+    if name in _SUBSCRIPTS:
+        return (a, b), *of_einsum(_SUBSCRIPTS[name], (m, n))
+    axes = {"dot": (-1, -min(2, n)), "inner": (-1, -1), "tensordot": 2}.get(name)
+    if axes is None:
+        return None
+    return (a, b), *of_tensordot(rest[0] if rest else options.pop("axes", axes), m, n)
 
 
 def _ndim(x: Any) -> int:

@@ -7,7 +7,7 @@ import numpy as np
 
 from autocast._context import OBSERVER
 from autocast._numerics.dispatch import products
-from autocast._numerics.dispatch.labels import Labels, einsum_arguments, of_einsum, of_tensordot
+from autocast._numerics.dispatch.labels import Labels, of_matmul, of_product
 from autocast._numerics.dispatch.operands import as_plain, is_float
 from autocast._numerics.dispatch.operation import Operation
 from autocast._numerics.dispatch.plan import Plan
@@ -20,32 +20,6 @@ from autocast._numerics.kernels.tiles import spans
 Factor = NDArray | QuantizedArray
 
 _PANEL = 1 << 18  # values that the reference implementation decodes at a time
-_SUBSCRIPTS = {"vecdot": "...k,...k", "matvec": "...ik,...k->...i", "vecmat": "...k,...kj->...j"}
-
-
-def labels_of_matmul(m: int, n: int) -> tuple[list[Labels], Labels]:
-    (left, rows), (right, columns) = ("...ik", "i"), ("...kj", "j")
-    if m == 1:
-        left, rows = "k", ""
-    if n == 1:
-        right, columns = "k", ""
-    return of_einsum(f"{left},{right}->...{rows}{columns}", (m, n))
-
-
-def _labelled(name: str, args: Sequence[Any], options: dict[str, Any]) -> Any:
-    """Return a call's operands, their labels and the result's. It pops the options it uses."""
-    if name == "einsum":
-        options.pop("optimize", None)
-        subscripts, operands = einsum_arguments(args)
-        return operands, *of_einsum(subscripts, [*map(np.ndim, operands)])
-    a, b, *rest = args
-    m, n = np.ndim(a), np.ndim(b)
-    if name == "matmul":
-        return (a, b), *labels_of_matmul(m, n)
-    if name in _SUBSCRIPTS:
-        return (a, b), *of_einsum(_SUBSCRIPTS[name], (m, n))
-    axes = {"dot": (-1, -min(2, n)), "inner": (-1, -1), "tensordot": 2}[name]
-    return (a, b), *of_tensordot(rest[0] if rest else options.pop("axes", axes), m, n)
 
 
 def _sizes_of(
@@ -103,7 +77,7 @@ def _on_kernel(
     if not NATIVE or len(factors) != 2:
         return NotImplemented
     rounds = products.may_round(final)
-    if (terms, result) == labels_of_matmul(*(max(1, x.ndim) for x in factors)):
+    if (terms, result) == of_matmul(*(max(1, x.ndim) for x in factors)):
         return native.product(name, factors[0], factors[1], final, rounds)
     if (plan := products.contraction_of(name, terms[0], terms[1], result)) is None:
         return NotImplemented
@@ -132,7 +106,7 @@ def _contract(
 
 def matmul(name: str, a: Factor, b: Factor, wide: DType, final: DType) -> NDArray:
     """As `products.matmul`, where at least one is a QuantizedArray."""
-    return _contract(name, (a, b), *labels_of_matmul(a.ndim, b.ndim), wide, final)
+    return _contract(name, (a, b), *of_matmul(a.ndim, b.ndim), wide, final)
 
 
 def multiply(operation: Operation, kwargs: dict[str, Any], promoted: DType | None) -> Any:
@@ -142,7 +116,9 @@ def multiply(operation: Operation, kwargs: dict[str, Any], promoted: DType | Non
     """
     options = dict(kwargs)
     try:
-        operands, terms, result = _labelled(operation.name, operation.args, options)
+        if (found := of_product(operation.name, operation.args, options)) is None:
+            return NotImplemented
+        operands, terms, result = found
         factors = [x if type(x) is QuantizedArray else as_plain(x) for x in operands]
         sizes = _sizes_of(factors, terms, result)
         shape = tuple(sizes[label] for label in result)

@@ -17,7 +17,7 @@ IQ4_LEVELS = np.array(
 # Each is tried as the level of a block's extreme value. block_coding.c has the same list.
 _IQ4_TRIALS = np.array([*range(-142, -111, 3), *range(101, 134, 4)], FLOAT32)
 _FP4_SIZES = np.array([0, 1, 2, 3, 4, 6, 8, 12], FLOAT32)  # twice those of float4_e2m1fn
-_FP4_LEVELS = np.concatenate([_FP4_SIZES, 0 - _FP4_SIZES])
+FP4_LEVELS = np.concatenate([_FP4_SIZES, 0 - _FP4_SIZES])
 _E4M3 = ml_dtypes.float8_e4m3fn
 
 
@@ -60,10 +60,33 @@ def _inverse(scales: NDArray) -> NDArray:
     return np.where(scales.astype(np.float16) == 0, 0, 1 / scales)
 
 
-def _with_scales(x: NDArray, scales: NDArray, *parts: NDArray) -> Encoded:
-    stored = scales.astype("<f2")
+def _halves(scales: NDArray) -> NDArray:
+    return scales.astype("<f2").view(np.uint8)
+
+
+# Each of these makes blocks of a column of scales, and a row of uint8 codes for each.
+
+
+def pack_8(scales: NDArray, codes: NDArray) -> NDArray:
+    return np.hstack([_halves(scales), codes])
+
+
+def pack_5(scales: NDArray, codes: NDArray) -> NDArray:
+    return np.hstack([_halves(scales), np.packbits(codes >> 4, 1, "little"), _nibbles(codes)])
+
+
+def pack_4(scales: NDArray, codes: NDArray) -> NDArray:
+    return np.hstack([_halves(scales), _nibbles(codes)])
+
+
+def pack_mxfp4(scales: NDArray, codes: NDArray) -> NDArray:
+    return np.hstack([(np.frexp(scales)[1] + 127).astype(np.uint8), _nibbles(codes)])
+
+
+def _with_errors(x: NDArray, scales: NDArray, blocks: NDArray) -> Encoded:
+    stored = scales.astype(np.float16)
     errors = np.where(stored == 0, x.any(1, keepdims=True), stored / scales - 1)
-    return Encoded(np.hstack([stored.view(np.uint8), *parts]), errors[:, 0])
+    return Encoded(blocks, errors[:, 0])
 
 
 def _offset_codes(x: NDArray, zero: int) -> tuple[NDArray, NDArray]:
@@ -84,7 +107,7 @@ def encode_q8_0(x: NDArray) -> Encoded:
     scales = np.abs(x).max(1, keepdims=True) / 127
     fractions, wholes = np.modf(x * _inverse(scales))
     codes = wholes + np.trunc(2 * fractions)  # Ties go away from zero.
-    return _with_scales(x, scales, codes.astype(np.int8).view(np.uint8))
+    return _with_errors(x, scales, pack_8(scales, codes.astype(np.int8).view(np.uint8)))
 
 
 def decode_q5_0(b: NDArray) -> NDArray:
@@ -93,7 +116,7 @@ def decode_q5_0(b: NDArray) -> NDArray:
 
 def encode_q5_0(x: NDArray) -> Encoded:
     scales, codes = _offset_codes(x, 16)
-    return _with_scales(x, scales, np.packbits(codes >> 4, 1, "little"), _nibbles(codes))
+    return _with_errors(x, scales, pack_5(scales, codes))
 
 
 def decode_q4_0(b: NDArray) -> NDArray:
@@ -102,7 +125,7 @@ def decode_q4_0(b: NDArray) -> NDArray:
 
 def encode_q4_0(x: NDArray) -> Encoded:
     scales, codes = _offset_codes(x, 8)
-    return _with_scales(x, scales, _nibbles(codes))
+    return _with_errors(x, scales, pack_4(scales, codes))
 
 
 def decode_q5_1(b: NDArray) -> NDArray:
@@ -136,11 +159,11 @@ def encode_iq4_nl(x: NDArray) -> Encoded:
         best, scales = np.where(is_better, fit, best), np.where(is_better, cross / square, scales)
     scales = scales * extremes
     codes = _nearest(IQ4_LEVELS, x * _inverse(scales.astype(np.float16).astype(FLOAT32)))
-    return _with_scales(x, scales, _nibbles(codes))
+    return _with_errors(x, scales, pack_4(scales, codes))
 
 
 def decode_mxfp4(b: NDArray) -> NDArray:
-    levels = _FP4_LEVELS[_fields(b[:, 1:], 4, 16)]
+    levels = FP4_LEVELS[_fields(b[:, 1:], 4, 16)]
     return np.asarray(np.ldexp(levels, b[:, :1].astype(np.intc) - 128))
 
 
@@ -152,7 +175,7 @@ def encode_mxfp4(x: NDArray) -> Encoded:
     exponents = np.where(is_kept, exponents, 0).astype(np.intc)
     sizes = _nearest(_FP4_SIZES, np.ldexp(np.abs(x) * is_kept, 128 - exponents))
     codes = np.where((x < 0) & (sizes > 0), sizes + 8, sizes)
-    blocks = np.hstack([exponents.astype(np.uint8), _nibbles(codes)])
+    blocks = pack_mxfp4(np.ldexp(1.0, exponents - 128), codes)
     errors = np.where(exponents > 252, np.inf, ~is_kept & (largest > 0))
     return Encoded(blocks, errors[:, 0])
 

@@ -1,0 +1,1 @@
+"""Chooses the formats and the codes of weights from data."""

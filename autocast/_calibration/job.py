@@ -1,0 +1,116 @@
+"""The runs of the function: to see what it does, to fit its weights, and to measure its error."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from autocast import _nest
+from autocast._calibration import fitting, running
+from autocast._calibration.measures import RELATIVE, Measure, floats_in
+from autocast._calibration.statistics import Layout, Moments, Survey
+from autocast._calibration.watching import Watched, watch
+from autocast._calibration.weights import Weight
+from autocast._context import errstate
+from autocast._numerics.dispatch.operands import is_float
+
+Step = Callable[[float], None]  # is told of each share of a stage that is done
+
+_REPEATS_WITHIN = 1e-5  # relative error, as threads that add in any order may cause
+_LEAST_ROOM = 1 << 26  # bytes for moments, which otherwise get a third of the masters'
+
+
+def _watching(survey: Survey, value: Any) -> Watched:
+    survey.reads += 1
+    return watch(survey, value)
+
+
+def holding(chosen: Mapping[Weight, fitting.Candidate]) -> running.StandIns:
+    held = {w.key: x.values() for w, x in chosen.items() if x.format != "float32"}
+    return {key: lambda _, q=q: q for key, q in held.items()}  # type: ignore[misc]
+
+
+@dataclasses.dataclass
+class Job:
+    fn: Callable[[Any], Any]
+    weights: list[Weight]
+    measure: Measure
+    fitted: dict[int, Any]  # the inputs, by their places
+    held_out: dict[int, Any]
+
+    def _checked(self, place: int, output: Any) -> Any:
+        if self.measure.is_additive and not any(x.size for x in floats_in(output)):
+            raise ValueError(
+                f"the function returned no floats, but {output!r:.60}: return an array or a nest of "
+                "them, such as logits, or pass an error function"
+            )
+        if (
+            any(np.isnan(x).any() for x in floats_in(output))
+            or not np.isfinite(self.measure.fraction(output, output)).all()
+        ):
+            raise ValueError(
+                f"the output for input {place} has NaN, or its error from itself is not finite, "
+                "even in float32: mend the function, or leave that input out"
+            )
+        return output
+
+    def survey(self, step: Step) -> None:
+        """Have each weight's survey hear of its uses, and refuse a function that is unfit."""
+        place, x = next(iter(self.fitted.items()))
+        first, again = (self._checked(place, running.reference(self.fn, x)) for _ in range(2))
+        if not RELATIVE.error(RELATIVE.fraction(again, first)) <= _REPEATS_WITHIN or any(
+            isinstance(a, np.ndarray | np.generic | int)
+            and not (is_float(a) or np.array_equal(a, b))
+            for a, b in zip(_nest.leaves(first), _nest.leaves(again), strict=False)
+        ):
+            raise ValueError(
+                "the function is not repeatable: two calls on one input gave different outputs. "
+                "Turn off dropout and sampling, and start each call with an empty cache"
+            )
+        del first, again
+        watchers = {w.key: functools.partial(_watching, w.survey) for w in self.weights}
+        for place, x in sorted((self.fitted | self.held_out).items()):
+            self._checked(place, running.run(self.fn, x, watchers if place in self.fitted else {}))
+            step(1 / (len(self.fitted) + len(self.held_out)))
+        if not any(w.survey.reads for w in self.weights):
+            raise ValueError(
+                f"the function uses no variable of the {len(self.weights)} given: have it read "
+                "those very variables, and not the arrays that they were made from"
+            )
+
+    def fit(self, layouts: Mapping[Weight, Layout], step: Step) -> None:
+        """Give these weights their candidates, for as many at a time as have room for moments."""
+        room = max(_LEAST_ROOM, sum(w.master.size for w in self.weights) * 4 // 3)
+        waiting, total = [*layouts][::-1], sum(w.master.size for w in layouts)
+        while waiting:
+            batch: dict[Weight, Moments] = {}
+            left = room
+            while waiting and (not batch or layouts[waiting[-1]].moment_bytes <= left):
+                weight = waiting.pop()
+                batch[weight] = Moments(layouts[weight])
+                left -= layouts[weight].moment_bytes
+            watchers = {
+                w.key: functools.partial(watch, x) for w, x in batch.items() if w.survey.work
+            }
+            for x in self.fitted.values() if watchers else ():
+                running.run(self.fn, x, watchers)
+                step(0)
+            for weight, moments in batch.items():
+                weight.candidates = fitting.candidates_for(weight.master, layouts[weight], moments)
+                step(weight.master.size / total)
+
+    def outputs(self, x: Any, stand_ins: Sequence[running.StandIns]) -> Iterator[tuple[Any, Any]]:
+        """Yield the output with each of `stand_ins`, and float32's."""
+        reference = running.reference(self.fn, x)
+        for each in stand_ins:
+            with errstate(all="ignore"):  # Whatever goes wrong shows in the error.
+                output = running.run(self.fn, x, each)
+            yield output, reference
+
+    def error_of(self, chosen: Mapping[Weight, fitting.Candidate]) -> float:
+        """Return the error on the inputs that are held out."""
+        held = [holding(chosen)]
+        pairs = (pair for x in self.held_out.values() for pair in self.outputs(x, held))
+        return self.measure.error(sum((self.measure.fraction(*x) for x in pairs), np.zeros(2)))

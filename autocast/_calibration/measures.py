@@ -1,0 +1,92 @@
+"""How far an output is from float32's, and how much of that each of several causes accounts for."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from autocast import _arguments, _nest
+from autocast._context import errstate
+from autocast._numerics.dispatch.operands import is_float
+from autocast._numerics.formats import FLOAT64, NDArray
+from autocast._numerics.kernels.tiles import spans
+
+_PART = 1 << 16  # values that are compared at a time
+
+# An error is its sum over inputs of the first of these, divided by that of the second.
+Fraction = tuple[float, float]
+
+
+def floats_in(output: Any) -> list[NDArray]:
+    return [np.asarray(x) for x in _nest.leaves(output) if is_float(x) or type(x) is float]
+
+
+def _rows(output: Any, reference: Any, whole: bool) -> Iterator[tuple[NDArray, NDArray]]:
+    """Yield parts of both in float64; if `whole`, of whole rows."""
+    for x, y in zip(floats_in(output), floats_in(reference), strict=True):
+        length = y.shape[-1] if whole and y.ndim else 1
+        rows = [z.reshape(-1, length) for z in (x, y)] if y.size else []
+        for span in spans(y.size and len(rows[0]), max(1, _PART // max(length, 1))):
+            yield rows[0][span].astype(FLOAT64), rows[1][span].astype(FLOAT64)
+
+
+def squared_error(output: Any, reference: Any) -> Fraction:
+    error = size = 0.0
+    for x, y in _rows(output, reference, False):
+        error += np.sum(np.square(x - y), where=x != y)  # Masks may be infinite.
+        size += np.sum(np.square(y), where=np.isfinite(y))
+    return error, size
+
+
+def divergence(output: Any, reference: Any) -> Fraction:
+    total, count = 0.0, 0
+    for x, y in _rows(output, reference, True):
+        x -= x.max(1, keepdims=True)
+        y -= y.max(1, keepdims=True)
+        odds = np.exp(y)
+        sums = odds.sum(1)
+        gaps = np.where(odds > 0, y - x, 0)
+        each = np.einsum("ij,ij->i", odds, gaps) / sums + np.log(np.exp(x).sum(1) / sums)
+        total, count = total + each.sum(), count + len(y)
+    return total, count
+
+
+def _of_users(error: Callable[[Any, Any], Any], output: Any, reference: Any) -> Fraction:
+    found = error(output, reference)
+    if np.ndim(found) or isinstance(found, str | bytes | None):
+        raise TypeError(f"the error function must return a number, got {found!r:.60}: take a mean")
+    return float(found), 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Measure:
+    name: str
+    compare: Callable[[Any, Any], Fraction]
+    power: float = 1  # of the fraction, that is the error
+    is_additive: bool = True  # whether the fractions of independent, small changes add up
+
+    def fraction(self, output: Any, reference: Any) -> NDArray:
+        """Return an infinite one for an output of another form, or that cannot be measured."""
+        shapes = ([x.shape for x in floats_in(each)] for each in (output, reference))
+        if self.is_additive and next(shapes) != next(shapes):
+            return np.array([math.inf, 1])
+        with errstate(all="ignore"):
+            return np.nan_to_num(self.compare(output, reference), nan=math.inf, posinf=math.inf)
+
+    def error(self, fraction: NDArray) -> float:
+        total, count = fraction.tolist()
+        if self.is_additive:
+            total = max(total, 0)
+        return float((total / count) ** self.power if count else total and math.inf)
+
+
+RELATIVE = Measure("relative error", squared_error, 0.5)
+_MEASURES = {"relative": RELATIVE, "kl": Measure("KL divergence", divergence)}
+
+
+def measure_for(error: Any) -> Measure:
+    if callable(error):
+        return Measure("error", lambda x, y: _of_users(error, x, y), is_additive=False)
+    return _MEASURES[_arguments.choice("error, unless it is a function,", error, _MEASURES)]
