@@ -48,6 +48,7 @@ nav:
       - porting.md
       - casting.md
       - variables.md
+      - quantization.md
       - audit.md
       - training.md
       - gradients.md
