@@ -29,7 +29,7 @@ arm)
             --include=python3,libpython3-dev,libstdc++6 bookworm "$root"
         "$python" -m pip install --quiet --target "$root/wheels" --only-binary=:all: \
             --python-version 3.11 --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 \
-            numpy ml_dtypes safetensors threadpoolctl tqdm hypothesis pytest pytest-xdist scipy
+            numpy ml_dtypes safetensors threadpoolctl tqdm hypothesis pytest pytest-xdist scipy gguf
         # The script names itself as the interpreter, so that child processes are emulated too.
         cat >"$root/python" <<END
 #!/bin/sh
@@ -50,10 +50,10 @@ esac
 
 cd "$copy"
 find autocast/_numerics/csrc -name '*.c' | xargs -P "$(nproc)" -I {} \
-    "${compiler[@]}" -std=gnu11 -ffp-contract=off -Wall -Werror -fPIC -pthread \
+    "${compiler[@]}" -std=gnu11 -ffp-contract=off -Wall -Wno-psabi -Werror -fPIC -pthread \
     -isystem "$("${run[@]}" -c 'import numpy; print(numpy.get_include())')" \
     -isystem "$("${run[@]}" -c 'import sysconfig; print(sysconfig.get_path("include"))')" \
     -I autocast/_numerics/csrc -c {} -o {}.o
 "${compiler[@]}" -shared -pthread $(find autocast -name '*.o') -lm -o autocast/_numerics/_native.so
-(($#)) || set -- tests/values tests/nn tests/variables tests/test_kernels.py tests/test_fast_paths.py
+(($#)) || set -- tests/{values,nn,variables,quantized} tests/test_{kernels,fast_paths}.py
 "${run[@]}" -m pytest --quiet --numprocesses=auto --maxprocesses=4 "$@"
