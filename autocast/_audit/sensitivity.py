@@ -136,9 +136,10 @@ class Weigher:
         )
         weights = self._weights_for(steps[chosen])
         held_in = " and ".join(sorted({str(self._formats[x]) for x in worst.names}))
+        after, before = (f"{self._bits(x):.3g}" for x in (steps[chosen], self._formats))
+        size = f"{after} bits a weight in place of {before}" if after != before else "no more room"
         advice = (
-            f"Use weights={weights}, which takes {self._bits(steps[chosen]):.3g} bits a weight "
-            f"in place of {self._bits(self._formats):.3g}: the error is then "
+            f"Use weights={weights}, which takes {size}: the error is then "
             f"{remaining(chosen):.2g}{' with work in float32' * (dtype != self._dtype)}."
         )
         detail = f"Holding {worst.label!r} alone in {held_in} gives an error of {worst.error:.2g}."

@@ -43,10 +43,12 @@ def filled(path: Any, leaves: dict[str, Any], arrays: dict[str, NDArray]) -> Ite
                     "in the nest."
                 )
             else:
+                kind = type(leaf).__name__
+                own = kind if kind in str(leaf) else f"{kind} {leaf!s:.60}"
                 cause = (
-                    f"{name!r} is {values!s:.60} in the file, and the nest's {type(leaf).__name__} "
-                    f"{leaf!s:.60} cannot be changed in place. Put a Variable or a writeable array "
-                    "there, or leave it out and pass partial=True."
+                    f"{name!r} is {values!s:.60} in the file, and the nest's {own} cannot be "
+                    "changed in place. Put a Variable or a writeable array there, or leave it out "
+                    "and pass partial=True."
                 )
             raise refusal(path, cause)
         yield

@@ -39,7 +39,7 @@ class Options(NamedTuple):
     def format_of(self, file: TensorFile, name: str) -> Format | None:
         if self.weights is None or file.dtype(name).type not in FORMATS:
             return None
-        return self.weights.format_of(name, len(file.entries[name].shape))
+        return self.weights.format_of(name, file.entries[name].shape, file.entries[name].axis)
 
 
 def _unscaled(

@@ -50,7 +50,7 @@ def refuse_rounded(variable: Any, key: Any, new: NDArray) -> None:
     scope = SCOPE.get()
     if (weights := scope.weights) is None or dtype_of(variable).type not in FORMATS:
         return
-    if type(format := weights.format_of(variable.name, variable.ndim)) is not BlockFormat:
+    if type(format := weights.format_of(variable.name, variable.shape)) is not BlockFormat:
         return
     is_rounded, storage = False, variable._storages()[0]
     # A bad key or shape is the write's to report, and a master with NaN has no held values.

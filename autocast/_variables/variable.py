@@ -170,7 +170,7 @@ class Variable(Viewable):
         weights = SCOPE.get().weights
         if weights is None or not self._follows_weights():
             return None
-        return weights.format_of(self.name, self.ndim)  # type: ignore[no-any-return]
+        return weights.format_of(self.name, self.shape)  # type: ignore[no-any-return]
 
     def _follows_weights(self) -> bool:
         return self._is_of_layer or self._is_table

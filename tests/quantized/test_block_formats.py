@@ -193,6 +193,21 @@ def test_a_bare_name_is_for_matrices_of_floats():
     assert all(found[key] is nest[key] for key in found)
 
 
+def test_a_bare_name_leaves_what_padding_would_swell():
+    nest = {"conv": np.ones((128, 64, 3, 3), F32), "head": np.ones((768, 2), F32)}
+    small = quantize(nest, "q8_0")
+    assert small["conv"] is nest["conv"] and small["head"].format == "q8_0"
+    assert quantize(nest, "q8_0", axis=1)["conv"].nbytes == 128 * 64 * 9 * 8.5 / 8
+    assert quantize(nest, {"conv": "q8_0"})["conv"].format == "q8_0"
+    with scope(F32, weights="q8_0"):
+        assert type(wrapper(nest["conv"]).read_value()) is np.ndarray
+
+
+def test_a_list_of_numbers_is_refused():
+    with pytest.raises(TypeError, match="Python numbers"):
+        quantize([[1.0, 2.0]], "q8_0")
+
+
 def test_the_first_pattern_wins():
     names = ["rope.inv_freq", "wte.weight", "h.mlp.up.weight", "h.mlp.gate.weight", "h.bias", "x"]
     nest = {name: np.full((2, 32) if "weight" in name else 32, 1.001) for name in names}

@@ -72,6 +72,18 @@ def test_one_hot_rows_pick_weights_of_any_size(name, axis):
 
 
 @either_axis
+@pytest.mark.parametrize("outlier", [1e3, 1e5, 1e20])
+def test_an_outlier_whose_weights_are_zeros_does_not_drown_the_rest(axis, outlier):
+    rng = np.random.default_rng(0)
+    x, w = astype(rng.normal(size=(20, 64)), BF16).astype(F64), rng.normal(size=(64, 96))
+    x[7, 0], w[0] = astype(outlier, BF16), 0
+    q = autocast.quantize(w, "q8_0", axis=axis)
+    exact = (x @ decoded(q).astype(F64))[7]
+    errors = astype(product(x, q, BF16), F64)[7] - exact
+    assert np.linalg.norm(errors) < 2**-8 * np.linalg.norm(exact)
+
+
+@either_axis
 @pytest.mark.parametrize("rows", ROWS)
 def test_a_sum_beyond_float16_is_not_made_in_it(rows, axis):
     q = autocast.quantize(np.full((32, 32), 3000.0), "q8_0", axis=axis)

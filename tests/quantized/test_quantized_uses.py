@@ -48,6 +48,7 @@ ALONE = {
     "concatenate": lambda q: np.concatenate([q, q]),
     "where": lambda q: np.where(np.eye(3, 40, dtype=bool), q, 0),
     "take": lambda q: np.take(q, [2, -1], 0),
+    "take wrapped": lambda q: np.take(q, [7, -50], np.int64(-1), mode="wrap"),
     "take flat": lambda q: q.take([5, 50]),
     "iteration": lambda q: np.stack(list(q)),
     "outer": lambda q: np.einsum("ij,kl->ijkl", q, q),

@@ -1,9 +1,23 @@
 """NumPy's functions, methods and operators on QuantizedArrays and on the variables held so."""
 
+import re
+
 import numpy as np
 import pytest
 from block_cases import decoded
-from support import BF16, F16, F32, as_array, assert_same, astype, quiet, scope, uses_fix, wrapper
+from support import (
+    BF16,
+    F16,
+    F32,
+    as_array,
+    assert_rounded,
+    assert_same,
+    astype,
+    quiet,
+    scope,
+    uses_fix,
+    wrapper,
+)
 from test_functions import CALLS, METHOD_CALLS, VALUES, assert_all_same, cases
 
 import autocast
@@ -21,6 +35,7 @@ OTHERS = """
     np.maximum(v,0.1) np.einsum("ii",m) np.einsum("ij->ji",m) np.einsum("ii,i->i",m,v)
     np.take(m,1,0) np.take(m,[],0) np.take(m,[[1]],axis=-1) np.rollaxis(t,2) np.isin(v,v)
 """.split()
+PRODUCT = re.compile(r"@|dot\(|inner\(|matmul\(")
 CHOSEN = [x.values[0] for x in cases(CALLS)] + METHOD_CALLS + OTHERS
 
 
@@ -44,6 +59,11 @@ def test_a_use_is_that_of_the_decoded_values_rounded_once(dtype):
         for values in operands():
             with scope(dtype, weights={"*": "q8_0"}):
                 found = evaluate(call, values)
+            if dtype == F32 and PRODUCT.search(call):  # Kernels group float32 sums unlike BLAS.
+                exact = evaluate(call, {name: np.float64(x) for name, x in DECODED.items()})
+                sizes = evaluate(call, {name: np.abs(x) for name, x in DECODED.items()})
+                assert_rounded(found, exact, F32, 2.0**-22 * sizes)
+                continue
             try:
                 assert_all_same(found, expected, None if "_like" in call or dtype == F32 else dtype)
             except AssertionError as error:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
 
 from autocast._context import SCOPE
 from autocast._numerics import disguise
@@ -158,13 +159,16 @@ class QuantizedArray(Value):
             return self._transposed(axes)
         if function is operator.getitem:
             return self._picked(operation.args[1])
-        if function is not np.take or operation.arguments.keys() != {"a", "indices", "axis"}:
+        if function is np.take and operation.kwargs.get("out") is None:
+            return self._taken(**{k: x for k, x in operation.arguments.items() if k != "a"})
+        return NotImplemented
+
+    def _taken(self, indices: Any, axis: Any = None, mode: Any = "raise", out: None = None) -> Any:
+        if axis is None:
             return NotImplemented
-        indices, axis = operation.arguments["indices"], operation.arguments["axis"]
-        if type(axis) is not int or not -self.ndim <= axis < self.ndim:
-            return NotImplemented
-        places = np.take(np.arange(self._shape[axis]), indices)
-        return self._picked((*[slice(None)] * (axis % self.ndim), np.asarray(places)))
+        axis = normalize_axis_index(axis, self.ndim)
+        places = np.take(np.arange(self._shape[axis]), indices, mode=mode)
+        return self._picked((*[slice(None)] * axis, np.asarray(places)))
 
     def _picked(self, key: Any) -> Any:
         """Return ``self[key]`` having decoded little more than that, or NotImplemented."""

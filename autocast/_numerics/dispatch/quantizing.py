@@ -30,7 +30,8 @@ def _check(squares: kernels.Squares, format: BlockFormat, name: str, is_whole: b
     if not math.isfinite(squares.total):
         cause = "it has NaN, infinity or a value beyond float32. Mend those, or"
     elif not math.isfinite(squares.lost):
-        cause = "its values are so large that a scale overflows. Use bfloat16, or"
+        what = "a scale" if format.block_size > 1 else "one"
+        cause = f"its values are so large that {what} overflows. Use bfloat16, or"
     elif is_whole and squares.lost > _MOST_LOST**2 * squares.total:
         share = math.sqrt(squares.lost / squares.total)
         cause = (
@@ -127,8 +128,9 @@ def quantize(x: object, format: WeightsLike, *, axis: int = -1) -> Any:
         not floats pass through. An array that is in a nest twice is quantized once.
     format
         A name such as ``"q8_0"``, ``"q4_0"`` or ``"bfloat16"``. In a nest, it is for floats of two
-        or more axes. Or a mapping from glob patterns over dotted names to a name, to ``"float32"``
-        or to None, which leaves the leaf as it is. The first pattern that matches counts.
+        or more axes, unless padding would make one 128 KB larger than it is in 16 bits. Or a
+        mapping from glob patterns over dotted names to a name, to ``"float32"`` or to None, which
+        leaves the leaf as it is. The first pattern that matches counts.
     axis
         The axis that blocks run along. It may have any length.
 
@@ -159,16 +161,18 @@ def quantize(x: object, format: WeightsLike, *, axis: int = -1) -> Any:
             what = getattr(x, "dtype", type(x).__name__)
             raise TypeError(f"can only quantize floats, got {what}: pass an array of them")
         weights.require_matches([name])
-        chosen = weights.bare or weights.format_of(name, values.ndim)
+        chosen = weights.bare or weights.format_of(name, values.shape)
         return x if chosen is None else _in_format(values, chosen, name, axis)
 
     leaves = [*_nest.leaves_with_paths(x)]
+    if leaves and all(type(leaf) in (int, float) for _, leaf in leaves):
+        raise TypeError("can only quantize arrays, got Python numbers alone: use np.array on them")
     weights.require_matches([name for name, _ in leaves])
     names, done = (name for name, _ in leaves), {}
 
     def quantized(leaf: Any) -> Any:
         name = next(names)
-        if not hasattr(leaf, "ndim") or (chosen := weights.format_of(name, leaf.ndim)) is None:
+        if (chosen := weights.format_of(name, getattr(leaf, "shape", ()), axis)) is None:
             return leaf
         if (key := (id(leaf), chosen.name)) not in done:
             done[key] = _in_format(leaf, chosen, name, axis)

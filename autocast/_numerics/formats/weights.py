@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import fnmatch
 import functools
+import math
 from collections.abc import Collection, Mapping
 from typing import Any, TypeAlias
 
@@ -14,6 +15,7 @@ from autocast._numerics.formats.names import as_dtype
 WeightsLike: TypeAlias = str | Format | Mapping[str, str | Format | None]
 
 UNROUNDED = next(format for format in FORMATS.values() if format.name == "float32")
+_MOST_WASTE = 1 << 17  # bytes, beyond a tensor's size in 16 bits
 _OF_DTYPES = BLOCK_FORMATS | {"float32": UNROUNDED, "float8_e4m3fn": BLOCK_FORMATS["e4m3"]}
 
 
@@ -37,6 +39,15 @@ def _format_named(given: Any) -> Format:
     return format
 
 
+def _swells(format: Format, shape: tuple[int, ...], axis: int) -> bool:
+    """Return whether short rows, as of a convolution's kernel, would waste much on padding."""
+    if type(format) is not BlockFormat or not -len(shape) <= axis < len(shape):
+        return False
+    length = shape[axis]
+    waste = -(-length // format.block_size) * format.block_bytes - 2 * length
+    return waste > 0 and waste * (math.prod(shape) // length) > _MOST_WASTE
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Weights:
     """A checked ``weights=``. Equal arguments mostly give one object, which caches can key by."""
@@ -50,12 +61,12 @@ class Weights:
     def _matching(self, name: str) -> Format | None:
         return next((x for glob, x in self.rules if fnmatch.fnmatchcase(name, glob or "")), None)
 
-    def format_of(self, name: str, ndim: int) -> Format | None:
+    def format_of(self, name: str, shape: tuple[int, ...], axis: int = -1) -> Format | None:
         """Return a weight's BlockFormat, or UNROUNDED, or None if it is to be left alone."""
-        if self.bare is not None:
-            return self.bare if ndim > 1 else None
+        if (bare := self.bare) is not None:
+            return bare if len(shape) > 1 and not _swells(bare, shape, axis) else None
         format = self._matching(name)
-        return format if ndim or format is UNROUNDED else None
+        return format if shape or format is UNROUNDED else None
 
     @property
     def bare(self) -> Format | None:
@@ -70,7 +81,7 @@ class Weights:
     def require_matches(self, names: Collection[str]) -> None:
         """Raise ValueError if a pattern matches none of `names`."""
         if patterns := self.unmatched(names):
-            some = ", ".join(f"{name!r:.80}" for name in [*names][:4])
+            some = ", ".join(f"{name!r:.80}" for name in [*names][:4] if name)
             raise ValueError(
                 f"the pattern {patterns[0]!r} matches no weight: it must match a whole dotted name"
                 f"{some and f', such as {some}'}, and * stands for any text"

@@ -115,13 +115,14 @@ typedef struct {
     TileKernel *by_rows, *by_columns; /* for one row of `a` */
 } BlockLoops;
 
-enum { INTEGER_ROWS = 128, INTEGER_WORK_BYTES = 32 * 1024 };
+enum { INTEGER_ROWS = 128, JUDGED_COLUMNS = 8, INTEGER_WORK_BYTES = 32 * 1024 };
 
 /* For a CPU that multiplies 16-bit integers faster than floats. `b` is in blocks. `a` has at most
-   INTEGER_ROWS, as the columns of panels that are whole groups deep, and is overwritten. */
+   INTEGER_ROWS, as the columns of panels that are whole groups deep, and is overwritten. It
+   returns false if rounding `a` would show in the result. */
 typedef struct {
     bool (*supported)(void);
-    void (*multiply)(const Tile *tile, BlockKind kind, bool along_sum, bool adds, void *work);
+    bool (*multiply)(const Tile *tile, BlockKind kind, bool along_sum, bool adds, void *work);
 } IntegerLoops;
 
 /* The functions of autocast.nn */

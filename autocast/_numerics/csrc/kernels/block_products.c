@@ -25,7 +25,7 @@ bool lies_in_blocks(const Matrix *m)
 bool can_use_integers(const Matrix *b, const Format *result)
 {
     return isa->integers && isa->integers->supported() && is_narrow(result) &&
-           trait_of(b->format->block_kind) != FLOAT_CODES;
+           b->columns >= JUDGED_COLUMNS && trait_of(b->format->block_kind) != FLOAT_CODES;
 }
 
 /* The bytes from one line of blocks to the next. A single line may have any stride. */
@@ -123,7 +123,8 @@ int multiply_integers(const Matrix *a, const Matrix *b, Sums c)
         const Tile tile = {packed, block_at(b->format, b->data + p * b->row_stride), c.values, 0,
                            c.stride, line_stride(b), a->rows, b->columns, part.columns};
         vector_status_clear();
-        isa->integers->multiply(&tile, b->format->block_kind, blocks_run_down(b), p > 0, work);
+        if (!isa->integers->multiply(&tile, b->format->block_kind, blocks_run_down(b), p > 0, work))
+            return STATUS_UNUSUAL;
         flags |= vector_status_read();
     }
     return judge(flags, c, a->rows, b->columns);

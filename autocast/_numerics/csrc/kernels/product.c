@@ -2,6 +2,7 @@
 
    A task multiplies some rows by some columns, over one slab (a range of k), for one or a few
    matrices of the batch. Where there are several slabs, their float32 sums are added in order. */
+#include <assert.h>
 #include <stdlib.h>
 
 #include "kernels/matrix.h"
@@ -274,6 +275,7 @@ static int run(const Factor *a, const Factor *b, const Factor *c, bool may_round
     }
     if (in_blocks && job.multiply != multiply_packed)
         align_to_blocks(&job, &right);
+    assert(job.height * stride_for(job.width) <= C_VALUES);
     job.bands = divide_up(job.m, job.height);
     job.ranges = divide_up(job.n, job.width);
     job.slabs = divide_up(job.k, job.depth);

@@ -8,7 +8,11 @@
    The work goes by squares of GROUP terms and GROUP columns. The codes of `b` are exact. The rows
    of `a` lie across the lanes, and a row's GROUP values are rounded to multiples of one unit. Where
    the blocks of `b` run along the result, each term has a scale of its own, so the values are
-   multiplied by those first, for each square anew. */
+   multiplied by those first, for each square anew.
+
+   One huge value takes the digits of the others in its group. That is of no account while its own
+   term is in the result, but its weights may be zeros. So the noise of the rounding is estimated,
+   and held against the sums. */
 
 enum { PAIRS = GROUP / 2, COLUMNS = LANES / 2 }; /* whose sums take half of the registers */
 
@@ -32,6 +36,7 @@ typedef struct {
     Square square;
     Rounded rounded;
     Units units[INTEGER_ROWS / PANEL];
+    Vector noise[INTEGER_ROWS / PANEL][2]; /* of the noisiest square, in a row's mean column */
     Vector sums[INTEGER_ROWS / PANEL][GROUP + 1][2]; /* The last is the offsets' share of each. */
 } IntegerWork;
 _Static_assert(sizeof(IntegerWork) <= INTEGER_WORK_BYTES, "the work does not fit");
@@ -101,9 +106,9 @@ INLINE void find_units(int vectors, const float *a, const float *scales, float l
     UNROLL
     for (int v = 0; v < vectors; v++) {
         const Vector top = larger(larger(tops[0][v], tops[1][v]), larger(tops[2][v], tops[3][v]));
-        const Vector unit = where(top == 0, splat(1), top * (1 / (limit - 1)));
+        const Vector unit = top * (1 / (limit - 1));
         found->units[v] = scales ? unit : 2 * (Vector)((Words)unit & (int32_t)FLOAT32_INF);
-        found->inverses[v] = 1 / found->units[v];
+        found->inverses[v] = 1 / where(top == 0, splat(1), found->units[v]);
     }
 }
 
@@ -201,6 +206,48 @@ TARGET __attribute__((noinline)) static void multiply_square(Layout layout, ptrd
     }
 }
 
+/* What errors of up to half a unit in GROUP terms come to, in the square's mean column. */
+INLINE float noise_of_unit(const Square *b, bool along_sum, ptrdiff_t columns)
+{
+    Words squares[4] = {0};
+    UNROLL
+    for (int i = 0; i < GROUP * PAIRS / LANES; i++) {
+        const Words codes = (Words)load_floats((const float *)b->words + i * LANES);
+        squares[i % 4] = add_pairs(codes, codes, squares[i % 4]);
+    }
+    Vector total = splat(0), sizes = splat(0);
+    UNROLL
+    for (int i = 0; i < 4; i++)
+        total += __builtin_convertvector(squares[i], Vector);
+    UNROLL
+    for (int i = 0; i < GROUP; i += LANES)
+        sizes += magnitude_of(load_floats(b->scales + i));
+    const float noise = sqrtf(add_lanes(total) / (float)(12 * columns));
+    return along_sum ? noise * add_lanes(sizes) / (float)columns : noise;
+}
+
+INLINE void note_noise(const Vector units[2], float noise, ptrdiff_t rows, Vector most[2])
+{
+    for (int v = 0; v < 2 && v * LANES < rows; v++)
+        most[v] = larger(most[v], units[v] * noise);
+}
+
+/* Whether in some row the noise is more than the rounding of a result to bfloat16 would be. A few
+   columns may all be small by chance, and are not judged. */
+INLINE bool is_noisy(const IntegerWork *work, ptrdiff_t rows, ptrdiff_t columns)
+{
+    Words noisy = {0};
+    for (ptrdiff_t i = 0; i < rows && columns >= JUDGED_COLUMNS; i += LANES) {
+        const Vector(*sums)[2] = work->sums[i / PANEL];
+        const ptrdiff_t v = i / LANES % 2;
+        Vector total = splat(0);
+        for (ptrdiff_t j = 0; j < columns; j++)
+            total += magnitude_of(sums[j][v] + sums[GROUP][v]);
+        noisy |= work->noise[i / PANEL][v] * (float)(0x1p9 * columns) > total;
+    }
+    return any_lane(noisy);
+}
+
 /* For blocks along the result, and group `g` of the sum. */
 INLINE void scale_and_multiply(const Tile *t, ptrdiff_t g, ptrdiff_t columns, Trait trait,
                                float limit, IntegerWork *work)
@@ -212,9 +259,11 @@ INLINE void scale_and_multiply(const Tile *t, ptrdiff_t g, ptrdiff_t columns, Tr
     Square *b = &work->square;
     for (ptrdiff_t i = 0; i * PANEL < t->m; i++) /* all first, since nothing waits for these */
         FOR_PANEL(find_units, a + i * stride, b->scales, limit, &work->units[i]);
+    const float noise = noise_of_unit(b, false, GROUP);
     pair_lines(b);
     for (ptrdiff_t i = 0; i * PANEL < t->m; i++, a += stride) {
         FOR_PANEL(round_group, a, b->scales, work->units[i], &work->rounded);
+        note_noise(work->units[i].units, noise, t->m - i * PANEL, work->noise[i]);
         if (trait == HAS_OFFSET)
             FOR_PANEL(add_offsets, a, b->offsets, work->sums[i][GROUP]);
         multiply_square(ALONG_RESULT, t->m - i * PANEL, &work->rounded, b, columns, work->sums[i]);
@@ -241,7 +290,7 @@ INLINE void store_sums(const IntegerWork *work, const Tile *t, float *c, bool ad
         }
 }
 
-TARGET static void by_integers(const Tile *t, BlockKind kind, bool along_sum, bool adds, void *room)
+TARGET static bool by_integers(const Tile *t, BlockKind kind, bool along_sum, bool adds, void *room)
 {
     IntegerWork *work = room;
     const Trait trait = trait_of(kind);
@@ -260,6 +309,7 @@ TARGET static void by_integers(const Tile *t, BlockKind kind, bool along_sum, bo
     for (ptrdiff_t j = 0; j < t->n; j += GROUP) {
         const ptrdiff_t columns = lesser(GROUP, t->n - j);
         memset(work->sums, 0, (size_t)panels * sizeof *work->sums);
+        memset(work->noise, 0, sizeof work->noise);
         for (ptrdiff_t g = 0; g < groups; g++) {
             const ptrdiff_t line = along_sum ? j : g * GROUP, group = along_sum ? g : j / GROUP;
             const uint8_t *block =
@@ -269,12 +319,20 @@ TARGET static void by_integers(const Tile *t, BlockKind kind, bool along_sum, bo
                                     group % per_block * (bytes / per_block);
             unpackers[kind](block, (int)(group % per_block), t->b_stride,
                             along_sum ? columns : lesser(GROUP, t->k - line), ahead, &work->square);
-            if (!along_sum)
+            if (!along_sum) {
                 scale_and_multiply(t, g, columns, trait, limit, work);
-            for (ptrdiff_t i = 0; along_sum && i < panels; i++)
-                multiply_square(layout, t->m - i * PANEL, rounded + i * groups + g, &work->square,
-                                columns, work->sums[i]);
+                continue;
+            }
+            const float noise = noise_of_unit(&work->square, true, columns);
+            for (ptrdiff_t i = 0; i < panels; i++) {
+                const Rounded *a = rounded + i * groups + g;
+                note_noise(a->units, noise, t->m - i * PANEL, work->noise[i]);
+                multiply_square(layout, t->m - i * PANEL, a, &work->square, columns, work->sums[i]);
+            }
         }
+        if (is_noisy(work, t->m, columns))
+            return false;
         store_sums(work, t, t->c + j, adds);
     }
+    return true;
 }
