@@ -39,14 +39,14 @@ WIDE_CONFIG = {
 }
 
 
-def _add_tokenizer(writer, folder, config):
-    """Add a byte-level BPE tokenizer that splits text as SmolLM's does."""
+def add_tokenizer(writer, folder, config, splitting="smollm"):
+    """Add a byte-level BPE tokenizer. `splitting` is llama.cpp's name for how it finds words."""
     tokenizer = json.loads((folder / "tokenizer.json").read_bytes())
     added = {token["content"]: token["id"] for token in tokenizer["added_tokens"]}
     ids, merges = tokenizer["model"]["vocab"] | added, tokenizer["model"]["merges"]
     tokens = sorted(ids, key=ids.get)
     writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("smollm")
+    writer.add_tokenizer_pre(splitting)
     writer.add_token_list(tokens)
     writer.add_token_types([gguf.TokenType["CONTROL" if x in added else "NORMAL"] for x in tokens])
     writer.add_token_merges([x if isinstance(x, str) else " ".join(x) for x in merges])
@@ -70,7 +70,7 @@ def write_gguf(path, weights, config, tokenizer_folder=None, kind=gguf.GGMLQuant
     if tokenizer_folder is None:
         writer.add_tokenizer_model("none")
     else:
-        _add_tokenizer(writer, tokenizer_folder, config)
+        add_tokenizer(writer, tokenizer_folder, config)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, layers)
     half = config["hidden_size"] // config["num_attention_heads"] // 2
     for name, weight in weights.items():

@@ -1,4 +1,4 @@
-"""Makes the candidates for a tensor: its values in each format, and what they are likely to cost."""
+"""Makes the candidates for a tensor: its values in each format, and their likely cost."""
 
 import functools
 import math
@@ -89,9 +89,10 @@ def candidates_for(master: NDArray, layout: Layout, moments: Moments) -> list[Ca
             for name in ("float16", "bfloat16"):
                 errors = rows - round_to(round_to(rows, BLOCK_FORMATS[name].storage), FLOAT32)
                 costs[name] += rounding.plain_cost(errors, factors)
+    arrays = {name: _as_array(x, name, layout) for name, x in blocks.items()}
     found = [
-        Candidate(name, x.nbytes, costs[name], lambda q=_as_array(x, name, layout): q)
-        for name, x in blocks.items()
+        Candidate(name, q.nbytes, costs[name], functools.partial(arrays.get, name))
+        for name, q in arrays.items()
     ]
     for name in ("float16", "bfloat16"):
         make = functools.partial(quantize_array, master, BLOCK_FORMATS[name], "", -1, False)

@@ -27,9 +27,19 @@ def _watching(survey: Survey, value: Any) -> Watched:
     return watch(survey, value)
 
 
+def _constant(stand_in: Any) -> Callable[[Any], Any]:
+    return lambda _: stand_in
+
+
 def holding(chosen: Mapping[Weight, fitting.Candidate]) -> running.StandIns:
-    held = {w.key: x.values() for w, x in chosen.items() if x.format != "float32"}
-    return {key: lambda _, q=q: q for key, q in held.items()}  # type: ignore[misc]
+    return {w.key: _constant(x.values()) for w, x in chosen.items() if x.format != "float32"}
+
+
+def _are_alike(first: Any, again: Any) -> bool:
+    pairs = zip(_nest.leaves(first), _nest.leaves(again), strict=False)
+    exact = [(a, b) for a, b in pairs if isinstance(a, np.ndarray | np.generic | int | str)]
+    are_close = RELATIVE.error(RELATIVE.fraction(again, first)) <= _REPEATS_WITHIN
+    return are_close and all(is_float(a) or np.array_equal(a, b) for a, b in exact)
 
 
 @dataclasses.dataclass
@@ -43,13 +53,11 @@ class Job:
     def _checked(self, place: int, output: Any) -> Any:
         if self.measure.is_additive and not any(x.size for x in floats_in(output)):
             raise ValueError(
-                f"the function returned no floats, but {output!r:.60}: return an array or a nest of "
-                "them, such as logits, or pass an error function"
+                f"the function returned no floats, but {output!r:.60}: return an array or a nest "
+                "of them, such as logits, or pass an error function"
             )
-        if (
-            any(np.isnan(x).any() for x in floats_in(output))
-            or not np.isfinite(self.measure.fraction(output, output)).all()
-        ):
+        has_nan = any(np.isnan(x).any() for x in floats_in(output))
+        if has_nan or not np.isfinite(self.measure.fraction(output, output)).all():
             raise ValueError(
                 f"the output for input {place} has NaN, or its error from itself is not finite, "
                 "even in float32: mend the function, or leave that input out"
@@ -59,17 +67,11 @@ class Job:
     def survey(self, step: Step) -> None:
         """Have each weight's survey hear of its uses, and refuse a function that is unfit."""
         place, x = next(iter(self.fitted.items()))
-        first, again = (self._checked(place, running.reference(self.fn, x)) for _ in range(2))
-        if not RELATIVE.error(RELATIVE.fraction(again, first)) <= _REPEATS_WITHIN or any(
-            isinstance(a, np.ndarray | np.generic | int)
-            and not (is_float(a) or np.array_equal(a, b))
-            for a, b in zip(_nest.leaves(first), _nest.leaves(again), strict=False)
-        ):
+        if not _are_alike(*(self._checked(place, running.reference(self.fn, x)) for _ in range(2))):
             raise ValueError(
                 "the function is not repeatable: two calls on one input gave different outputs. "
                 "Turn off dropout and sampling, and start each call with an empty cache"
             )
-        del first, again
         watchers = {w.key: functools.partial(_watching, w.survey) for w in self.weights}
         for place, x in sorted((self.fitted | self.held_out).items()):
             self._checked(place, running.run(self.fn, x, watchers if place in self.fitted else {}))

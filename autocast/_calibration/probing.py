@@ -32,10 +32,8 @@ def _families(weights: Sequence[Weight], size: int) -> list[list[Weight]]:
 
 def _plan(job: Job) -> tuple[list[list[Weight]], list[Any]]:
     """Return the groups of weights to try, and the inputs. No clock has a say, so calls repeat."""
-    probed, inputs = (
-        [w for w in job.weights if w.survey.reads and w.probe.cost],
-        [*job.fitted.values()],
-    )
+    probed = [w for w in job.weights if w.survey.reads and w.probe.cost]
+    inputs = [*job.fitted.values()]
     work = sum(sum(w.survey.work.values()) + w.survey.reads * _READ_WORK for w in job.weights)
     runs = _WORK / work * len(inputs)
     groups = _families(probed, max(1, math.ceil(len(probed) / runs)))
@@ -55,34 +53,44 @@ def _growth(measure: Measure, output: Any, reference: Any) -> NDArray:
     return np.array([measure.error(measure.fraction(x, reference)) for x in outputs])
 
 
+def _typical(effects: NDArray) -> float:
+    return float(np.median(effects[effects > 0])) if effects.any() else 1
+
+
+def _in_squares(growths: NDArray) -> tuple[NDArray, float]:
+    """Return a user's errors as effects, which add up, and the power of those that they are.
+
+    Independent changes add up in their squares. An error grows as some power of the change.
+    """
+    once, twice = np.minimum(np.abs(growths[:, 1:] - growths[:, :1]), _RUINOUS).T
+    power = math.log2(np.clip(_typical(twice / np.where(once, once, np.inf)), 2, 4)) / 2
+    return once ** (1 / power), power
+
+
 def probe(job: Job, step: Step) -> Callable[[float], float]:
     """Set the weights' effects, which add up. Return what turns a sum of them into an error."""
     groups, inputs = _plan(job)
-    measure, stand_ins = job.measure, [holding({w: w.probe for w in group}) for group in groups]
+    if not groups:
+        return float
+    additive = job.measure if job.measure.is_additive else RELATIVE
+    stand_ins = [holding({w: w.probe for w in group}) for group in groups]
     fractions, growths = np.zeros((len(groups), 2)), np.zeros((len(groups), 3))
     for x in inputs:
         for i, (output, reference) in enumerate(job.outputs(x, stand_ins)):
-            fractions[i] += (measure if measure.is_additive else RELATIVE).fraction(
-                output, reference
-            )
-            if not measure.is_additive:
-                growths[i] += _growth(measure, output, reference) / len(inputs)
+            fractions[i] += additive.fraction(output, reference)
+            if additive is not job.measure:
+                growths[i] += _growth(job.measure, output, reference) / len(inputs)
             step(1 / len(inputs) / len(groups))
-    effects = np.clip(fractions[:, 0] / np.where(fractions[:, 1], fractions[:, 1], 1), 0, _RUINOUS)
-    own, power, base = effects, measure.power, 0.0
-    if groups and not measure.is_additive:
-        # Independent changes add up in their squares. An error grows as some power of the change.
-        base = growths[0, 0]
-        once, twice = np.minimum(np.abs(growths[:, 1:] - base), _RUINOUS).T
-        ratios = twice[once > 0] / once[once > 0]
-        power = math.log2(np.clip(np.median(ratios), 2, 4)) / 2 if ratios.size else 1
-        own = once ** (1 / power)
-        effects = own + effects * _FALLBACK * (np.median(own) or own.mean() or 1) / (
-            np.median(effects) or 1
-        )
-    for group, effect, alone in zip(groups, effects / [*map(len, groups)], own, strict=True):
+    totals, counts = fractions.T
+    own = effects = np.clip(totals / np.where(counts, counts, 1), 0, _RUINOUS)
+    power, base = additive.power, growths[0, 0]
+    if additive is not job.measure:
+        own, power = _in_squares(growths)
+        effects = own + _FALLBACK * _typical(own) * effects / _typical(effects)
+    # A weight with no effect may have one on other inputs, above all on those that were not tried.
+    unseen = _typical(effects) if len(inputs) < len(job.fitted) else 1 / _RUINOUS
+    for group, effect, alone in zip(groups, effects, own, strict=True):
         for weight in group:
-            # A weight that is read may matter on other inputs, so spare bytes do go to it.
-            weight.effect = max(effect, 1 / _RUINOUS)
+            weight.effect = (effect or unseen) / len(group)
             weight.alone = float(base + (alone / len(group)) ** power)
     return lambda effect: float(base + effect**power)

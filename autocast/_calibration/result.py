@@ -8,6 +8,7 @@ from autocast import _arguments, _tables
 
 _SHOWN = 20  # rows of the printed table
 _NAMED = 5  # points of the plot
+_LIST_STYLE = {"size": "small", "va": "top", "parse_math": False}  # A name could look like TeX.
 
 
 class Choice(NamedTuple):
@@ -96,15 +97,17 @@ class Calibration:
         for format in dict.fromkeys(x.format for x in ranked):
             own = [x for x in ranked if x.format == format]
             each.plot([x.nbytes for x in own], [x.sensitivity for x in own], "o", label=format)
-        for x in ranked[:_NAMED]:
-            label, place = _tables.printable(x.name)[-40:], (x.nbytes, x.sensitivity)
-            each.annotate(
-                label, place, (4, 2), textcoords="offset points", size=7, parse_math=False
-            )
+        names = []
+        for rank, x in enumerate(ranked[:_NAMED], 1):
+            place, offset = (x.nbytes, x.sensitivity), (6 if rank % 2 else -11, -3)
+            each.annotate(str(rank), place, offset, textcoords="offset points")
+            names.append(f"{rank}  {_tables.printable(x.name)[-48:]}")
+        each.text(0.02, 0.98, "\n".join(names), transform=each.transAxes, **_LIST_STYLE)
         each.set(xlabel="bytes", ylabel=f"{self._measure}, alone at 4.5 bits", title="Each weight")
         if ranked:
             whole.set(yscale="log")
             each.set(xscale="log", yscale="log")
-            each.legend()
+            each.margins(0.08, 0.25)
+            each.legend(loc="lower right")
         figure.suptitle(self._headline(), fontsize="medium")
         return figure

@@ -1,9 +1,9 @@
 """Rounds a matrix to blocks so as to keep its products with inputs of known moments.
 
 With moments ``H = U @ diag(d) @ U.T``, where `U` is upper triangular with ones on its diagonal, an
-error `e` in a row costs ``sum(d * (e @ U) ** 2)``. Each term has only earlier columns in it, so each
-column is rounded towards the value that cancels them. That is the method of GPTQ (Frantar and
-others, 2022), in the form that QuIP (Chee and others, 2023) gives it.
+error `e` in a row costs ``sum(d * (e @ U) ** 2)``. Each term has only earlier columns in it, so
+each column is rounded towards the value that cancels them. That is the method of GPTQ, with a
+scale that is searched for each block.
 """
 
 import dataclasses
@@ -35,7 +35,7 @@ class Grid:
     @functools.cached_property
     def _codes(self) -> NDArray:
         middles = np.arange(-_REACH, _REACH, 0.5)[:, None] + 0.25
-        return np.abs(middles - self.levels).argmin(1).astype(np.uint8)
+        return np.asarray(np.abs(middles - self.levels).argmin(1), np.uint8)
 
     @functools.cached_property
     def _nearest(self) -> NDArray:
@@ -44,7 +44,7 @@ class Grid:
     def _places(self, x: NDArray, inverses: NDArray) -> NDArray:
         places = x * (2 * inverses)
         places += 2 * _REACH
-        return places.astype(np.intp)
+        return np.asarray(places, np.intp)
 
     def nearest(self, x: NDArray, inverses: NDArray) -> NDArray:
         return self._nearest.take(self._places(x, inverses), mode="clip")
@@ -91,7 +91,7 @@ class Factors(NamedTuple):
 def factors_of(moments: NDArray | None, count: float, is_real: NDArray, is_shared: bool) -> Factors:
     """Factor the sum of `count` inputs' moments, which it spoils.
 
-    Padding is not `is_real`. If the weights `is_shared` with other uses, their own errors count too.
+    Padding is not `is_real`. If the tensor `is_shared` with other uses, its own errors count too.
     """
     width = len(is_real)
     if moments is None or not 0 < (mean := moments.diagonal()[is_real].mean()) < np.inf:

@@ -10,6 +10,8 @@ import numpy as np
 from autocast import _nest
 from autocast._autodiff.threads import follow_work
 from autocast._context import TRACER, setting
+from autocast._numerics.dispatch.operands import as_plain
+from autocast._numerics.dispatch.rounding import widen
 from autocast._numerics.dispatch.value import Value
 from autocast._variables.scope import enable_auto_cast_variables
 from autocast._variables.undoing import writes_undone
@@ -45,6 +47,10 @@ def _copied(leaf: Any) -> Any:
     return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
 
 
+def _plain(leaf: Any) -> Any:
+    return widen(as_plain(leaf)) if isinstance(leaf, Value) else leaf
+
+
 def run(fn: Callable[[Any], Any], x: Any, stand_ins: StandIns) -> Any:
     """Return ``fn(x)`` in float32, with plain arrays for ours. It changes neither `x` nor them."""
     follow_work()
@@ -55,7 +61,7 @@ def run(fn: Callable[[Any], Any], x: Any, stand_ins: StandIns) -> Any:
             if inspect.isgenerator(output) or inspect.iscoroutine(output):
                 output.close()
                 raise TypeError(f"{fn!r:.60} did not run: pass a function that does the work")
-            return _nest.substitute(lambda y: np.asarray(y) if isinstance(y, Value) else y, output)
+            return _nest.substitute(_plain, output)
     finally:
         substitution.is_open = False
 

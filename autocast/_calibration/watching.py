@@ -49,7 +49,7 @@ def _place_among(axes: Sequence[int], shape: tuple[int, ...], places: NDArray) -
 
 def _uses_in(places: NDArray, split: int, inputs: NDArray, shape: tuple[int, ...]) -> list[Use]:
     """Return none unless `places`, whose rows are its axes before `split`, is made of such."""
-    firsts = places[(..., *[0] * (places.ndim - split))].ravel()
+    firsts = places[(slice(None),) * split + (0,) * (places.ndim - split)].ravel()
     line = places[(0,) * split].ravel()
     summed = tuple(i for i, x in enumerate(np.unravel_index(line, shape)) if np.ptp(x))
     others = [axis for axis in range(len(shape)) if axis not in summed]

@@ -59,8 +59,8 @@ def weights_in(nest: Any) -> list[Weight]:
     if not any(x.master.size for x in found.values()):
         kinds = sorted({type(x).__name__ for x in _nest.leaves(nest)})
         raise ValueError(
-            f"expected a nest of float variables, got {', '.join(kinds) or 'an empty one'}: have "
-            "the function use what as_variables(weights) or wrap_weights(model) returns, and pass that"
+            f"the function can use no variable of a nest of {', '.join(kinds) or 'nothing'}: have "
+            "it read what as_variables(weights) or wrap_weights(model) returns, and pass that"
         )
     return [*found.values()]
 

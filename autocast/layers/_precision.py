@@ -8,12 +8,11 @@ import numpy as np
 
 from autocast import _nest
 from autocast._autodiff.rules.formulas import as_one_step
-from autocast._autodiff.traced import Traced
 from autocast._numerics.dispatch.array import Array, wrap
 from autocast._numerics.dispatch.casting import cast
 from autocast._numerics.dispatch.operands import as_plain, dtype_of, is_scalar, is_special
 from autocast._numerics.dispatch.rounding import widen
-from autocast._numerics.dispatch.value import read, read_variable
+from autocast._numerics.dispatch.value import Tracked, read, read_variable
 from autocast._numerics.formats import FLOAT32, FORMATS, NARROW, DType, storage_of
 from autocast._variables.scope import CASTING_OFF
 
@@ -21,7 +20,7 @@ from autocast._variables.scope import CASTING_OFF
 def as_value(x: Any) -> Any:
     """Return `x` as an array, or as it is if it is traced."""
     x = read(x)
-    if isinstance(x, Traced) or is_special(x) or (type(x) is Array and not is_scalar(x)):
+    if isinstance(x, Tracked) or is_special(x) or (type(x) is Array and not is_scalar(x)):
         return x
     return wrap(as_plain(x))
 

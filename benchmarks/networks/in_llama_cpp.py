@@ -27,12 +27,13 @@ _NAMES = {
 }
 
 
-def _write(path, architecture, tensors, **settings):
+def _write(path, architecture, tensors, add_tokenizer=None, **settings):
     import gguf
 
     writer = gguf.GGUFWriter(path, architecture)
     tokens, width = tensors["token_embd.weight"].shape
-    settings |= {"vocab_size": tokens, "embedding_length": width, "tokenizer_model": "none"}
+    settings |= {"vocab_size": tokens, "embedding_length": width}
+    add_tokenizer(writer) if add_tokenizer else writer.add_tokenizer_model("none")
     for name, value in settings.items():
         getattr(writer, f"add_{name}")(value)
     for name, weight in tensors.items():
@@ -63,7 +64,7 @@ def _write_decoder(path, weights):
     )
 
 
-def write_gpt2(path, weights, config):
+def write_gpt2(path, weights, config, add_tokenizer=None):
     import gguf
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.GPT2, config["n_layer"])
@@ -74,6 +75,7 @@ def write_gpt2(path, weights, config):
             names.get_name(name, (".weight", ".bias")): w.T if ".c_" in name else w
             for name, w in weights.items()
         },
+        add_tokenizer,
         block_count=config["n_layer"],
         context_length=config["n_positions"],
         feed_forward_length=4 * config["n_embd"],

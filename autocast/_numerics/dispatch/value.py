@@ -493,7 +493,7 @@ class Readable(Value):
 
 
 class Tracked(Value):
-    """Stands for an array of floats while a gradient is taken through it."""
+    """Stands for an array of floats while a gradient is taken through it, or it is watched."""
 
     __slots__ = ()
 
