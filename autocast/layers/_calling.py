@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from autocast import _nest
-from autocast._autodiff.traced import Traced, value_of
+from autocast._autodiff.traced import value_of
 from autocast._context import context_variable
 from autocast._numerics.dispatch.casting import cast
 from autocast._numerics.dispatch.operands import ARRAYS, as_plain, refuse_masked
-from autocast._numerics.dispatch.value import read
+from autocast._numerics.dispatch.value import Tracked, read
 from autocast._numerics.formats import FLOAT32, DType
 from autocast.layers._notes import mask_of, note, notes_of, with_notes_of
 
@@ -26,7 +26,7 @@ def as_inputs(inputs: Any) -> Any:
     if not isinstance(inputs, _nest.CONTAINERS):
         refuse_masked(inputs)
         inputs = read(inputs)
-        is_foreign = hasattr(inputs, "shape") and not isinstance(inputs, (*ARRAYS, Traced))
+        is_foreign = hasattr(inputs, "shape") and not isinstance(inputs, (*ARRAYS, Tracked))
         return as_plain(inputs) if is_foreign else inputs
     if isinstance(inputs, list):
         leaves = _nest.leaves(inputs)

@@ -10,9 +10,10 @@ import numpy as np
 
 from autocast import _nest
 from autocast._autodiff.sums import accumulator_of
-from autocast._autodiff.traced import Traced, value_of
+from autocast._autodiff.traced import value_of
 from autocast._context import OBSERVER, errstate, setting
 from autocast._numerics.dispatch.operands import dtype_of, is_float
+from autocast._numerics.dispatch.value import Tracked
 from autocast._numerics.formats import FLOAT32, FLOAT64, FORMATS, NARROW, DType, storage_of
 from autocast.layers._frames import CALL, CallFrame, Usage
 from autocast.layers._notes import with_notes_of
@@ -96,7 +97,7 @@ def _overflows(x: Any, dtype: DType) -> bool:
 def _converted(x: Any, frame: CallFrame, dtype: DType) -> Any:
     """Return one input in the dtype in which a layer that computes in `dtype` is to get it."""
     layer = frame.layer
-    if not (is_float(x) or isinstance(x, float | Traced)):
+    if not (is_float(x) or isinstance(x, float | Tracked)):
         if x is None or not layer._needs_floats:
             return x
         x = as_numbers(x)
