@@ -10,13 +10,15 @@ FREE_THREADED_PYTHON ?= python3.14t
 VERSIONS := test-oldest test-newest test-free-threaded
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
-PYTEST := $(BIN)/python -m pytest --quiet --numprocesses=auto --maxprocesses=4 --dist=worksteal
+# The tests start hundreds of interpreters, each of which would compile autocast if it could not cache.
+PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest --quiet --numprocesses=auto \
+	--maxprocesses=4 --dist=worksteal
 ON_REFERENCE := tests/values tests/variables tests/test_files.py tests/files tests/test_kernels.py \
 	tests/gradients/test_tracer.py tests/layers/test_catalogue.py tests/nn tests/quantized
 ON_EACH_SET := tests/values tests/nn tests/quantized tests/test_kernels.py
 BUILD_INPUTS := pyproject.toml setup.py $(shell find autocast/_numerics/csrc -type f)
 
-.PHONY: demo gpt2 lint docs bench test test-peers test-keras test-large test-sanitized test-arm \
+.PHONY: demo gpt2 lint docs bench bench-calibrate test test-peers test-keras test-large test-sanitized test-arm \
 	test-installs test-sets test-mutants test-sweep test-llama-cpp test-versions $(VERSIONS)
 
 demo: .venv/has-demo
@@ -93,6 +95,10 @@ bench: .venv/has-gpt2 .venv/has-test
 	$(BIN)/python -m benchmarks.quantized
 	$(BIN)/python -m benchmarks.distribution
 	$(BIN)/python -m benchmarks.models
+
+bench-calibrate: .venv/has-gpt2 .venv/has-test
+	$(BIN)/python -m benchmarks.calibration llama.cpp
+	$(BIN)/python -m benchmarks.calibration nearest
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
