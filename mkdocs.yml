@@ -49,6 +49,7 @@ nav:
       - casting.md
       - variables.md
       - quantization.md
+      - calibration.md
       - audit.md
       - training.md
       - gradients.md

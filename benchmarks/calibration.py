@@ -109,7 +109,12 @@ def bits_of(weights):
     return 8 * sum(x.nbytes for x in weights.values()) / sum(x.size for x in weights.values())
 
 
+def _peak():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+
 def _calibrate(make, bits, path):
+    libraries = _peak()
     model = make()
     variables = {
         name: autocast.as_variables({name: model.weights.pop(name)})[name]
@@ -118,13 +123,13 @@ def _calibrate(make, bits, path):
     start = time.perf_counter()
     run = functools.partial(model.run, variables)
     result = autocast.calibrate(run, variables, model.inputs, bits=bits, error=model.error)
-    seconds, peak = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    seconds, peak = time.perf_counter() - start, _peak() - libraries
     autocast.save(path, result.weights)
-    return seconds, peak * 1024 / sum(x.nbytes for x in variables.values())
+    return seconds, peak / sum(x.nbytes for x in variables.values())
 
 
 def calibrated(make, bits):
-    """Return the weights, the seconds, and a fresh process's peak memory over the masters' size."""
+    """Return the weights, the seconds, and the peak memory, with the masters, over their size."""
     pool = concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("forkserver"))
     with pool, tempfile.TemporaryDirectory() as folder:
         costs = pool.submit(_calibrate, make, bits, path := Path(folder, "weights")).result()
@@ -195,16 +200,16 @@ def beside_llama_cpp(options):
 
 def beside_nearest(options):
     makers, wins = {"SmolLM2": decoder, "MiniLM": encoder, "ResNet-18": convolutional}, True
-    report.print_titles(["Model", "Error", "Bits", "q4_0", "iq4_nl", "calibrate", "Seconds"])
+    report.print_titles(["Model", "Error", "Bits", "q4_0", "iq4_nl", "calibrate"])
     for name, make in makers.items():
         model = make()
         # Their blocks run along the sums too, and kernels of three channels stay as they are.
         wide = {k: x for k, x in model.weights.items() if x.ndim < 2 or x.shape[1] < 32}
         rounded = [autocast.quantize(model.weights, x, axis=1) | wide for x in ("q4_0", "iq4_nl")]
-        weights, seconds, _ = calibrated(make, bits := bits_of(rounded[0]))
+        weights, *_ = calibrated(make, bits := bits_of(rounded[0]))
         *errors, own = (error_of(model, x) for x in (*rounded, weights))
         cells = (f"{x:.3f}" for x in (*errors, own))
-        report.print_cells([name, model.error, f"{bits:.2f}", *cells, f"{seconds:.0f}"])
+        report.print_cells([name, model.error, f"{bits:.2f}", *cells])
         wins &= own < min(errors) and bits_of(weights) <= bits
     return wins
 
