@@ -21,6 +21,7 @@ from autocast._calibration.weights import Weight
 
 _HELD_OUT = 5  # One input in so many is.
 _SPARE_BITS = 0.04  # for each weight, which may go to keep the smallest tensors in float32
+_FEW_VALUES = 256  # of outputs, whose error may be small by chance
 _CLOSE = 1.0025  # sizes, between which a search need not go on
 _STAGES = {"watching": 5, "fitting": 35, "probing": 55, "checking": 5}  # per cent of the time
 
@@ -92,7 +93,8 @@ def _require_size(bits: float, least: float) -> None:
     if least > bits:
         raise ValueError(
             f"cannot reach {bits:g} bits a weight: the best is {math.ceil(least * 100) / 100:.2f}, "
-            "with each weight in its smallest format. Ask for that or more"
+            "with each weight in its smallest format, and short rows padded to blocks of 32. Ask "
+            "for that or more"
         )
 
 
@@ -127,7 +129,8 @@ def calibrate(
         In place of `bits`: the error within which to find the least size.
     error
         ``"relative"``, the norm of the output's error over its own; ``"kl"``, the mean KL
-        divergence of logits on the last axis; or a function of the output and float32's.
+        divergence of logits on the last axis; or a function of the output and float32's, for
+        which less is better.
 
     Returns
     -------
@@ -186,19 +189,23 @@ def calibrate(
                 step(0.1)
             return errors[point]
 
+        def is_good(point: int) -> bool:
+            is_luck = job.held_out_values < _FEW_VALUES and predict(frontier.costs[point]) > limit
+            return not is_luck and error_at(point) <= limit
+
         if bits is not None:
             _require_size(bits, sizes[0])
             point = int(np.searchsorted(sizes, bits, "right")) - 1
             limit = sys.float_info.max
         else:
-            point = _bisect(sizes, lambda point: error_at(point) <= limit)
+            point = _bisect(sizes, is_good)
         if not error_at(point) <= limit:
             raise ValueError(
                 f"cannot reach the goal: the best is an error of {errors[point]:.3g}, at "
                 f"{sizes[point]:.2f} bits a weight. Allow more {'bits' if bits else 'error'}"
             )
         chosen = chosen_at(point)
-        shown = (frontier.costs > 0) & (np.array(sizes) <= max(9, sizes[point]))
+        shown = (frontier.costs > 1e-20) & (np.array(sizes) <= max(9, sizes[point]))
         return Calibration(
             weights.nest_with(variables, chosen),
             weights.formats_of(chosen),

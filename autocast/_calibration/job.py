@@ -49,13 +49,10 @@ class Job:
     measure: Measure
     fitted: dict[int, Any]  # the inputs, by their places
     held_out: dict[int, Any]
+    held_out_values: int = 0  # in their outputs
 
     def _checked(self, place: int, output: Any) -> Any:
-        if self.measure.is_additive and not any(x.size for x in floats_in(output)):
-            raise ValueError(
-                f"the function returned no floats, but {output!r:.60}: return an array or a nest "
-                "of them, such as logits, or pass an error function"
-            )
+        self.measure.require_fit(output)
         has_nan = any(np.isnan(x).any() for x in floats_in(output))
         if has_nan or not np.isfinite(self.measure.fraction(output, output)).all():
             raise ValueError(
@@ -64,17 +61,44 @@ class Job:
             )
         return output
 
-    def survey(self, step: Step) -> None:
-        """Have each weight's survey hear of its uses, and refuse a function that is unfit."""
-        place, x = next(iter(self.fitted.items()))
-        if not _are_alike(*(self._checked(place, running.reference(self.fn, x)) for _ in range(2))):
+    def _reads_of(self, place: int, x: Any) -> tuple[Any, set[Weight]]:
+        """Return an output, and the weights that were read for it."""
+        read = set()
+
+        def noted(weight: Weight, value: Any) -> Any:
+            read.add(weight)
+            return value
+
+        counters = {w.key: functools.partial(noted, w) for w in self.weights}
+        return self._checked(place, running.reference(self.fn, x, counters)), read
+
+    def _require_repeatable(self) -> None:
+        start = next(iter(self.fitted.items()))
+        (first, read), (again, read_again) = self._reads_of(*start), self._reads_of(*start)
+        if not _are_alike(first, again):
             raise ValueError(
                 "the function is not repeatable: two calls on one input gave different outputs. "
                 "Turn off dropout and sampling, and start each call with an empty cache"
             )
+        if kept := [w.names[0] for w in self.weights if w in read - read_again]:
+            raise ValueError(
+                f"the function is not repeatable: it read {kept[0]!r} in its first call alone, so "
+                "it keeps a copy that cannot be quantized. Have it read the variable, or a live "
+                "view such as its T, in each call"
+            )
+
+    def survey(self, step: Step) -> None:
+        """Have each weight's survey hear of its uses, and refuse a function that is unfit."""
+        self._require_repeatable()
         watchers = {w.key: functools.partial(_watching, w.survey) for w in self.weights}
         for place, x in sorted((self.fitted | self.held_out).items()):
-            self._checked(place, running.run(self.fn, x, watchers if place in self.fitted else {}))
+            if place in self.fitted:
+                self._checked(place, running.run(self.fn, x, watchers))
+            else:
+                output, read = self._reads_of(place, x)
+                self.held_out_values += sum(y.size for y in floats_in(output))
+                for weight in read:
+                    weight.survey.reads = max(weight.survey.reads, 1)
             step(1 / (len(self.fitted) + len(self.held_out)))
         if not any(w.survey.reads for w in self.weights):
             raise ValueError(

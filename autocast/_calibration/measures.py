@@ -14,6 +14,8 @@ from autocast._numerics.formats import FLOAT64, NDArray
 from autocast._numerics.kernels.tiles import spans
 
 _PART = 1 << 16  # values that are compared at a time
+_MASK = -1e4  # A value this low that no weight changes is one, and would drown the others' size.
+_MEASURED = np.ndarray | np.generic | int | float | str | None
 
 # An error is its sum over inputs of the first of these, divided by that of the second.
 Fraction = tuple[float, float]
@@ -35,8 +37,8 @@ def _rows(output: Any, reference: Any, whole: bool) -> Iterator[tuple[NDArray, N
 def squared_error(output: Any, reference: Any) -> Fraction:
     error = size = 0.0
     for x, y in _rows(output, reference, False):
-        error += np.sum(np.square(x - y), where=x != y)  # Masks may be infinite.
-        size += np.sum(np.square(y), where=np.isfinite(y))
+        error += np.sum(np.square(x - y), where=x != y)
+        size += np.sum(np.square(y), where=np.isfinite(y) & ((y > _MASK) | (x != y)))
     return error, size
 
 
@@ -66,6 +68,27 @@ class Measure:
     compare: Callable[[Any, Any], Fraction]
     power: float = 1  # of the fraction, that is the error
     is_additive: bool = True  # whether the fractions of independent, small changes add up
+
+    def require_fit(self, output: Any) -> None:
+        """Refuse an output, some or all of which one of our measures would be blind to."""
+        if not self.is_additive:
+            return
+        floats = floats_in(output)
+        if others := [x for x in _nest.leaves(output) if not isinstance(x, _MEASURED)]:
+            raise TypeError(
+                f"the function returned a {type(others[0]).__name__}: return an array, or dicts, "
+                "lists and tuples of them, or pass an error function"
+            )
+        if not any(x.size for x in floats):
+            raise ValueError(
+                f"the function returned no floats, but {output!r:.60}: return an array or a nest "
+                "of them, such as logits, or pass an error function"
+            )
+        if self.compare is divergence and (flat := [x for x in floats if x.shape[-1:] < (2,)]):
+            raise ValueError(
+                f"error='kl' needs two or more logits on the last axis, got the shape "
+                f"{flat[0].shape}: for a binary logit, put a zero beside it, or use 'relative'"
+            )
 
     def fraction(self, output: Any, reference: Any) -> NDArray:
         """Return an infinite one for an output of another form, or that cannot be measured."""

@@ -42,14 +42,14 @@ def _plan(job: Job) -> tuple[list[list[Weight]], list[Any]]:
 
 
 def _growth(measure: Measure, output: Any, reference: Any) -> NDArray:
-    """Return a user's error for no change, for this change of the output, and for twice that."""
+    """Return a user's error for no change, for half this change of the output, and for all."""
     others = iter(_nest.leaves(reference))
 
-    def doubled(x: Any) -> Any:
+    def halfway(x: Any) -> Any:
         y = next(others, x)
-        return 2 * x - y if is_float(x) and np.shape(x) == np.shape(y) else x
+        return x / 2 + y / 2 if is_float(x) and np.shape(x) == np.shape(y) else x
 
-    outputs = reference, output, _nest.map_leaves(doubled, output)
+    outputs = reference, _nest.map_leaves(halfway, output), output
     return np.array([measure.error(measure.fraction(x, reference)) for x in outputs])
 
 
@@ -62,9 +62,9 @@ def _in_squares(growths: NDArray) -> tuple[NDArray, float]:
 
     Independent changes add up in their squares. An error grows as some power of the change.
     """
-    once, twice = np.minimum(np.abs(growths[:, 1:] - growths[:, :1]), _RUINOUS).T
-    power = math.log2(np.clip(_typical(twice / np.where(once, once, np.inf)), 2, 4)) / 2
-    return once ** (1 / power), power
+    half, whole = np.minimum(np.abs(growths[:, 1:] - growths[:, :1]), _RUINOUS).T
+    power = math.log2(np.clip(_typical(whole / np.where(half, half, np.inf)), 2, 4)) / 2
+    return whole ** (1 / power), power
 
 
 def probe(job: Job, step: Step) -> Callable[[float], float]:
@@ -87,8 +87,7 @@ def probe(job: Job, step: Step) -> Callable[[float], float]:
     if additive is not job.measure:
         own, power = _in_squares(growths)
         effects = own + _FALLBACK * _typical(own) * effects / _typical(effects)
-    # A weight with no effect may have one on other inputs, above all on those that were not tried.
-    unseen = _typical(effects) if len(inputs) < len(job.fitted) else 1 / _RUINOUS
+    unseen = _typical(effects)  # for a weight that is read, but matters on other inputs alone
     for group, effect, alone in zip(groups, effects, own, strict=True):
         for weight in group:
             weight.effect = (effect or unseen) / len(group)

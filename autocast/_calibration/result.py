@@ -62,6 +62,13 @@ class Calibration:
             f"{self.error:.2g}; inputs: {self._inputs[0]} fitted, {self._inputs[1]} held out"
         )
 
+    def _notes(self) -> list[str]:
+        unread = [_tables.printable(x.name) for x in self.choices if x.use == "none"]
+        names = ", ".join(unread[:_NAMED]) + f" and {len(unread) - _NAMED} more" * (
+            len(unread) > _NAMED
+        )
+        return [f"Never read, so the error says nothing of them: {names}"] if unread else []
+
     def _ranked(self) -> list[Choice]:
         return sorted(self.choices, key=lambda x: -(x.sensitivity or 0))
 
@@ -76,12 +83,18 @@ class Calibration:
         ]
 
     def __repr__(self) -> str:
-        lines = [self._headline(), "", *_tables.as_lines(self._rows()[: _SHOWN + 1])]
+        lines = [
+            self._headline(),
+            *self._notes(),
+            "",
+            *_tables.as_lines(self._rows()[: _SHOWN + 1]),
+        ]
         rest = len(self.choices) - _SHOWN
         return "\n".join(lines + [f"and {rest} more in .choices"] * (rest > 0))
 
     def _repr_html_(self) -> str:
-        return f"<div><p>{html.escape(self._headline())}</p>{_tables.as_html(self._rows())}</div>"
+        texts = "".join(f"<p>{html.escape(x)}</p>" for x in (self._headline(), *self._notes()))
+        return f"<div>{texts}{_tables.as_html(self._rows())}</div>"
 
     def plot(self) -> Any:
         """Return a matplotlib figure of error against size: the model's, and each weight's."""

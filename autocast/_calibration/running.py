@@ -66,6 +66,6 @@ def run(fn: Callable[[Any], Any], x: Any, stand_ins: StandIns) -> Any:
         substitution.is_open = False
 
 
-def reference(fn: Callable[[Any], Any], x: Any) -> Any:
+def reference(fn: Callable[[Any], Any], x: Any, counters: StandIns | None = None) -> Any:
     """Return the output on the masters, safe from a function that uses its buffers again."""
-    return _nest.substitute(_copied, run(fn, x, {}))
+    return _nest.substitute(_copied, run(fn, x, counters or {}))

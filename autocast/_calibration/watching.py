@@ -88,11 +88,19 @@ def _uses_of(
 class Watched(Tracked):
     """A read of a variable, or values that have been moved or scaled since."""
 
-    __slots__ = ("_listener", "_places", "_value")
+    __slots__ = ("_arrange", "_listener", "_value")
 
-    def __init__(self, listener: Listener, value: Any, places: Callable[[], NDArray]) -> None:
-        """`places` gives each value's flat index in the variable, which is seldom needed."""
-        self._listener, self._value, self._places = listener, value, places
+    def __init__(self, listener: Listener, value: Any, arrange: Callable[[Any], Any]) -> None:
+        """`arrange` moves the values of any array of the variable's shape as these have been."""
+        self._listener, self._value, self._arrange = listener, value, arrange
+
+    def _places(self) -> NDArray:
+        """Return each value's flat index in the variable. A row of a table costs only its size."""
+        shape = self._listener.shape
+        dtype = np.min_scalar_type(-math.prod(shape) - 1)
+        axes = np.indices(shape, dtype, sparse=True)
+        parts = (np.broadcast_to(x * math.prod(shape[i + 1 :]), shape) for i, x in enumerate(axes))
+        return functools.reduce(np.add, map(self._arrange, parts))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -121,7 +129,7 @@ class Watched(Tracked):
         )
 
     def _converted(self, convert: Callable[[Any], Any], limit: float | None) -> Any:
-        return Watched(self._listener, convert(self._value), self._places)
+        return Watched(self._listener, convert(self._value), self._arrange)
 
     def _trace(self, operation: Operation) -> Any:
         result = operation.replaced(_value_of).call()
@@ -142,32 +150,30 @@ class Watched(Tracked):
         parts = _nest.leaves(result)
         if operation.targets() or not all(is_float(x) and x.ndim for x in parts):
             return None
-        is_scaled = operation.name in ("multiply", "divide") and operation.first is self
-        if operation.kind is Kind.CAST or (is_scaled and np.size(operation.args[1]) == 1):
+        is_scaled = operation.name in ("multiply", "negative") or (
+            operation.name == "divide" and operation.first is self
+        )
+        if operation.kind is Kind.CAST or (
+            is_scaled and all(x is self or np.size(x) == 1 for x in operation.args)
+        ):
             return self._converted(lambda _: result, None) if result.shape == self.shape else None
         if operation.kind is not Kind.MOVE or operation.first is not self:
             return None
 
-        def places_of(index: int) -> Any:
-            places = self._places()
-            return _nest.leaves(operation.replaced(lambda x: places if x is self else x).call())[
-                index
-            ]
+        def arrange(index: int, array: NDArray) -> Any:
+            before = self._arrange(array)
+            moved = operation.replaced(lambda x: before if x is self else x).call()
+            return _nest.leaves(moved)[index]
 
-        numbers = iter(range(len(parts)))
-        return _nest.map_leaves(
-            lambda x: Watched(self._listener, x, functools.partial(places_of, next(numbers))),
-            result,
-        )
+        arrangers = (functools.partial(arrange, index) for index in range(len(parts)))
+        return _nest.map_leaves(lambda x: Watched(self._listener, x, next(arrangers)), result)
 
     def __repr__(self) -> str:
         return repr(self._value)
 
 
 def watch(listener: Listener, value: Any) -> Watched:
-    size = math.prod(shape := listener.shape)
-    dtype = np.min_scalar_type(-size - 1)
-    return Watched(listener, value, lambda: np.arange(size, dtype=dtype).reshape(shape))
+    return Watched(listener, value, lambda array: array)
 
 
 def _value_of(x: Any) -> Any:
@@ -186,7 +192,7 @@ def _report_product(operation: Operation, watched: list[Watched]) -> None:
     heard = set()
     for operands, terms, result in _contractions(operation):
         for side, w in enumerate(operands if len(operands) == 2 else ()):
-            if type(w) is Watched:
+            if type(w) is Watched and w._listener.shape:
                 x, shape = np.asarray(_value_of(operands[1 - side]), FLOAT32), w._listener.shape
                 labels = list(terms[side]), list(terms[1 - side])
                 for use in _uses_of(labels[0], w._places(), labels[1], x, result, shape):

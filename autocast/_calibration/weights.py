@@ -27,7 +27,7 @@ class Weight:
     master: NDArray
     survey: Survey
     candidates: list[Candidate]
-    effect: float = 0  # on the output, of its probe
+    effect: float = 1e-30  # on the output, of its probe; so little gets only bits that are spare
     alone: float | None = None  # the output's error with only this in its probe's format
 
     @property

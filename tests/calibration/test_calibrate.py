@@ -191,6 +191,46 @@ def test_ctrl_c_or_a_function_that_writes_leaves_all_as_it_was(calls):
         assert type(variable.read_value()) is np.ndarray and np.array_equal(variable, arrays[name])
 
 
+def test_a_branch_that_only_a_held_out_input_takes_gets_its_bits():
+    inputs = [(x, "loud") for x in INPUTS[:4]] + [(INPUTS[4], "quiet")]
+    result = calibrated(lambda w, x: x[0] @ w[x[1]], PAIR, inputs, tolerance=0.01)
+    assert result.error <= 0.01 and result.bits <= 8.5
+
+
+def test_bits_that_are_spare_go_to_a_weight_that_is_not_read():
+    result = calibrated(lambda w, x: x @ w["loud"], PAIR, INPUTS, bits=32)
+    assert result.formats["quiet"] == "float32"
+
+
+def test_a_tolerance_is_not_met_by_the_luck_of_one_number():
+    def score(w, x):
+        return mlp(w, x)[0]
+
+    for seed in range(8):
+        result = calibrated(score, mlp_weights(), normal(seed, 5, 64), tolerance=0.02)
+        assert relative_error(score, result.weights, mlp_weights(), normal(9, 99, 64)) < 0.04
+
+
+def test_a_mask_does_not_drown_the_relative_error():
+    def model(w, x):
+        return np.where(np.arange(32) < 30, mlp(w, x), -1e9)
+
+    result = calibrated(model, mlp_weights(), INPUTS, tolerance=0.002)
+    found = relative_error(lambda w, x: mlp(w, x)[:, :30], result.weights, mlp_weights(), HELD_OUT)
+    assert result.error == pytest.approx(found, rel=1e-2)
+
+
+def test_a_function_that_keeps_a_copy_of_a_weight_is_refused():
+    kept = []
+
+    def model(w, x):
+        kept.extend([] if kept else [w["loud"].T.copy()])
+        return x @ kept[0] @ w["quiet"]
+
+    with pytest.raises(ValueError, match="'loud' in its first call alone"):
+        calibrated(model, PAIR, INPUTS, bits=5)
+
+
 def with_nan(w, x):
     return mlp(w, x) * (np.nan if np.array_equal(x, INPUTS[9]) else 1)
 
@@ -210,6 +250,8 @@ RNG = np.random.default_rng(0)
         (with_nan, {}, ValueError, "input 9 has NaN"),
         (lambda w, x: mlp(w, x).argmax(1), {}, ValueError, "no floats"),
         (lambda w, x: (mlp(w, row) for row in x), {}, TypeError, "did not run"),
+        (lambda w, x: [mlp(w, x), slice(x)], {}, TypeError, "returned a slice"),
+        (lambda w, x: mlp(w, x)[:, :1], {"error": "kl"}, ValueError, "two or more logits"),
         (mlp, {"bits": 3}, ValueError, "cannot reach 3 bits.*best is 4.25"),
         (mlp, {"bits": None}, ValueError, "one goal"),
         (mlp, {"tolerance": 0.1}, ValueError, "one goal"),

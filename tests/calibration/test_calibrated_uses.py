@@ -49,6 +49,7 @@ USES = {
     "some rows": ((48, 64), 1, lambda w, x: x @ w[np.argsort(x[0, :48])[:20]].T),
     "twice": ((64, 48), 0, lambda w, x: x @ w + np.roll(x, 5, 1) @ w),
     "scaled": ((64, 48), 0, lambda w, x: x @ (w / 8).astype(F32)),
+    "scaled from the left": ((64, 48), 0, lambda w, x: x @ -(2 * w)),
     "a short block": ((57, 48), 0, lambda w, x: x[:, :57] @ w),
     "before SciPy": ((64, 48), 0, lambda w, x: scipy.special.erf(np.asarray(x @ w) / 50)),
     "full_precision": ((64, 48), 0, autocast.full_precision(lambda w, x: x @ w)),
@@ -131,6 +132,7 @@ def test_what_is_not_used_takes_the_least_and_what_is_not_floats_passes_through(
     )
     assert result.formats == {"used": "q8_0", "unused": "mxfp4"}
     assert [x.use for x in result.choices] == ["products", "none"]
+    assert repr(result).splitlines()[1].endswith("nothing of them: unused")
     assert result.weights["heads"] == 4 and type(result.weights["steps"]) is np.ndarray
 
 
