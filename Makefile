@@ -10,7 +10,7 @@ FREE_THREADED_PYTHON ?= python3.14t
 VERSIONS := test-oldest test-newest test-free-threaded
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
-# The tests start hundreds of interpreters, each of which would compile autocast if it could not cache.
+# The tests start hundreds of interpreters, each of which compiles autocast unless it can cache.
 PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest --quiet --numprocesses=auto \
 	--maxprocesses=4 --dist=worksteal
 ON_REFERENCE := tests/values tests/variables tests/test_files.py tests/files tests/test_kernels.py \
