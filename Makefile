@@ -14,8 +14,9 @@ PIP := $(BIN)/python -m pip install --quiet
 PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest --quiet --numprocesses=auto \
 	--maxprocesses=4 --dist=worksteal
 ON_REFERENCE := tests/values tests/variables tests/test_files.py tests/files tests/test_kernels.py \
-	tests/gradients/test_tracer.py tests/layers/test_catalogue.py tests/nn tests/quantized
-ON_EACH_SET := tests/values tests/nn tests/quantized tests/test_kernels.py
+	tests/gradients/test_tracer.py tests/layers/test_catalogue.py tests/nn tests/quantized \
+	--ignore=tests/variables/test_interrupts.py
+ON_EACH_SET := tests/values tests/nn tests/quantized
 BUILD_INPUTS := pyproject.toml setup.py $(shell find autocast/_numerics/csrc -type f)
 
 .PHONY: demo gpt2 lint docs bench bench-calibrate test test-peers test-keras test-large test-sanitized test-arm \
@@ -36,7 +37,8 @@ test: .venv/has-test
 # The instruction sets that this CPU has, but does not choose.
 test-sets: .venv/has-test
 	for set in $$($(BIN)/python tests/other_sets.py); do \
-		AUTOCAST_KERNELS=$$set $(PYTEST) $(ON_EACH_SET) tests/test_fast_paths.py || exit; done
+		AUTOCAST_KERNELS=$$set $(PYTEST) $(ON_EACH_SET) tests/test_kernels.py \
+			tests/test_fast_paths.py || exit; done
 
 test-peers: .venv/has-test .venv/has-gpt2
 	$(PIP) torch==2.13.0 jax

@@ -138,6 +138,7 @@ def test_distilgpt2_keeps_its_perplexity(capsys):
     assert scores["q4_0"] == pytest.approx(scores["float32"], rel=0.3)
 
 
+@pytest.mark.large
 def test_data_parallel_is_the_same_on_threads_and_on_ranks(capsys):
     data_parallel.main([])
     kind, result = capsys.readouterr().out.splitlines()
@@ -163,9 +164,8 @@ def test_mixed_training_ends_within_a_point_of_float32(capsys):
         assert wide >= 96 and mixed == pytest.approx([wide] * 2, abs=1)
 
 
-@pytest.mark.parametrize(
-    "name", ["cnn", *(pytest.param(x, marks=pytest.mark.large) for x in ("lstm", "attention"))]
-)
+@pytest.mark.large
+@pytest.mark.parametrize("name", ["cnn", "lstm", "attention"])
 def test_architectures_train_within_a_point_of_float32(name):
     make_layers = getattr(architectures, name)
     wide, *mixed = (architectures.accuracy(make_layers, x) for x in architectures.POLICIES)
