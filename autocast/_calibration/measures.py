@@ -28,10 +28,12 @@ def floats_in(output: Any) -> list[NDArray]:
 def _rows(output: Any, reference: Any, whole: bool) -> Iterator[tuple[NDArray, NDArray]]:
     """Yield parts of both in float64; if `whole`, of whole rows."""
     for x, y in zip(floats_in(output), floats_in(reference), strict=True):
+        if not y.size:
+            continue
         length = y.shape[-1] if whole and y.ndim else 1
-        rows = [z.reshape(-1, length) for z in (x, y)] if y.size else []
-        for span in spans(y.size and len(rows[0]), max(1, _PART // max(length, 1))):
-            yield rows[0][span].astype(FLOAT64), rows[1][span].astype(FLOAT64)
+        x, y = x.reshape(-1, length), y.reshape(-1, length)
+        for span in spans(len(y), max(1, _PART // length)):
+            yield x[span].astype(FLOAT64), y[span].astype(FLOAT64)
 
 
 def squared_error(output: Any, reference: Any) -> Fraction:

@@ -13,7 +13,7 @@ from autocast._checkpoint.header import are_sizes, json_object
 from autocast._checkpoint.tensor_file import TRY_AGAIN, Entry
 from autocast._numerics.dispatch.quantized import QuantizedArray
 from autocast._numerics.formats import BLOCK_FORMATS
-from autocast._numerics.kernels.blocks import row_bytes
+from autocast._numerics.formats.block_formats import row_bytes
 
 KEY = "autocast_quantized"
 _VERSION = 1

@@ -15,6 +15,7 @@ from autocast._numerics.dispatch.operation import Operation
 from autocast._numerics.dispatch.rounding import round_to
 from autocast._numerics.dispatch.value import Value, posing_class
 from autocast._numerics.formats import FLOAT32, BlockFormat, DType, NDArray
+from autocast._numerics.formats.block_formats import row_bytes
 from autocast._numerics.kernels import blocks as kernels
 from autocast._numerics.kernels.frozen import freeze
 from autocast._numerics.kernels.tiles import spans
@@ -272,6 +273,6 @@ def from_blocks(
         If there are too many bytes for `shape`, or too few.
     """
     others = [*range(len(shape) - 1)]
-    stored = (*shape[:axis], *shape[axis + 1 :], kernels.row_bytes(format, shape[axis]))
+    stored = (*shape[:axis], *shape[axis + 1 :], row_bytes(format, shape[axis]))
     frozen = freeze(np.ascontiguousarray(blocks)).view(np.uint8).reshape(stored)
     return _made(frozen, format, (*others[:axis], len(others), *others[axis:]), tuple(shape))

@@ -16,6 +16,7 @@ from autocast._numerics.dispatch.quantized import QuantizedArray, from_blocks
 from autocast._numerics.dispatch.rounding import round_to
 from autocast._numerics.dispatch.value import Readable, Tracked, read_master
 from autocast._numerics.formats import FLOAT32, BlockFormat, Format, NDArray
+from autocast._numerics.formats.block_formats import row_bytes
 from autocast._numerics.formats.weights import WeightsLike, as_weights
 from autocast._numerics.kernels import blocks as kernels
 from autocast._numerics.kernels.conversion import convert
@@ -58,7 +59,7 @@ def quantize_rows(
     """
     length, axis = shape[axis], axis % len(shape)
     count = math.prod((*shape[:axis], *shape[axis + 1 :]))
-    blocks = np.empty((count, kernels.row_bytes(format, length)), np.uint8)
+    blocks = np.empty((count, row_bytes(format, length)), np.uint8)
     start, squares = 0, kernels.Squares(0, 0)
     for part in parts if blocks.size else ():
         rows = (part if part.dtype == FLOAT32 else convert(part, FLOAT32)[0]).reshape(-1, length)

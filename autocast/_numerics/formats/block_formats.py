@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -58,6 +59,10 @@ class BlockFormat(Format):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickled, (self._name,)
+
+
+def row_bytes(format: BlockFormat, length: int) -> int:
+    return math.ceil(length / format.block_size) * format.block_bytes
 
 
 def _unpickled(name: str) -> BlockFormat:

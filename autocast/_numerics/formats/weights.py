@@ -8,7 +8,7 @@ import math
 from collections.abc import Collection, Mapping
 from typing import Any, TypeAlias
 
-from autocast._numerics.formats.block_formats import BLOCK_FORMATS, BlockFormat
+from autocast._numerics.formats.block_formats import BLOCK_FORMATS, BlockFormat, row_bytes
 from autocast._numerics.formats.format import FORMATS, Format
 from autocast._numerics.formats.names import as_dtype
 
@@ -44,7 +44,7 @@ def _swells(format: Format, shape: tuple[int, ...], axis: int) -> bool:
     if type(format) is not BlockFormat or not -len(shape) <= axis < len(shape):
         return False
     length = shape[axis]
-    waste = -(-length // format.block_size) * format.block_bytes - 2 * length
+    waste = row_bytes(format, length) - 2 * length
     return waste > 0 and waste * (math.prod(shape) // length) > _MOST_WASTE
 
 

@@ -26,10 +26,6 @@ class Squares(NamedTuple):
     lost: float
 
 
-def row_bytes(format: BlockFormat, length: int) -> int:
-    return math.ceil(length / format.block_size) * format.block_bytes
-
-
 def _encode_floats(format: BlockFormat, rows: NDArray, blocks: NDArray) -> Squares:
     """Encode a format that is a dtype, for which the casts have kernels."""
     stored, _ = convert(rows, format.storage)
