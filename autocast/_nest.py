@@ -5,8 +5,10 @@ Types are tested with `issubclass`, since a failing `isinstance` goes on to ask 
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
+# A recursive union would make callers narrow each leaf that they take out, so this is left open.
+Nest: TypeAlias = Any
 CONTAINERS = (dict, list, tuple)
 MAX_DEPTH = 100  # of what is named by paths
 
