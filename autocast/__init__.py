@@ -16,6 +16,7 @@ from autocast._audit.findings import Finding
 from autocast._audit.report import Report
 from autocast._autodiff.custom import custom_gradient
 from autocast._autodiff.gradients import stop_gradient, value_and_grad
+from autocast._autodiff.recompute import recompute
 from autocast._calibration.calibrate import calibrate
 from autocast._calibration.result import Calibration
 from autocast._checkpoint.reading import load, load_metadata, restore
@@ -69,6 +70,7 @@ __all__ = [
     "load_metadata",
     "nn",
     "quantize",
+    "recompute",
     "restore",
     "save",
     "set_global_policy",

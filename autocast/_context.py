@@ -111,6 +111,27 @@ TRACER: ContextVar[Tracer | None] = context_variable("tracer", None)
 BEFORE_WRITE: ContextVar[Callable[[Any], None] | None] = context_variable("write", None)
 
 
+class Journal(Protocol):
+    """Stands between variables and their storage, in a function that is to run twice."""
+
+    @property
+    def is_repeat(self) -> bool:
+        """Whether this work has been done before, and so is to leave no trace."""
+
+    def source(self, variable: Any) -> Any:
+        """Return the storage to read `variable` from."""
+
+    def admits_write(self, variable: Any) -> bool:
+        """Note a write to `variable`, and return whether it is to be made."""
+
+
+JOURNAL: ContextVar[Journal | None] = context_variable("journal", None)
+
+
+def is_repeating() -> bool:
+    return (journal := JOURNAL.get()) is not None and journal.is_repeat
+
+
 @unwinding
 def setting(hook: ContextVar[T], value: T) -> Iterator[None]:
     [token] = map(hook.set, [value])  # After a plain call, Ctrl-C could lose the token.

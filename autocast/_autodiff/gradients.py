@@ -111,6 +111,16 @@ class Trace(Tape):
             )
         return values_of(value)
 
+    def bookmark(self) -> Callable[[], contextlib.AbstractContextManager[None]]:
+        """Return a function like `reopened`, under which the same reads are traced as are now."""
+        written = dict(self._written)
+
+        def reopened() -> contextlib.AbstractContextManager[None]:
+            self._written = dict(written)
+            return self.reopened()
+
+        return reopened
+
     def cut_off(self, result: Any) -> Any:
         """Return what another thread has computed from a traced value that it converted."""
         node = self._dead_end(

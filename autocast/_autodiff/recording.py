@@ -21,7 +21,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from autocast._autodiff.sums import accumulator_of
-from autocast._autodiff.tape import NOWHERE, Edge, Pullback, Tape
+from autocast._autodiff.tape import NOWHERE, RECOMPUTATION, Edge, Pullback, Tape
 from autocast._autodiff.threads import trace_served
 from autocast._autodiff.traced import (
     HANDLERS,
@@ -143,6 +143,9 @@ def record(value: Any, pairs: Pairs, name: str = "the layer") -> Any:
     tape = _tape_of([operand for operand, _ in live])
     if (observer := OBSERVER.get()) is not None:
         live = [(x, observer.pullback(pullback, name, x.size)) for x, pullback in live]
+    if (run := RECOMPUTATION.get()) is not None:
+        operands, pullbacks = zip(*live, strict=True)
+        live = list(zip(operands, run.exchange(name, value, list(pullbacks)), strict=True))
     edges = [Edge(x._node, dtype_of(x), x._value.shape, pullback) for x, pullback in live]
     return Traced(value, tape, tape.add(edges))
 

@@ -2,13 +2,14 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextvars import ContextVar
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from autocast._autodiff.sums import Patch, Sum
-from autocast._context import OBSERVER
+from autocast._context import OBSERVER, context_variable, setting
 from autocast._numerics.dispatch.array import wrap
 from autocast._numerics.dispatch.operands import dtype_of
 from autocast._numerics.formats import DType, NDArray
@@ -21,6 +22,25 @@ Pullback = Callable[[Any], Any]
 
 _ALWAYS_COPIED = 1 << 16  # bytes
 NOWHERE = -1  # the number of no node
+
+
+class Recomputation(Protocol):
+    """A run of a function under `recompute`."""
+
+    @property
+    def drops_pullbacks(self) -> bool:
+        """Whether those that are made now will never be called, so need nothing kept for them."""
+
+    def exchange(self, name: str, value: Any, pullbacks: list[Pullback]) -> list[Pullback]:
+        """Take an operation's name, result and pullbacks, and return those for the tape."""
+
+
+RECOMPUTATION: ContextVar[Recomputation | None] = context_variable("recomputation", None)
+
+
+def taken_once() -> contextlib.AbstractContextManager[None]:
+    """Return a context for steps that a second run of the same function may not take again."""
+    return setting(RECOMPUTATION, None)
 
 
 class Edge(NamedTuple):
@@ -75,7 +95,7 @@ class Tape:
         A small array is copied, so that its buffer can be reused. A large one, such as a batch or a
         frozen weight, is borrowed, and `backward` checks that it has not changed.
         """
-        if is_frozen(array):
+        if is_frozen(array) or ((run := RECOMPUTATION.get()) and run.drops_pullbacks):
             return array
         if array.nbytes > _ALWAYS_COPIED:
             self._borrowed[id(array), checksum(array)] = array
@@ -84,6 +104,26 @@ class Tape:
         if copy is None or _contents(copy) != _contents(array):
             copy = self._copies[address] = array.copy("K")
         return copy
+
+    def _check_borrowed(self) -> None:
+        for (_, before), array in self._borrowed.items():
+            if checksum(array) != before:
+                raise ValueError(
+                    f"an array of shape {array.shape} was changed in place after it was used, but "
+                    "the gradient needs its earlier values: use a copy of it, or a new array"
+                )
+
+    @contextlib.contextmanager
+    def reopened(self) -> Iterator[None]:
+        """Return a context, within a backward pass, in which steps are traced and then dropped."""
+        kept = self._edges, self._borrowed, self._copies, self._required, self.is_open
+        self._edges, self._borrowed, self._copies, self._required = {}, {}, {}, []
+        self.is_open = True
+        try:
+            yield
+            self._check_borrowed()
+        finally:
+            self._edges, self._borrowed, self._copies, self._required, self.is_open = kept
 
     def require(self, node: int) -> None:
         """Have the backward pass visit `node`, a single value, even if no gradient reaches it."""
@@ -99,12 +139,7 @@ class Tape:
         """
         assert not self._is_spent, "the last backward pass was not repeatable"
         self.is_open, self._is_spent = False, not repeatable
-        for (_, before), array in self._borrowed.items():
-            if checksum(array) != before:
-                raise ValueError(
-                    f"an array of shape {array.shape} was changed in place after it was used, but "
-                    "the gradient needs its earlier values: use a copy of it, or a new array"
-                )
+        self._check_borrowed()
         sums = {node: Sum(keeps_rows=True) for node in wanted}
         results = [sums[node] for node in wanted]
         for node, seed in (*seeds, *self._required):

@@ -12,7 +12,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from autocast._context import TRACER, setting
+from autocast._context import JOURNAL, TRACER, Journal, setting
 
 Task = Callable[..., Any]
 
@@ -53,8 +53,10 @@ def trace_served() -> Any:
     return tracer if getattr(tracer, "is_open", False) else None
 
 
-def _help(trace: Callable[[], Any], task: Task, /, *args: Any, **kwargs: Any) -> Any:
-    with setting(TRACER, helper := Helper(trace)):
+def _help(
+    trace: Callable[[], Any], journal: Journal | None, task: Task, /, *args: Any, **kwargs: Any
+) -> Any:
+    with setting(TRACER, helper := Helper(trace)), setting(JOURNAL, journal):
         result = task(*args, **kwargs)
         served = helper.served() if helper.has_converted else None
         return result if served is None else served.cut_off(result)
@@ -64,7 +66,7 @@ def _wrap_start(start: Task) -> Task:
     @functools.wraps(start)
     def wrapper(thread: threading.Thread) -> Any:
         if (trace := trace_served()) is not None:
-            task = functools.partial(_help, weakref.ref(trace), thread.run)
+            task = functools.partial(_help, weakref.ref(trace), JOURNAL.get(), thread.run)
 
             def run() -> None:
                 vars(thread).pop("run", None)  # which would keep the thread in a cycle
@@ -82,7 +84,7 @@ def _wrap_submit(submit: Task) -> Task:
         if (trace := trace_served()) is None:
             return submit(pool, *args, **kwargs)
         args = args or (kwargs.pop("func"),)  # as ThreadPool's methods allow
-        task = functools.partial(_help, weakref.ref(trace), args[0])
+        task = functools.partial(_help, weakref.ref(trace), JOURNAL.get(), args[0])
         with setting(TRACER, None):  # A thread that the pool starts now is not this gradient's.
             return submit(pool, task, *args[1:], **kwargs)
 

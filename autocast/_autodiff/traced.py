@@ -12,7 +12,7 @@ import numpy as np
 
 from autocast import _nest
 from autocast._autodiff.callers import calling_library, is_assigning_item
-from autocast._autodiff.tape import Tape
+from autocast._autodiff.tape import Tape, taken_once
 from autocast._autodiff.threads import Helper, trace_served
 from autocast._context import TRACER, errstate
 from autocast._numerics.dispatch.array import Array
@@ -158,7 +158,8 @@ def _assigned(array: Any, key: Any, values: Any) -> Any:
 def _retraced(function: Function, arguments: Any, index: int, dtype: DType) -> Any:
     """Trace a call again. `arguments` is a nest of what `_unrounded_later` returns."""
     args, kwargs = _nest.map_leaves(lambda later: later(), arguments)
-    with errstate(all="ignore"):  # The narrow run has reported its errors.
+    # The narrow run has reported its errors.
+    with errstate(all="ignore"), taken_once():
         return _nest.leaves(function(*args, **kwargs))[index].astype(dtype, copy=False)
 
 

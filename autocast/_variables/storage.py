@@ -160,6 +160,20 @@ class Storage:
         """Return whether a cast to `dtype` has the master as its origin (see origins.py)."""
         return dtype.type in NARROW and self._master.dtype.type not in NARROW
 
+    def preserved(self) -> Callable[[], "Storage"]:
+        """Return a function that gives a storage, only to be read, with the present master."""
+        with self._lock:
+            master, settled = as_plain(self.read(None)), self.settled
+
+        def restored() -> Storage:
+            storage = Storage(master)
+            with self._lock:
+                if settled is not None and self.settled is settled:
+                    storage.casts = self.casts
+            return storage
+
+        return restored
+
     def copy(self) -> NDArray:
         """Return a writeable copy of the master."""
         with self._lock:

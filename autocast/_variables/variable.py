@@ -10,6 +10,7 @@ import numpy as np
 from autocast import _arguments
 from autocast._context import (
     BEFORE_WRITE,
+    JOURNAL,
     OBSERVER,
     SCOPE,
     STRATEGY,
@@ -197,6 +198,15 @@ class Variable(Viewable):
             before_write(self)
         commit({self._storage: lambda _: (WHOLE, new)})
 
+    def _current(self) -> Storage:
+        """Return `_source()`, or what that held when the work now being repeated was first done."""
+        journal = JOURNAL.get()
+        return self._source() if journal is None else journal.source(self)
+
+    def _write(self, update: updates.Update) -> None:
+        if (journal := JOURNAL.get()) is None or journal.admits_write(self):
+            self._apply(update)
+
     def clear_cache(self) -> None:
         """Free the cached casts. The next read in a scope makes its cast again."""
         for storage in self._storages():
@@ -273,7 +283,7 @@ class Variable(Viewable):
 
     def read_value(self) -> NDArray:
         """Return the value as a read-only array, which no later write changes."""
-        return traced(self, self._read(self._source()))
+        return traced(self, self._read(self._current()))
 
     def _materialize(self, unrounded: bool = False) -> Any:
         if unrounded and type(self._read_format()) is BlockFormat:
@@ -285,7 +295,7 @@ class Variable(Viewable):
     def _master(self) -> Storage:
         """Return a storage that holds what `read_value` gives, which a subclass may override."""
         if type(self).read_value is Variable.read_value:
-            return self._source()
+            return self._current()
         with setting(TRACER, None), setting(OBSERVER, None), without_weights():
             value = self.read_value()
         return next((s for s in self._storages() if s.is_read_as(value)), None) or Storage(value)
@@ -354,7 +364,7 @@ class Variable(Viewable):
             )
         if ufunc is None:
             held.refuse_rounded(self, ..., array)
-        self._apply(updates.Update(ufunc, array))
+        self._write(updates.Update(ufunc, array))
         return self if read_value else None  # type: ignore[return-value]  # nobody uses that None
 
     def _scatter(
@@ -363,7 +373,7 @@ class Variable(Viewable):
         array = self._values(ufunc, value)
         if ufunc is None:
             held.refuse_rounded(self, at, array)
-        self._apply(updates.scatter(ufunc, array, at, self.shape, broadcast_scalar=rows))
+        self._write(updates.scatter(ufunc, array, at, self.shape, broadcast_scalar=rows))
         return self
 
     def _scatter_rows(self: V, ufunc: np.ufunc | None, sparse_delta: IndexedSlices) -> V:
@@ -389,7 +399,7 @@ class Variable(Viewable):
     def __setitem__(self, key: Any, value: Any) -> None:
         array, key = self._values(None, value), read_key(key)
         held.refuse_rounded(self, key, array)
-        self._apply(updates.ItemUpdate(None, array, key))
+        self._write(updates.ItemUpdate(None, array, key))
 
     def batch_scatter_update(self: V, sparse_delta: IndexedSlices) -> V:
         """Set ``v[b, indices[b, i]] = values[b, i]``, for any number of leading axes ``b``."""
@@ -447,7 +457,7 @@ class Variable(Viewable):
     def _update(self: V, ufunc: np.ufunc, other: Any) -> V:
         operand = self._values(ufunc, other)
         updates.check_in_place(ufunc, operand.shape, self.shape, self.name)
-        self._apply(updates.Update(ufunc, operand))
+        self._write(updates.Update(ufunc, operand))
         return self
 
     # Copying and printing

@@ -123,7 +123,7 @@ def delegated_method(name: str, wrapped_class: type[Variable]) -> Callable[..., 
 
 # These go to the wrapped variable's own members, so that a subclass's overrides apply.
 _DESCRIPTIONS = "name trainable constraint synchronization aggregation shape dtype device"
-_UNCAST_METHODS = "numpy clear_cache _pick _source _storages _apply _replace _strategy"
+_UNCAST_METHODS = "numpy clear_cache _pick _source _storages _apply _write _replace _strategy"
 _WRITES = """
     assign assign_add assign_sub __setitem__ batch_scatter_update
     scatter_update scatter_add scatter_sub scatter_mul scatter_div scatter_max scatter_min

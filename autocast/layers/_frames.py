@@ -40,4 +40,4 @@ CALL: ContextVar[CallFrame | None] = context_variable("call", None)
 def send_outputs(caller: Any, receiver: Any) -> None:
     """Say what gets the outputs of the layers that `caller` calls from now on."""
     if (frame := CALL.get()) is not None and frame.layer is caller:
-        frame.receiver = receiver
+        CALL.set(dataclasses.replace(frame, receiver=receiver))  # `recompute` may hold the old one.

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from autocast import _arguments, _nest
-from autocast._context import BEFORE_WRITE, OBSERVER, SCOPE, STRATEGY, TRACER, setting
+from autocast._context import BEFORE_WRITE, JOURNAL, OBSERVER, SCOPE, STRATEGY, TRACER, setting
 from autocast._numerics.dispatch.value import read
 from autocast._numerics.formats import storage_of
 from autocast._variables.scope import keeping_weights
@@ -172,6 +172,7 @@ class Layer(BaseLayer, InputChecks):
             setting(STRATEGY, strategy),
             setting(TRACER, None),
             setting(BEFORE_WRITE, None),
+            setting(JOURNAL, None),
             salted(OBSERVER.get() is not None),
             setting(OBSERVER, None),
             setting(CALL, None),

@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from autocast import _arguments
-from autocast._context import OBSERVER, STRATEGY, TRACER, setting
+from autocast._context import OBSERVER, STRATEGY, TRACER, is_repeating, setting
 from autocast._numerics.dispatch.operands import dtype_of
 from autocast._numerics.dispatch.rounding import widen
 from autocast._numerics.dispatch.value import read
@@ -273,6 +273,8 @@ class BaseLayer(Trackable):
         outside a call stays for good.
         """
         self._require_initialised()
+        if is_repeating():
+            return
         if callable(loss) and CALL.get() is None:
             self._added.losses.append(loss)
         else:
@@ -290,6 +292,6 @@ class BaseLayer(Trackable):
             return [loss() if callable(loss) else loss for loss in found]
 
     def _forget_losses(self) -> None:
-        for _, layer in self._walk() if _with_losses.by_id else ():
+        for _, layer in self._walk() if _with_losses.by_id and not is_repeating() else ():
             if _with_losses.by_id.pop(id(layer), None) is not None:
                 layer._runtime.latest.losses = []

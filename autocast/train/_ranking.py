@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from autocast._context import is_repeating
 from autocast._numerics.formats import NDArray
 from autocast._variables.distributed import DistributedVariable
 from autocast._variables.storage import WHOLE, commit
@@ -71,7 +72,8 @@ def add(variable: Variable, truths: NDArray, scores: NDArray, weights: NDArray) 
         tables[index, :, : table.shape[1]] = table
         return WHOLE, tables
 
-    commit({variable._source(): change})
+    if not is_repeating():
+        commit({variable._source(): change})
 
 
 def area(tables: NDArray) -> float:

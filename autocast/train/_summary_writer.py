@@ -13,7 +13,7 @@ from typing import Any
 
 from autocast import _arguments
 from autocast._autodiff.traced import value_of
-from autocast._context import context_variable, setting
+from autocast._context import context_variable, is_repeating, setting
 from autocast._numerics.dispatch.operands import as_plain
 from autocast._numerics.dispatch.value import read
 from autocast._numerics.formats import FORMATS
@@ -111,7 +111,7 @@ def record_if(condition: Any) -> contextlib.AbstractContextManager[None]:
 def should_record_summaries() -> bool:
     """Return whether there is a default writer, the condition holds, and this is replica 0."""
     condition = _CONDITION.get()
-    if _DEFAULT.get()[0] is None:
+    if _DEFAULT.get()[0] is None or is_repeating():
         return False
     return bool(condition() if callable(condition) else condition) and is_first()
 

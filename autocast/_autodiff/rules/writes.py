@@ -15,6 +15,7 @@ from autocast._autodiff.callers import is_assigning_item
 from autocast._autodiff.recording import handles, record
 from autocast._autodiff.rules.moves import kept_key
 from autocast._autodiff.sums import may_repeat
+from autocast._autodiff.tape import taken_once
 from autocast._autodiff.traced import Traced, is_live, origin_in, value_of, values_of, would_drop
 from autocast._numerics.dispatch.array import new_array, wrap
 from autocast._numerics.dispatch.function_table import arguments_of
@@ -70,10 +71,11 @@ def _with_view(source: Traced, view_of: Function, new: Traced) -> Any:
 
 
 def _overwrite(target: Traced, new: Traced) -> None:
-    while target._source is not None:
-        target, view_of = target._source
-        new = _with_view(target, view_of, new)
-    _become(target, new)
+    with taken_once():  # Which views are alive may differ in a second run.
+        while target._source is not None:
+            target, view_of = target._source
+            new = _with_view(target, view_of, new)
+        _become(target, new)
 
 
 def _with_items(target: Traced, key: Any, values: Any) -> Any:
@@ -178,7 +180,8 @@ def _put(function: Function, /, *args: Any, **kwargs: Any) -> None:
 @handles(np.zeros_like, np.ones_like, np.empty_like)
 def _like(function: Function, a: Traced, /, *args: Any, **kwargs: Any) -> Any:
     """These are traced, so that they can be filled with what is."""
-    value = function(a._value, *args, **kwargs)
+    # Whatever the memory held would make two runs of a function differ.
+    value = (np.zeros_like if function is np.empty_like else function)(a._value, *args, **kwargs)
     return Traced(value, a._tape, a._tape.add([])) if is_float(value) else value
 
 

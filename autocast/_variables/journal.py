@@ -1,0 +1,77 @@
+"""Lets a function run a second time on the variables as they were, without changing them again.
+
+The first run notes each value that it reads. The second gets those values, and its writes are
+dropped. Nothing is rolled back, so other threads never see an old value.
+"""
+
+import collections
+from collections.abc import Callable
+from typing import Any
+
+from autocast._context import JOURNAL
+from autocast._variables.storage import Storage
+
+_Version = tuple[Any, int]  # a variable's `ref`, and how often the run has written to it
+
+
+class _Run:
+    """A run's hook. Threads and tasks that outlive the run still have it, so it can be closed."""
+
+    def __init__(self) -> None:
+        self.is_open = True
+        self.writes: collections.Counter[Any] = collections.Counter()
+
+    def close(self) -> None:
+        self.is_open = False
+
+    def _version(self, variable: Any) -> _Version:
+        return (key := variable.ref()), self.writes[key]
+
+
+class FirstRun(_Run):
+    """Reads and writes as the run around it does, if there is one, and takes notes."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._outer = JOURNAL.get()
+        self.seen: dict[_Version, Callable[[], Storage]] = {}
+
+    @property
+    def is_repeat(self) -> bool:
+        return self._outer is not None and self._outer.is_repeat
+
+    def source(self, variable: Any) -> Storage:
+        storage: Storage = self._outer.source(variable) if self._outer else variable._source()
+        if self.is_open and (version := self._version(variable)) not in self.seen:
+            self.seen[version] = storage.preserved()
+        return storage
+
+    def admits_write(self, variable: Any) -> bool:
+        if self.is_open:
+            self.writes[variable.ref()] += 1
+        return self._outer is None or self._outer.admits_write(variable)
+
+
+class Repeat(_Run):
+    """Variables that the `first` run did not know, such as those made in this one, act as usual."""
+
+    def __init__(self, first: FirstRun) -> None:
+        super().__init__()
+        self._first = first
+        self._storages: dict[_Version, Storage] = {}
+
+    @property
+    def is_repeat(self) -> bool:
+        return self.is_open
+
+    def source(self, variable: Any) -> Storage:
+        version = self._version(variable)
+        if not self.is_open or version not in self._first.seen:
+            return variable._source()  # type: ignore[no-any-return]
+        if version not in self._storages:
+            self._storages[version] = self._first.seen[version]()
+        return self._storages[version]
+
+    def admits_write(self, variable: Any) -> bool:
+        self.writes[variable.ref()] += 1
+        return not self.is_open or variable.ref() not in self._first.writes
