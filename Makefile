@@ -19,8 +19,8 @@ ON_REFERENCE := tests/values tests/variables tests/test_files.py tests/files tes
 ON_EACH_SET := tests/values tests/nn tests/quantized
 BUILD_INPUTS := pyproject.toml setup.py $(shell find autocast/_numerics/csrc -type f)
 
-.PHONY: demo gpt2 lint docs bench bench-calibrate test test-peers test-keras test-large test-sanitized test-arm \
-	test-installs test-sets test-mutants test-sweep test-llama-cpp test-versions $(VERSIONS)
+.PHONY: demo gpt2 lora dist lint docs bench bench-calibrate test test-peers test-keras test-large test-sanitized test-arm \
+	test-installs test-upgrade test-sets test-mutants test-sweep test-llama-cpp test-versions $(VERSIONS)
 
 demo: .venv/has-demo
 	$(BIN)/python examples/digits.py
@@ -28,6 +28,9 @@ demo: .venv/has-demo
 gpt2: .venv/has-gpt2
 	$(BIN)/python -c 'import autocast; autocast.show_config()'
 	$(BIN)/python examples/gpt2.py --weights $(WEIGHTS)
+
+lora: .venv/has-gpt2
+	$(BIN)/python examples/lora.py
 
 test: .venv/has-test
 	AUTOCAST_KERNELS= $(PYTEST)
@@ -58,8 +61,19 @@ test-large: .venv/has-test
 test-sanitized test-arm: test-%: .venv/has-test
 	tests/other_build.sh $*
 
-test-installs: .venv/has-test
+test-installs: .venv/has-release
 	tests/release/installs.sh
+
+test-upgrade: .venv/has-test
+	$(PIP) torch==2.13.0 jax
+	MPLBACKEND=agg $(BIN)/python tests/release/earlier_docs.py
+
+# The wheel needs a C library as new as this machine's. cibuildwheel builds for older ones.
+dist: .venv/has-release
+	rm -rf dist
+	$(BIN)/python -m build
+	PATH=$(abspath $(BIN)):$$PATH auditwheel repair --wheel-dir dist dist/*.whl
+	rm dist/*-linux_*.whl
 
 test-versions: $(VERSIONS)
 
@@ -95,6 +109,7 @@ bench: .venv/has-gpt2 .venv/has-test
 	$(PIP) torch==2.13.0 onnxruntime onnx
 	$(BIN)/python -m benchmarks
 	$(BIN)/python -m benchmarks.quantized
+	$(BIN)/python -m benchmarks.finetuning
 	$(BIN)/python -m benchmarks.distribution
 	$(BIN)/python -m benchmarks.models
 

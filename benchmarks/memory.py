@@ -24,15 +24,16 @@ def peak_of(work):
     return peak
 
 
-def _peak():
-    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+def resident(field):
+    """Return the bytes of one of this process's figures, such as its peak, ``"VmHWM"``."""
+    return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
 def _growth(work):
     Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
-    before = _peak()
+    before = resident("VmHWM")
     work()
-    return _peak() - before
+    return resident("VmHWM") - before
 
 
 def masters(dtype, path):

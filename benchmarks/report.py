@@ -1,8 +1,6 @@
 """Results as Markdown tables. A line has one result for each dtype."""
 
-from typing import NamedTuple
-
-from benchmarks.operations import Row
+from typing import Any, NamedTuple
 
 SIDES = {
     "autocast": "autocast",
@@ -17,7 +15,7 @@ BYTES = (("MB", 1e6), ("kB", 1e3))
 
 
 class Result(NamedTuple):
-    row: Row
+    row: Any  # a Row of operations.py, which would import the peers
     seconds: dict
     peaks: dict
 

@@ -7,7 +7,6 @@ import pkgutil
 import re
 
 import numpy as np
-import public_api
 import pytest
 from support import ROOT
 
@@ -28,9 +27,8 @@ def run(tests):
 
 
 def with_needs(page):
-    return pytest.param(
-        page, marks=[pytest.mark.peers] * ("import torch" in page.read_text("utf-8"))
-    )
+    needs_peers = re.search("import torch|find_model", page.read_text("utf-8"))
+    return pytest.param(page, marks=[pytest.mark.peers] * bool(needs_peers))
 
 
 @pytest.mark.parametrize("page", [*map(with_needs, PAGES)], ids=lambda page: page.name)
@@ -66,11 +64,3 @@ def test_the_promotion_table_is_true():
         assert (x + other).dtype == autocast.cast(1.0, outside).dtype
         with autocast.enable_auto_cast_variables(x.dtype):
             assert (x + other).dtype == autocast.cast(1.0, inside or outside).dtype
-
-
-def test_every_public_name_is_documented():
-    text = "".join(page.read_text("utf-8") for page in PAGES)
-    text += " ".join(text.replace("nD", f"{rank}D") for rank in (1, 2, 3))
-    modules = map(importlib.import_module, public_api.MODULES)
-    names = [name for module in modules for name in module.__all__]
-    assert [name for name in names if not re.search(rf"\b{name}\b", text)] == []

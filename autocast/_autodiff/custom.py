@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, ParamSpec
+from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from autocast._numerics.dispatch.value import read, read_variable
 from autocast._numerics.formats import storage_of
 
 P = ParamSpec("P")
+R = TypeVar("R")
 
 
 def _read_only(leaf: Any) -> Any:
@@ -63,13 +64,32 @@ def _by_operand(name: str, args: Sequence[Any], shapes: list[Any], returned: Any
     return found
 
 
-def custom_gradient(fn: Callable[P, tuple[Any, Callable[..., Any]]]) -> Callable[P, Any]:
+def custom_gradient(fn: Callable[P, tuple[R, Callable[..., Any]]]) -> Callable[P, R]:
     """Decorate a function that returns its result and the function that gives its gradients.
 
-    `fn` gets untraced arrays, with variables read, and so may call anything. The gradient function
-    takes the gradient of each result, and returns one for each positional argument, or None. It
-    runs in the scope that `fn` ran in.
+    Parameters
+    ----------
+    fn
+        It gets untraced arrays, with variables read, and so may call anything. A `QuantizedArray`
+        arrives undecoded. It returns a pair: its result, and a gradient function. That takes the
+        gradient of each result, and returns one for each positional argument, or None. It runs in
+        the scope that `fn` ran in.
 
+    Returns
+    -------
+    function
+        It takes the arguments of `fn`, and gives the result alone.
+
+    Raises
+    ------
+    TypeError
+        In a call, if `fn` returns no such pair, or uses a traced value or a variable that is not
+        among its positional arguments.
+    ValueError
+        In the backward pass, if the gradients do not have the number or shapes of the arguments.
+
+    Examples
+    --------
     >>> @custom_gradient
     ... def rounded(x):
     ...     return np.rint(x), lambda upstream: upstream  # a straight-through estimator

@@ -5,9 +5,10 @@ import copy
 import functools
 import itertools
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
-from typing import Any, NoReturn, ParamSpec
+from typing import Any, Literal, NoReturn, ParamSpec, TypeVar, overload
 
 import numpy as np
+import numpy.typing as npt
 
 from autocast import _nest
 from autocast._autodiff.sums import accumulator_of
@@ -15,10 +16,11 @@ from autocast._autodiff.tape import NOWHERE, Edge, Tape
 from autocast._autodiff.threads import Helper, follow_work
 from autocast._autodiff.traced import Traced, is_live, live_in, value_of, values_of, would_drop
 from autocast._context import TRACER, errstate, setting
+from autocast._nest import Nest
 from autocast._numerics.dispatch.operands import NUMPY_VALUES, dtype_of, is_float
 from autocast._numerics.dispatch.quantized import QuantizedArray
 from autocast._numerics.dispatch.rounding import round_to
-from autocast._numerics.dispatch.value import read, read_master, read_variable
+from autocast._numerics.dispatch.value import Value, read, read_master, read_variable
 from autocast._numerics.formats import FLOAT32, FORMATS, NDArray, is_floating
 from autocast._unwinding import unwinding
 from autocast._variables.distributed import DistributedVariable
@@ -28,6 +30,7 @@ from autocast._variables.variable import Reference, Variable
 from autocast._variables.wrapper import unwrap
 
 P = ParamSpec("P")
+T = TypeVar("T")
 Watch = Callable[[Variable], Variable | None]  # gives the variable whose gradient a read adds to
 
 
@@ -294,9 +297,21 @@ def variables_in(nest: Any) -> list[Variable]:
     return variables
 
 
+@overload
 def value_and_grad(
-    fn: Callable[P, Any], variables: Any, *, has_aux: bool = False
-) -> Callable[P, tuple[Any, Any]]:
+    fn: Callable[P, npt.ArrayLike], variables: Nest, *, has_aux: Literal[False] = ...
+) -> Callable[P, tuple[NDArray, Nest]]: ...
+@overload
+def value_and_grad(
+    fn: Callable[P, tuple[npt.ArrayLike, T]], variables: Nest, *, has_aux: Literal[True]
+) -> Callable[P, tuple[tuple[NDArray, T], Nest]]: ...
+@overload
+def value_and_grad(
+    fn: Callable[P, Any], variables: Nest, *, has_aux: bool
+) -> Callable[P, tuple[Any, Nest]]: ...
+def value_and_grad(
+    fn: Callable[P, Any], variables: Nest, *, has_aux: bool = False
+) -> Callable[P, tuple[Any, Nest]]:
     """Return a function that calls `fn`, and gives its value and its gradients.
 
     Parameters
@@ -309,7 +324,31 @@ def value_and_grad(
         A live view of one of them gets None, since its variable gets the sum. So does a
         `QuantizedArray`, which is a constant.
     has_aux
-        `fn` returns ``(value, aux)``, and the result is ``((value, aux), gradients)``.
+        `fn` returns ``(value, aux)``, where `aux` is any nest.
+
+    Returns
+    -------
+    function
+        It takes the arguments of `fn`, and gives ``(value, gradients)``, or with `has_aux`
+        ``((value, aux), gradients)``. None of those is traced.
+
+    Raises
+    ------
+    TypeError
+        If `variables` holds a float array in place of a variable. In a call, if the value is no
+        float, or `fn` does what would lose a gradient: it converts a traced value, calls a function
+        that has no rule, or reads back what it has stored in a variable.
+    ValueError
+        In a call, if the value has several elements, or `fn` changes a plain array of over 64 KB
+        that the gradient needs. Such an array is not copied.
+    NotImplementedError
+        If it is called within another gradient.
+
+    Notes
+    -----
+    Ties in a maximum share the gradient equally, `clip` passes it on a bound, and `abs`, norms and
+    `std` have gradient 0 at 0. `cholesky` and `eigh` read one triangle of a matrix, and the other
+    has gradient 0. Each write to a traced array copies it.
 
     Examples
     --------
@@ -337,8 +376,23 @@ def value_and_grad(
     return differentiated
 
 
-def stop_gradient(x: Any) -> Any:
-    """Return the values of `x`, which may be a nest, as arrays that no gradient flows through."""
+@overload
+def stop_gradient(x: Value | NDArray) -> NDArray: ...
+@overload
+def stop_gradient(x: Nest) -> Nest: ...
+def stop_gradient(x: Nest) -> Nest:
+    """Return values that no gradient flows through.
+
+    Parameters
+    ----------
+    x
+        An array, a variable, a traced value or a nest of them.
+
+    Returns
+    -------
+    array or nest
+        The same values, with variables read, which can be converted, printed or kept.
+    """
 
     def stopped(leaf: Any) -> Any:
         value = value_of(leaf := read_variable(leaf))

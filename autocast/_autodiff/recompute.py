@@ -181,6 +181,11 @@ def recompute(fn: Callable[P, R]) -> Callable[P, R]:
         A function, a method or a layer. It may use variables and traced values that are not among
         its arguments. What it hands to other threads is saved as usual.
 
+    Returns
+    -------
+    function
+        It takes the arguments of `fn`. A layer that holds it in an attribute holds the layer `fn`.
+
     Raises
     ------
     TypeError

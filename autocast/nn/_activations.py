@@ -5,15 +5,15 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from autocast import _arguments
 from autocast._autodiff.recording import wide
 from autocast._context import errstate
-from autocast._numerics.dispatch.value import Function
 from autocast._numerics.formats import NDArray
 from autocast._numerics.kernels.backend import native
 from autocast.nn import _gaussian
-from autocast.nn._fused import Floats, Wanted, floats, fused, has_kernel
+from autocast.nn._fused import Fused, Wanted, floats, fused, has_kernel
 
 Gate = Callable[[NDArray], tuple[NDArray, NDArray]]  # gives a function's values, and its slopes
 
@@ -40,7 +40,7 @@ def _times_x(gate: Gate) -> Gate:
     return gated
 
 
-def _activation(name: str, function: Gate) -> Function:
+def _activation(name: str, function: Gate) -> Fused:
     @errstate(under="ignore", invalid="ignore")
     def reference(x: NDArray) -> Any:
         return function(x)[0]
@@ -65,7 +65,7 @@ _OF_GELU = _activation("gelu", _times_x(lambda x: (_gaussian.cdf(x), _gaussian.p
 _OF_GELU_BY_TANH = _activation("gelu_by_tanh", _times_x(_sigmoid_of_cubic))
 
 
-def sigmoid(x: Floats) -> Any:
+def sigmoid(x: ArrayLike) -> NDArray:
     """Return ``1 / (1 + exp(-x))``, in x's dtype. No step overflows.
 
     Raises
@@ -76,7 +76,7 @@ def sigmoid(x: Floats) -> Any:
     return _OF_SIGMOID(floats("x", x))
 
 
-def silu(x: Floats) -> Any:
+def silu(x: ArrayLike) -> NDArray:
     """Return ``x * sigmoid(x)``, in x's dtype. It is 0 at -inf.
 
     Raises
@@ -87,7 +87,7 @@ def silu(x: Floats) -> Any:
     return _OF_SILU(floats("x", x))
 
 
-def gelu(x: Floats, approximate: bool = True) -> Any:
+def gelu(x: ArrayLike, approximate: bool = True) -> NDArray:
     """Return `x` times the normal distribution function of `x`, in x's dtype. It is 0 at -inf.
 
     Parameters

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from autocast import _arguments
 from autocast._autodiff.recording import wide
@@ -19,7 +20,6 @@ from autocast._numerics.dispatch.value import Value
 from autocast._numerics.formats import FLOAT32, FLOAT64, NDArray
 from autocast._numerics.kernels.backend import native
 from autocast.nn._fused import (
-    Floats,
     Wanted,
     floats,
     fused,
@@ -124,18 +124,18 @@ def _within(name: str, lengths: Any, batch: int, places: int) -> NDArray:
 
 
 def dot_product_attention(
-    query: Floats,
-    key: Floats,
-    value: Floats,
-    bias: Floats | None = None,
-    mask: Any = None,
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    bias: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
     *,
     scale: float | None = None,
     is_causal: bool = False,
-    query_seq_lengths: Any = None,
-    key_value_seq_lengths: Any = None,
+    query_seq_lengths: ArrayLike | None = None,
+    key_value_seq_lengths: ArrayLike | None = None,
     local_window_size: int | tuple[int, int] | None = None,
-) -> Any:
+) -> NDArray:
     """Return ``softmax(scale * query @ key.T + bias) @ value`` for each head.
 
     The scores are float32, and only those of a block of queries are held at once. A query that sees

@@ -1,9 +1,10 @@
 """`conv`, and the operations behind it and the layers. Those have their channels last."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from autocast import _arguments
 from autocast._autodiff.sums import accumulator_of
@@ -11,7 +12,7 @@ from autocast._numerics.dispatch.array import wrap
 from autocast._numerics.dispatch.rounding import round_to
 from autocast._numerics.formats import FLOAT32, DType, NDArray
 from autocast.nn._correlation import Correlation
-from autocast.nn._fused import Floats, Wanted, floats, fused, optional
+from autocast.nn._fused import Wanted, floats, fused, optional
 from autocast.nn._windows import Sides, Windows
 
 
@@ -75,14 +76,14 @@ def _per_axis(name: str, value: Any, rank: int, least: int) -> Sides:
 
 
 def conv(
-    input: Floats,
-    weight: Floats,
-    bias: Floats | None = None,
+    input: ArrayLike,
+    weight: ArrayLike,
+    bias: ArrayLike | None = None,
     stride: int | Sequence[int] = 1,
-    padding: int | Sequence[int] | str = 0,
+    padding: int | Sequence[int] | Literal["valid", "same"] = 0,
     dilation: int | Sequence[int] = 1,
     groups: int = 1,
-) -> Any:
+) -> NDArray:
     """Return the cross-correlation over one, two or three axes, as torch's `conv2d` and its kin do.
 
     Parameters

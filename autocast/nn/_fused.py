@@ -6,11 +6,10 @@ its reference implementation.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-import numpy.typing as npt
 
 from autocast import _nest
 from autocast._autodiff.recording import Pairs, keep_plain, rounded_dtype, rule_for, shared
@@ -24,7 +23,7 @@ from autocast._numerics.dispatch.value import Function, Value
 from autocast._numerics.formats import FLOAT32, FORMATS, DType, NDArray
 from autocast._numerics.kernels.backend import NATIVE, native
 
-Floats = npt.ArrayLike | Value
+Fused = Callable[..., NDArray]
 # What each operand's gradient may be rounded to, or None where none is wanted.
 Wanted = Sequence[DType | None]
 
@@ -93,7 +92,7 @@ def _rule(gradient: Function, /, *operands: Any, **settings: Any) -> Pairs:
 
 def fused(
     name: str, reference: Function, kernel: Function, gradient: Function, is_product: bool = False
-) -> Function:
+) -> Fused:
     """Return a function of operands, of which some may be None, and of settings by keyword.
 
     All three take those last. `reference` gets float32 or wider. `kernel` first takes the result's

@@ -1,9 +1,10 @@
 """`cross_entropy`."""
 
 import functools
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from autocast import _arguments
 from autocast._autodiff.recording import wide
@@ -15,7 +16,7 @@ from autocast._numerics.dispatch.value import Readable, Value, read
 from autocast._numerics.formats import FORMATS, NARROW, NDArray
 from autocast._numerics.kernels.backend import native
 from autocast._variables.scope import CASTING_OFF
-from autocast.nn._fused import Floats, Wanted, floats, fused, has_kernel
+from autocast.nn._fused import Wanted, floats, fused, has_kernel
 from autocast.nn._softmax import OF_LOG_SOFTMAX, log_shares_of, shares_of
 
 # The operation gives a loss for each row of logits. A label of -1 is ignored.
@@ -71,14 +72,14 @@ def _operand(is_wide: bool, x: Any) -> Any:
 
 
 def cross_entropy(
-    input: Floats,
-    target: Floats,
-    weight: Floats | None = None,
+    input: ArrayLike,
+    target: ArrayLike,
+    weight: ArrayLike | None = None,
     *,
     ignore_index: int = -100,
-    reduction: str = "mean",
+    reduction: Literal["mean", "sum", "none"] = "mean",
     label_smoothing: float = 0.0,
-) -> Any:
+) -> NDArray:
     """Return the cross-entropy of logits and their targets, in float32, or float64 for such logits.
 
     Parameters
@@ -98,12 +99,17 @@ def cross_entropy(
     label_smoothing
         The share of each target that is spread evenly over all classes.
 
+    Returns
+    -------
+    array
+        A single value, or with "none" one for each sample.
+
     Raises
     ------
     TypeError, ValueError
         If the shapes do not fit, a target is no class, or a setting is not one of these.
     """
-    reduction = _arguments.choice("reduction", reduction, ("mean", "sum", "none"))
+    kind = _arguments.choice("reduction", reduction, ("mean", "sum", "none"))
     smoothing = _arguments.number("label_smoothing", label_smoothing, "[0, 1]")
     ignore_index = _arguments.integer("ignore_index", ignore_index, -np.inf)
     x = read(floats("input", input), unrounded=True)
@@ -146,6 +152,5 @@ def cross_entropy(
             # A class that has no share adds nothing, even if its logit is -inf.
             losses = -np.sum(np.where((shares == 0) & np.isneginf(logs), 0, logs) * shares, -1)
             count = losses.size
-        if reduction == "none":
-            return losses
-        return losses.sum() / count if reduction == "mean" and count != 0 else losses.sum()
+        total: NDArray = losses if kind == "none" else losses.sum()
+        return total / count if kind == "mean" and count != 0 else total

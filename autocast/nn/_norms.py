@@ -4,18 +4,19 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from autocast import _arguments
 from autocast._autodiff.recording import wide
 from autocast._context import errstate
 from autocast._numerics.dispatch.operands import dtype_of
-from autocast._numerics.dispatch.value import Function, read
+from autocast._numerics.dispatch.value import read
 from autocast._numerics.formats import FLOAT32, FLOAT64, NDArray
 from autocast._numerics.kernels.backend import native
-from autocast.nn._fused import Floats, Wanted, floats, fused, has_kernel, optional
+from autocast.nn._fused import Fused, Wanted, floats, fused, has_kernel, optional
 
 
-def _norm(name: str, centres: bool) -> Function:
+def _norm(name: str, centres: bool) -> Fused:
     """Return an operation along the last `axes` axes. Its references work in float64."""
 
     def mean(x: NDArray, axes: int) -> Any:
@@ -61,7 +62,7 @@ def _norm(name: str, centres: bool) -> Function:
 _OF_LAYER_NORM, _OF_RMS_NORM = _norm("layer_norm", centres=True), _norm("rms_norm", centres=False)
 
 
-def _normalised(operation: Function, x: Any, shape: Any, weight: Any, bias: Any, eps: Any) -> Any:
+def _normalised(operation: Fused, x: Any, shape: Any, weight: Any, bias: Any, eps: Any) -> NDArray:
     x, weight, bias = floats("input", x), optional("weight", weight), optional("bias", bias)
     if type(shape) is not tuple or x.shape[-len(shape) :] != shape:
         shape = _arguments.integers("normalized_shape", shape, 0)
@@ -79,12 +80,12 @@ def _normalised(operation: Function, x: Any, shape: Any, weight: Any, bias: Any,
 
 
 def layer_norm(
-    input: Floats,
+    input: ArrayLike,
     normalized_shape: int | Sequence[int],
-    weight: Floats | None = None,
-    bias: Floats | None = None,
+    weight: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
     eps: float = 1e-5,
-) -> Any:
+) -> NDArray:
     """Return ``(input - mean) / sqrt(variance + eps) * weight + bias``. No step overflows.
 
     Parameters
@@ -108,11 +109,11 @@ def layer_norm(
 
 
 def rms_norm(
-    input: Floats,
+    input: ArrayLike,
     normalized_shape: int | Sequence[int],
-    weight: Floats | None = None,
+    weight: ArrayLike | None = None,
     eps: float | None = None,
-) -> Any:
+) -> NDArray:
     """Return ``input / sqrt(mean(input**2) + eps) * weight``. No step overflows.
 
     It has the arguments, the result and the errors of `layer_norm`. By default `eps` is the machine

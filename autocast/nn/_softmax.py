@@ -4,10 +4,11 @@ Each operation here works along its operand's last `axes` axes, at the places `w
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal, overload
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
+from numpy.typing import ArrayLike
 
 from autocast._autodiff.recording import wide
 from autocast._autodiff.traced import value_of
@@ -17,7 +18,7 @@ from autocast._numerics.dispatch.operands import dtype_of
 from autocast._numerics.dispatch.value import Function, read
 from autocast._numerics.formats import FLOAT32, FLOAT64, NARROW, NDArray
 from autocast._numerics.kernels.backend import native
-from autocast.nn._fused import Floats, Wanted, floats, fused, has_kernel, mask_for
+from autocast.nn._fused import Fused, Wanted, floats, fused, has_kernel, mask_for
 
 Axis = int | Sequence[int] | None
 Axes = tuple[int, ...]
@@ -66,9 +67,7 @@ def _logsumexp_gradient(g: NDArray, x: NDArray, axes: Axes) -> Any:
     return np.expand_dims(g, axes) * shares_of(x, axes)
 
 
-def _along_rows(
-    name: str, forward: Function, back: Function, is_reduction: bool = False
-) -> Function:
+def _along_rows(name: str, forward: Function, back: Function, is_reduction: bool = False) -> Fused:
     """The operation's `left_out` is the result at places that do not count. The kernels know it."""
 
     def masked(x: NDArray, where: NDArray | None, other: float) -> NDArray:
@@ -108,7 +107,7 @@ def _axes_of(axis: Axis, ndim: int) -> Axes:
     return tuple(sorted(normalize_axis_tuple(range(ndim) if axis is None else axis, ndim)))
 
 
-def along(operation: Function, x: Any, axis: Axis, where: Any, **settings: Any) -> Any:
+def along(operation: Fused, x: Any, axis: Axis, where: Any, **settings: Any) -> NDArray:
     """Do one of the operations above along any axes."""
     where = None if where is None else mask_for("where", where, x.shape)
     if type(axis) is int and axis == -1 and x.ndim:
@@ -122,7 +121,7 @@ def along(operation: Function, x: Any, axis: Axis, where: Any, **settings: Any) 
     return result if operation is _OF_LOGSUMEXP else np.moveaxis(result, ends, axes)
 
 
-def softmax(x: Floats, axis: Axis = -1, where: Any = None) -> Any:
+def softmax(x: ArrayLike, axis: Axis = -1, where: ArrayLike | None = None) -> NDArray:
     """Return ``exp(x) / sum(exp(x), axis)``, in x's dtype. No step overflows.
 
     Parameters
@@ -132,6 +131,11 @@ def softmax(x: Floats, axis: Axis = -1, where: Any = None) -> Any:
     where
         Booleans that broadcast to `x`, true at the places that count. The others are 0.
 
+    Returns
+    -------
+    array
+        Of the shape and the dtype of `x`.
+
     Raises
     ------
     TypeError, ValueError
@@ -140,7 +144,7 @@ def softmax(x: Floats, axis: Axis = -1, where: Any = None) -> Any:
     return along(OF_SOFTMAX, floats("x", x), axis, where)
 
 
-def log_softmax(x: Floats, axis: Axis = -1, where: Any = None) -> Any:
+def log_softmax(x: ArrayLike, axis: Axis = -1, where: ArrayLike | None = None) -> NDArray:
     """Return the logarithm of `softmax`, in x's dtype. Places that do not count are -inf.
 
     It has the arguments and the errors of `softmax`.
@@ -163,14 +167,42 @@ def _with_factors(a: Any, axes: Axes, b: Any, where: Any, dtype: Any) -> list[An
         return [cast(x, dtype) for x in (np.log(abs(total)) + top.squeeze(axes), np.sign(total))]
 
 
+@overload
 def logsumexp(
-    a: Floats,
+    a: ArrayLike,
+    axis: Axis = ...,
+    b: ArrayLike | None = ...,
+    keepdims: bool = ...,
+    return_sign: Literal[False] = ...,
+    where: ArrayLike | None = ...,
+) -> NDArray: ...
+@overload
+def logsumexp(
+    a: ArrayLike,
+    axis: Axis = ...,
+    b: ArrayLike | None = ...,
+    keepdims: bool = ...,
+    *,
+    return_sign: Literal[True],
+    where: ArrayLike | None = ...,
+) -> tuple[NDArray, NDArray]: ...
+@overload
+def logsumexp(
+    a: ArrayLike,
+    axis: Axis = ...,
+    b: ArrayLike | None = ...,
+    keepdims: bool = ...,
+    return_sign: bool = ...,
+    where: ArrayLike | None = ...,
+) -> NDArray | tuple[NDArray, NDArray]: ...
+def logsumexp(
+    a: ArrayLike,
     axis: Axis = None,
-    b: Floats | None = None,
+    b: ArrayLike | None = None,
     keepdims: bool = False,
     return_sign: bool = False,
-    where: Any = None,
-) -> Any:
+    where: ArrayLike | None = None,
+) -> NDArray | tuple[NDArray, NDArray]:
     """Return ``log(sum(b * exp(a), axis))``, in a's dtype. No step overflows.
 
     Parameters
@@ -183,6 +215,11 @@ def logsumexp(
         Keep the summed axes, with a length of 1.
     return_sign
         Return the logarithm of the sum's size, and its sign. Otherwise a negative sum gives NaN.
+
+    Returns
+    -------
+    array or pair of arrays
+        Without the summed axes, unless `keepdims`.
 
     Raises
     ------
@@ -199,4 +236,4 @@ def logsumexp(
         results = results if return_sign else [np.where(sign < 0, np.nan, size)[()]]
     if keepdims:
         results = [np.expand_dims(x, _axes_of(axis, np.ndim(a))) for x in results]
-    return tuple(results) if return_sign else results[0]
+    return (results[0], results[1]) if return_sign else results[0]

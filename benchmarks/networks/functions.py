@@ -75,7 +75,7 @@ class WithNN(ByHand):
     def conv(self, x, weight, bias, stride):
         return nn.conv(x, weight, bias, stride, weight.shape[-1] // 2)
 
-    silu, cross_entropy = staticmethod(nn.silu), staticmethod(nn.cross_entropy)
+    silu = staticmethod(nn.silu)
 
 
 class InTorch:
@@ -101,9 +101,6 @@ class InTorch:
 
     def max_pool(self, x):
         return self.max_pool2d(x, 2)
-
-    def cross_entropy(self, logits, labels):
-        return torch.nn.functional.cross_entropy(logits.float(), labels)
 
 
 class ForExport(InTorch):

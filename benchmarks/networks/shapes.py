@@ -11,7 +11,6 @@ class Network(NamedTuple):
     run: Callable  # of a class of functions.py, the weights and the inputs
     weights: dict
     inputs: tuple  # The float ones are cast like the weights.
-    trained: tuple = ()  # If there are any such weights, `run` gives a loss.
 
 
 class _Weights(dict):
@@ -141,32 +140,3 @@ def convolutional(scale=1):
         return f.linear(x.mean((2, 3)), *_with_bias(w, "head"))
 
     return Network(run, dict(w), (w.normal(scale, 3, 224, 224),))
-
-
-def adapters(places=232, scale=1):
-    """distilgpt2, with LoRA of rank 8 on its queries and values: the loss, for their gradients."""
-    layers, width, w = 6, 768, _transformer(6, 768, 50257)
-    frozen = set(w)
-    for name in (f"{i}.{name}" for i in range(layers) for name in "qv"):
-        w.add(f"{name}.in", 8, width, bias=False)
-        w.add(f"{name}.out", width, 8, bias=False)
-
-    def run(f, w, ids, labels):
-        def projected(x, name):
-            y = f.linear(x, *_with_bias(w, name))
-            if f"{name}.in" in w:
-                y = y + f.linear(f.linear(x, w[f"{name}.in"]), w[f"{name}.out"]) / 8
-            return y
-
-        x = w["table"][ids] + w["places"][: ids.shape[1]]
-        for i in range(layers):
-            h = f.layer_norm(x, *_with_bias(w, f"{i}.first"))
-            q, k, v = (_heads(projected(h, f"{i}.{name}"), 64) for name in "qkv")
-            x = x + projected(f.attention(q, k, v, is_causal=True).reshape(x.shape), f"{i}.o")
-            h = f.layer_norm(x, *_with_bias(w, f"{i}.second"))
-            x = x + projected(f.gelu(projected(h, f"{i}.up")), f"{i}.down")
-        logits = f.linear(f.layer_norm(x, *_with_bias(w, "norm")), w["table"])
-        return f.cross_entropy(logits.reshape(-1, logits.shape[-1]), labels)
-
-    inputs = w.ids(scale, places), w.ids(scale * places)
-    return Network(run, dict(w), inputs, tuple(name for name in w if name not in frozen))

@@ -15,15 +15,9 @@ from benchmarks.peers import llama_cpp, onnxruntime, to_torch, torch
 
 def _in_numpy(functions, dtype, network):
     weights, inputs = network.weights, network.inputs
-    if network.trained:  # Frozen weights need no masters.
-        trained = autocast.as_variables({name: weights[name] for name in network.trained})
-        weights = autocast.cast(weights, dtype, copy=False) | trained
-    elif dtype != "float32":
+    if dtype != "float32":
         weights = autocast.as_variables(weights)
     work = functools.partial(network.run, functions, weights, *autocast.cast(inputs, dtype))
-    if network.trained:
-        gradients = autocast.value_and_grad(lambda forward=work: forward() * 1024, trained)
-        work = lambda: next(iter(gradients()[1].values())) / 1024  # noqa: E731
     return autocast.enable_auto_cast_variables(dtype)(work)
 
 
@@ -38,14 +32,7 @@ def _tensors(dtype, network):
 
 def _in_torch(dtype, network):
     weights, inputs = _tensors(dtype, network)
-    run, trained = network.run, [weights[name].requires_grad_() for name in network.trained]
-
-    def work():
-        with torch.set_grad_enabled(bool(trained)):
-            result = run(InTorch(), weights, *inputs)
-            return (torch.autograd.grad(result, trained)[0] if trained else result).float()
-
-    return work
+    return lambda: network.run(InTorch(), weights, *inputs).float()
 
 
 def _in_onnxruntime(network):
@@ -69,14 +56,13 @@ def _in_onnxruntime(network):
 
 def makers(network):
     """Return the function that makes each side, by the side's library and dtype."""
-    found, is_trained = {}, bool(network.trained)
+    found = {}
     for dtype in ("float32", "float16", "bfloat16"):
-        if not is_trained:  # SciPy's softmax has no gradient.
-            found["by hand", dtype] = functools.partial(_in_numpy, ByHand(), dtype)
+        found["by hand", dtype] = functools.partial(_in_numpy, ByHand(), dtype)
         found["nn", dtype] = functools.partial(_in_numpy, WithNN(), dtype)
     for dtype in ("float32", "bfloat16") if torch else ():
         found["torch", dtype] = functools.partial(_in_torch, dtype)
-    if torch and onnxruntime and not is_trained:
+    if torch and onnxruntime:
         found["onnxruntime", "float32"] = _in_onnxruntime
     if llama_cpp and "0.gate" in network.weights:
         found["llama.cpp", "bfloat16"] = in_llama_cpp.side

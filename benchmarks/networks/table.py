@@ -4,13 +4,12 @@ import ctypes
 import functools
 import gc
 import multiprocessing
-import re
 import sys
 from pathlib import Path
 
 import numpy as np
 
-from benchmarks import report, timing
+from benchmarks import memory, report, timing
 from benchmarks.networks import shapes
 from benchmarks.networks.sides import makers
 
@@ -20,19 +19,13 @@ NETWORKS = {
     "encoder, 1 sentence": functools.partial(shapes.encoder, 1),
     "encoder, 32 sentences": functools.partial(shapes.encoder, 32),
     "convolutional network": shapes.convolutional,
-    "LoRA step, 232 tokens": shapes.adapters,
-    "LoRA step, 1024 tokens": functools.partial(shapes.adapters, 1024),
 }
 _LIBRARIES = ("by hand", "nn", "torch", "onnxruntime", "llama.cpp")
 
 
-def _resident(field):
-    return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
-
-
 def _peak(name, scale, side):
     """Return the most bytes that a side holds while it runs, its weights included."""
-    libraries = _resident("RssAnon")
+    libraries = memory.resident("RssAnon")
     network = NETWORKS[name](scale=scale)
     work = makers(network)[side](network)
     del network
@@ -40,7 +33,7 @@ def _peak(name, scale, side):
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")  # which resets the peak
     work()
-    return _resident("VmHWM") - _resident("RssFile") - libraries
+    return memory.resident("VmHWM") - memory.resident("RssFile") - libraries
 
 
 def _seconds(name, scale, rounds):

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Installs the last commit in each way that a user can, with no extras, and runs it elsewhere.
+# Installs the last commit in each way that a user can, and runs it elsewhere: first with no
+# extras, and then GPT-2, whose perplexity must be right.
 set -euo pipefail
 repository=$(git -C "$(dirname "$0")" rev-parse --show-toplevel)
 scratch=$(mktemp -d)
@@ -7,20 +8,29 @@ trap 'rm -rf "$scratch"' EXIT
 cd "$scratch"
 
 git clone --quiet "$repository" clone
-"$repository/.venv/bin/python" -m build --outdir dist clone >build.log 2>&1 || (cat build.log && false)
-cp clone/tests/release/main_job.py .
+export PATH=$repository/.venv/bin:$PATH
+(python -m build --outdir dist clone && auditwheel repair --wheel-dir dist dist/*.whl) \
+    >build.log 2>&1 || (cat build.log && false)
+cp clone/tests/release/main_job.py clone/examples/gpt2.py .
 rm -rf clone
 
 check() { # what it is, the kernels that it should get, and what to install
-    "$repository/.venv/bin/python" -m venv --clear environment
-    environment/bin/python -m pip install --quiet --no-cache-dir "$3"
-    environment/bin/python main_job.py "$2"
+    python -m venv --clear environment
+    # Without the usual PATH, no compiler can be found.
+    local run=(env "PATH=${ONLY_PATH:-$PATH}" "$scratch/environment/bin/python")
+    "${run[@]}" -m pip install --quiet --no-cache-dir "$3"
+    "${run[@]}" main_job.py "$2"
+    if [[ $2 == native ]]; then
+        "${run[@]}" -m pip install --quiet huggingface_hub tokenizers
+        "${run[@]}" gpt2.py --weights q8_0 --tokens 12 | tee gpt2.log | tail -n 4
+        awk '$1 ~ /^(float32|bfloat16|q8_0)$/ && $4 > 20 && $4 < 21 { n++ } END { exit n != 3 }' gpt2.log
+    fi
     echo "$1: runs on the $2 kernels"
 }
-check wheel native dist/*.whl
+ONLY_PATH=/nowhere check "$(basename dist/*manylinux*.whl), with no compiler" native dist/*manylinux*.whl
 check sdist native dist/*.tar.gz
 check "git URL" native "git+file://$repository"
-CC=no-such-compiler check "no compiler" numpy dist/*.tar.gz
+ONLY_PATH=/nowhere check "sdist, with no compiler" numpy dist/*.tar.gz
 
 follow_advice() { # what it is, the folder to import autocast in, and what to install
     "$repository/.venv/bin/python" -m venv --clear environment
