@@ -8,13 +8,14 @@ scale that is searched for each block.
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from autocast._calibration.statistics import BLOCK
 from autocast._numerics.formats import FLOAT32, FLOAT64, NDArray, codecs
+from autocast._numerics.kernels.tiles import spans
 
 _REACH = 160  # beyond any level
 # Moments that were measured on few inputs are partly chance. So the diagonal gains this much of
@@ -86,6 +87,8 @@ class Factors(NamedTuple):
     order: NDArray
     upper: NDArray | None  # None for the identity
     weights: NDArray
+    diagonal: NDArray  # of the moments that these are the factors of
+    inverses: Sequence[NDArray] = ()  # of the blocks on the diagonal of `U.T`
 
 
 def factors_of(moments: NDArray | None, count: float, is_real: NDArray, is_shared: bool) -> Factors:
@@ -95,7 +98,8 @@ def factors_of(moments: NDArray | None, count: float, is_real: NDArray, is_share
     """
     width = len(is_real)
     if moments is None or not 0 < (mean := moments.diagonal()[is_real].mean()) < np.inf:
-        return Factors(np.arange(width), None, is_real.astype(FLOAT32))
+        weights = is_real.astype(FLOAT32)
+        return Factors(np.arange(width), None, weights, weights)
     # The columns that matter most go first, while there are many to make up for them.
     sizes = moments.diagonal().reshape(-1, BLOCK) / mean
     order = np.argsort(-sizes, 1, kind="stable") + np.arange(0, width, BLOCK)[:, None]
@@ -105,8 +109,10 @@ def factors_of(moments: NDArray | None, count: float, is_real: NDArray, is_share
     usual = max(np.median(own[is_real]), 1e-6)
     np.fill_diagonal(moments, own + doubt * (own + _EVEN * (usual - own)) + is_shared * usual)
     root = np.linalg.cholesky(moments[np.ix_(order[::-1], order[::-1])])[::-1, ::-1]
-    weights = root.diagonal() ** 2 * is_real[order]
-    return Factors(order, root / root.diagonal(), weights)
+    upper, weights = root / root.diagonal(), root.diagonal() ** 2 * is_real[order]
+    diagonal = np.einsum("ij,ij,j->i", upper, upper, weights)
+    inverses = [np.linalg.inv(upper[own, own].T) for own in spans(width, BLOCK)]
+    return Factors(order, upper, weights, diagonal, inverses)
 
 
 def _inverse(scales: NDArray) -> NDArray:
@@ -148,15 +154,15 @@ def _round_block(
 
 def round_rows(grid: Grid, rows: NDArray, factors: Factors) -> tuple[NDArray, float]:
     """Return the rows as blocks, and the cost of their errors."""
-    order, upper, weights = factors
+    order, upper, weights, _, inverses = factors
     columns = rows.T[order]
     errors, codes = np.empty_like(columns), np.empty(columns.shape, np.uint8)
     scales, cost = np.empty((len(order) // BLOCK, len(rows)), FLOAT32), 0.0
-    for start in range(0, len(order), BLOCK):
-        own, x = slice(start, start + BLOCK), columns[start : start + BLOCK]
+    for number, own in enumerate(spans(len(order), BLOCK)):
+        start, x = own.start, columns[own]
         square = None if upper is None else upper[own, own]
         if upper is not None:  # the values that would cancel the errors so far
-            x = x + np.linalg.inv(upper[own, own].T) @ (upper[:start, own].T @ errors[:start])
+            x = x + inverses[number] @ (upper[:start, own].T @ errors[:start])
         scale, levels, own_cost = _round_block(grid, x, square, weights[own])
         errors[own] = columns[own] - scale * levels
         scales[order[start] // BLOCK], codes[order[own]] = scale, grid.codes_of(levels)
@@ -167,6 +173,5 @@ def round_rows(grid: Grid, rows: NDArray, factors: Factors) -> tuple[NDArray, fl
 
 def plain_cost(errors: NDArray, factors: Factors) -> float:
     """Return the cost of errors that are independent of one another."""
-    order, upper, weights = factors
-    sizes = weights if upper is None else np.einsum("ij,ij,j->i", upper, upper, weights)
-    return float(np.einsum("ij,ij->j", errors, errors, dtype=FLOAT64)[order] @ sizes)
+    squares = np.einsum("ij,ij->j", errors, errors, dtype=FLOAT64)
+    return float(squares[factors.order] @ factors.diagonal)
