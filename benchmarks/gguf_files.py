@@ -7,6 +7,7 @@ an error if the two disagree by more than llama.cpp's own rounding explains.
 """
 
 import argparse
+import functools
 import json
 import logging
 import shutil
@@ -19,6 +20,7 @@ import gguf
 import numpy as np
 
 import autocast
+from benchmarks.gguf_writer import write_model
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))  # They import each other by name.
 import gpt2
@@ -57,36 +59,30 @@ def add_tokenizer(writer, folder, config, splitting="smollm"):
 
 def write_gguf(path, weights, config, tokenizer_folder=None, kind=gguf.GGMLQuantizationType.BF16):
     """Write a Llama model's weights and config from Hugging Face, with matrices of type `kind`."""
-    writer = gguf.GGUFWriter(path, "llama")
-    writer.add_block_count(layers := config["num_hidden_layers"])
-    writer.add_context_length(config["max_position_embeddings"])
-    writer.add_embedding_length(config["hidden_size"])
-    writer.add_feed_forward_length(config["intermediate_size"])
-    writer.add_head_count(config["num_attention_heads"])
-    writer.add_head_count_kv(config["num_key_value_heads"])
-    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
-    writer.add_rope_freq_base(config["rope_theta"])
-    writer.add_vocab_size(config["vocab_size"])
-    if tokenizer_folder is None:
-        writer.add_tokenizer_model("none")
-    else:
-        add_tokenizer(writer, tokenizer_folder, config)
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, layers)
-    half = config["hidden_size"] // config["num_attention_heads"] // 2
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    half, tensors = config["hidden_size"] // config["num_attention_heads"] // 2, {}
     for name, weight in weights.items():
-        weight = np.asarray(weight, np.float32)
         if name.endswith(("q_proj.weight", "k_proj.weight")):
             # llama.cpp rotates a head's neighbouring features, where transformers pairs its halves.
             weight = (
                 weight.reshape(-1, 2, half, weight.shape[1]).swapaxes(1, 2).reshape(weight.shape)
             )
-        stored = kind if weight.ndim == 2 else gguf.GGMLQuantizationType.F32
-        name = names.get_name(name, try_suffixes=[".weight"])
-        writer.add_tensor(name, gguf.quantize(weight, stored), raw_dtype=stored)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+        tensors[names.get_name(name, try_suffixes=[".weight"])] = weight
+    write_model(
+        path,
+        "llama",
+        tensors,
+        tokenizer_folder
+        and functools.partial(add_tokenizer, folder=tokenizer_folder, config=config),
+        kind.name,
+        block_count=config["num_hidden_layers"],
+        context_length=config["max_position_embeddings"],
+        feed_forward_length=config["intermediate_size"],
+        head_count=config["num_attention_heads"],
+        head_count_kv=config["num_key_value_heads"],
+        layer_norm_rms_eps=config["rms_norm_eps"],
+        rope_freq_base=config["rope_theta"],
+    )
 
 
 def random_weights(config):

@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 
 import autocast
+from benchmarks.gguf_writer import write_model
 from benchmarks.peers import llama_cpp
 
 FILE_TYPES = {"bfloat16": 32, "q8_0": 7, "q5_0": 8, "q4_0": 2, "iq4_nl": 25}  # its `llama_ftype`
@@ -27,31 +28,12 @@ _NAMES = {
 }
 
 
-def _write(path, architecture, tensors, add_tokenizer=None, **settings):
-    import gguf
-
-    writer = gguf.GGUFWriter(path, architecture)
-    tokens, width = tensors["token_embd.weight"].shape
-    settings |= {"vocab_size": tokens, "embedding_length": width}
-    add_tokenizer(writer) if add_tokenizer else writer.add_tokenizer_model("none")
-    for name, value in settings.items():
-        getattr(writer, f"add_{name}")(value)
-    for name, weight in tensors.items():
-        is_narrow = weight.ndim == 2 and "position" not in name
-        kind = gguf.GGMLQuantizationType["BF16" if is_narrow else "F32"]
-        writer.add_tensor(name, gguf.quantize(np.ascontiguousarray(weight), kind), raw_dtype=kind)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-
-
 def _write_decoder(path, weights):
     tensors = {}
     for name, weight in weights.items():
         layer, _, part = name.rpartition(".")
         tensors[f"blk.{layer}." * bool(layer) + f"{_NAMES[part]}.weight"] = weight
-    _write(
+    write_model(
         path,
         "llama",
         tensors,
@@ -68,7 +50,7 @@ def write_gpt2(path, weights, config, add_tokenizer=None):
     import gguf
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.GPT2, config["n_layer"])
-    _write(
+    write_model(
         path,
         "gpt2",
         {
