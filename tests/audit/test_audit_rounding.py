@@ -60,7 +60,7 @@ def among_idle_cancellations(x):
 
 def running_sum(x):
     total = np.zeros_like(x[0, :2])
-    for pair in np.tile(x, (4, 1)).reshape(-1, 2):
+    for pair in np.tile(x, (2, 1)).reshape(-1, 2):
         share = pair / 7
         total += share  # rounding
     return total
