@@ -68,12 +68,12 @@ def write_gguf(path, weights, config, tokenizer_folder=None, kind=gguf.GGMLQuant
                 weight.reshape(-1, 2, half, weight.shape[1]).swapaxes(1, 2).reshape(weight.shape)
             )
         tensors[names.get_name(name, try_suffixes=[".weight"])] = weight
+    add = functools.partial(add_tokenizer, folder=tokenizer_folder, config=config)
     write_model(
         path,
         "llama",
         tensors,
-        tokenizer_folder
-        and functools.partial(add_tokenizer, folder=tokenizer_folder, config=config),
+        add if tokenizer_folder else None,
         kind.name,
         block_count=config["num_hidden_layers"],
         context_length=config["max_position_embeddings"],
