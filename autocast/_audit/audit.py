@@ -1,11 +1,15 @@
 """`audit`."""
 
+from __future__ import annotations
+
 import copy
 import dataclasses
 import math
 import numbers
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
+
+import numpy.typing as npt
 
 from autocast import _nest
 from autocast._audit import blame, outputs
@@ -21,6 +25,11 @@ from autocast._context import OBSERVER
 from autocast._numerics.dispatch.operands import is_float, is_narrow
 from autocast._numerics.formats import FLOAT32, NARROW, as_float_dtype, public_dtype
 from autocast._numerics.formats.weights import Weights, WeightsLike, as_weights
+
+if TYPE_CHECKING:
+    from typing_extensions import TypeVarTuple, Unpack
+
+    Args = TypeVarTuple("Args")
 
 _NOTHING_WIDE = (
     "Nothing wide was compared: the run in float32 was narrow too. Audit the model on float32 "
@@ -51,38 +60,78 @@ _UNSTEADY = (
 
 
 def audit(
-    fn: Callable[..., Any],
-    *args: Any,
-    dtype: Any = "float16",
+    fn: Callable[[Unpack[Args]], object],
+    *args: Unpack[Args],
+    dtype: npt.DTypeLike = "float16",
     weights: WeightsLike | None = None,
     tolerance: float = 0.1,
 ) -> Report:
     """Call ``fn(*args)`` in float32 and in `dtype`, and report where precision is lost.
 
-    If there is a loss, `fn` is called again to find what is to blame and to try advice: up to 18
-    times in all, or 65 with `weights`. After each call, variables, random state and `np.errstate`
-    are as they were, and a variable that `fn` has replaced is back in its place. Other side effects
-    are repeated.
+    If there is a loss, `fn` is called again to find what is to blame and to try advice: about six
+    times in all, and at most 18, or 65 with `weights`.
 
     Parameters
     ----------
     fn
         Plain NumPy, a layer or model, or a function from `value_and_grad`. Each call runs in a
-        scope, which overrides layers' policies.
+        scope, which overrides layers' policies. It may return arrays, variables, numbers, text,
+        nests, dataclasses and other objects, data frames, sparse matrices or tensors.
     *args
-        Its arguments. Each call gets copies of the arrays in them, with their floats cast.
+        Its arguments. Each call gets copies of the arrays in them, with their floats cast. To keep
+        an input in float32, pass ``lambda: fn(x)``.
     dtype
         The narrow dtype to try. With `weights`, it may be float32.
     weights
         The formats to try the variables in, as `enable_auto_cast_variables` takes them. The run in
-        float32 has the masters.
+        float32 has the masters. A `QuantizedArray` is the same in both runs, so its own rounding is
+        not measured.
     tolerance
         If the relative error of the output, or of its worst row, is over this, there is a finding.
 
+    Returns
+    -------
+    Report
+        The findings, the output's error, and each variable's range.
+
     Raises
     ------
+    ValueError
+        If `dtype` is not narrow, `weights` names no format, or `tolerance` is negative or not
+        finite.
+    TypeError
+        If `fn` is not callable, or returns a generator.
+    RuntimeError
+        If it is called inside another audit.
     Exception
         Whatever `fn` raises. If it does so only in `dtype`, the error has the findings as a note.
+
+    Notes
+    -----
+    **Side effects.** After each call, even one that raises, writes to variables and changes to
+    `np.errstate` are undone. So are draws from layers, `np.random`, `random`, and generators that
+    `fn` is given or can reach by name. A variable that `fn` replaces in a dict, a list, an
+    attribute, a closure or a global is put back. Other side effects are repeated.
+
+    **Rounding.** Each operation is done again on the values that its operands would have had with
+    no rounding. The worst lines are then given those better results, and the one that mends the
+    output is blamed. If none does, the finding says that its line is only the likeliest. In the
+    backward pass, the line blamed is the first whose largest gradient is off, or else a line of
+    the forward pass.
+
+    **Plain arrays** are not watched. If work on them magnifies a rounding, the finding names the
+    line that made the values, or the function's first line if they are an input. NumPy's own
+    overflow and NaN flags are still seen. A product of two plain arrays runs in float32 and is no
+    "promotion"; its result is in `wide_arrays` if it meets a narrow value or is returned.
+
+    **Weights.** If they are to blame, they are held one at a time. Of more than 12, those whose
+    names differ only in a number are measured together, as ``h.*.mlp.weight``. The worst group is
+    then halved while one half has most of its error, so a single bad tensor is still named. If
+    `dtype` and `weights` each exceed `tolerance`, both have findings, and the advice on each is
+    tried without the other.
+
+    **Samples.** Histograms, weights' rounding errors and the first look for underflow use a few
+    thousand evenly spaced values of a large array. Overflow, NaN and the output's errors use all.
 
     Examples
     --------

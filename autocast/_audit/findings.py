@@ -5,9 +5,11 @@ import dataclasses
 import linecache
 import threading
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from autocast._audit.sites import Site
+
+FindingKind = Literal["overflow", "underflow", "nan", "rounding", "master", "promotion"]
 
 DIVISION = "It divides by zero, or takes its logarithm."
 LOSSES = ("overflow", "underflow", "nan", "rounding")  # the kinds that make values wrong
@@ -20,7 +22,17 @@ class Finding:
     Attributes
     ----------
     kind
-        "overflow", "underflow", "nan", "rounding", "master" or "promotion".
+        One of these:
+
+        - "overflow": a finite value became infinite, or was divided by a zero that float32 does
+          not have.
+        - "underflow": over 3% of a result's norm was lost below the normal range, or half the
+          values of an elementwise product became zero.
+        - "nan": an operation made NaN of operands that had none, or a format with no infinity was
+          given one.
+        - "rounding": the error is over the tolerance, and no overflow or underflow accounts for it.
+        - "master": a rounded array had taken a variable's place when the function ended.
+        - "promotion": a matrix product ran wide unasked, as that of float16 and bfloat16 does.
     operation
         The name of what went wrong, such as "square" or "gradient of sum".
     filename, lineno, source
@@ -28,7 +40,10 @@ class Finding:
     count
         How many values it befell. For plain arrays, it is how many operations.
     advice
-        What happened, and then each change that was tried and found to help.
+        What happened, and then each change that was tried and found to help. A change helps if it
+        brings the error within the tolerance, or halves it to below 0.75. Where the output shows no
+        loss, it has to remove the finding. The mend for "master" is not tried. A function that is
+        defined during the call cannot be decorated for a trial, so the advice names one around it.
     layer
         The name of the innermost layer that was being called, or None.
     backward
@@ -40,7 +55,7 @@ class Finding:
 
     __module__ = "autocast"
 
-    kind: str
+    kind: FindingKind
     operation: str
     filename: str
     lineno: int
@@ -53,7 +68,7 @@ class Finding:
 
 
 class Key(NamedTuple):
-    kind: str
+    kind: FindingKind
     site: Site
     backward: bool
 

@@ -1,10 +1,12 @@
 """What an audit returns, as a table, as HTML, as a dict and as a picture."""
 
+from __future__ import annotations
+
 import dataclasses
 import html
 import math
 import os
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -15,6 +17,9 @@ from autocast._audit.sensitivity import WeightError
 from autocast._audit.watching import VariableReport
 from autocast._audit.wide import WideArray
 from autocast._numerics.formats import FORMATS, DType, NDArray, storage_of
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _SHOWN = 5  # rows of each table but the findings', in the text
 
@@ -41,11 +46,13 @@ class Report:
         A list of `Finding`, the first cause first.
     relative_error
         The norm of the output's error over that of float32's output; for integers, booleans and
-        labels, the share that differ. For a tuple, it is the largest of its items'. It is None if
-        nothing could be compared, and `notes` then says why.
+        labels, and for the words of a text, the share that differ. For a tuple, it is the largest
+        of its items'. It is None if nothing could be compared, and `notes` then says why.
     worst_row_error
         The largest relative error of a row of floats, along the last axis, or None if there is
-        none. A row near zero is measured against a share of the median row.
+        none. A row counts as no smaller than a tenth of the median row, so that one near zero
+        raises no alarm. Rows of n < 100 values are often small by chance, so for them that share is
+        ``1 / sqrt(n)``.
     variables
         Each weight that was read, with `name`, `shape`, `min`, `max` and `rounding_error`, and the
         `format` that `weights` gave it, or None.
@@ -53,14 +60,18 @@ class Report:
         If `weights` are to blame, the output's `error` when a group of them alone is held, the
         largest first. Each has the group's `label`, its `names` and its `count` of values.
     advised_weights
-        A mapping for ``weights=``, if one was tried and helped, and otherwise None.
+        A mapping for ``weights=``, if one was tried and helped, and otherwise None. It gives the
+        worst weights ``"q8_0"``, or failing that None, which leaves them in `dtype`. It keeps the
+        other rules of `weights`, and in place of a bare name lists the weights that were read.
     wide_arrays
         The arrays of 16,384 values or more that stayed in float32 or float64, the largest first,
-        with `name`, `shape`, `dtype`, `nbytes`, `filename` and `lineno`.
+        with `name`, `shape`, `dtype`, `nbytes`, `filename` and `lineno`. They are the plain arrays
+        that the function can reach, such as weights that were not wrapped, and the largest wide
+        activation on each line.
     loss_scale
         What to multiply the loss by, if that was tried and helped, and otherwise None.
     notes
-        Sentences on what the audit could not compare.
+        Sentences on what the audit could not compare, and on `weights` that had no effect.
     """
 
     __module__ = "autocast"
@@ -154,7 +165,13 @@ class Report:
         return f"<div>{''.join(parts)}</div>"
 
     def to_dict(self) -> dict[str, Any]:
-        """Return the attributes as valid JSON, in which a number that is not finite is None."""
+        """Return the attributes as plain values.
+
+        Returns
+        -------
+        dict
+            It is valid JSON, since a number that is not finite is given as None.
+        """
         fields = {
             "dtype": self.dtype.name,
             "findings": [*map(dataclasses.asdict, self.findings)],
@@ -182,8 +199,19 @@ class Report:
             lines.append(f"Not shown: {size / 1e6:.3g} MB of arrays that stayed wide.")
         return "\n".join(lines)
 
-    def plot(self) -> Any:
-        """Return a matplotlib figure of magnitudes before rounding, and the format's range."""
+    def plot(self) -> Figure:
+        """Draw the magnitudes of values before rounding, against the format's range.
+
+        Returns
+        -------
+        matplotlib.figure.Figure
+            A histogram each for the variables, the activations and any gradients.
+
+        Raises
+        ------
+        ImportError
+            If matplotlib is not installed.
+        """
         pyplot = _arguments.optional_module("matplotlib.pyplot", "matplotlib", "plot")
         format = FORMATS[storage_of(self.dtype).type]
         shown: dict[str, Any] = {k: x for k, x in self._histograms.items() if x.any()} or {
@@ -225,4 +253,4 @@ class Report:
         axes[-1, 0].set_xlabel(f"magnitude before rounding to {self.dtype}")
         figure.suptitle(self._caption(), fontsize="medium")
         figure.supylabel("number of values", fontsize="medium")
-        return figure
+        return figure  # type: ignore[no-any-return]

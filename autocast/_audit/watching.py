@@ -10,7 +10,7 @@ import numpy as np
 
 from autocast import _nest
 from autocast._audit import measures
-from autocast._audit.findings import DIVISION, Key, Ledger
+from autocast._audit.findings import DIVISION, FindingKind, Key, Ledger
 from autocast._audit.histograms import Histograms
 from autocast._audit.observing import Observer, Run, Step, Underway
 from autocast._audit.replacements import Replacements
@@ -99,7 +99,7 @@ class Watcher(Observer):
         self.wide.note_used(_nest.leaves(result), "the result", start)
 
     def enter(
-        self, kind: str, name: str, count: Any, detail: str = "", harmless: bool = False
+        self, kind: FindingKind, name: str, count: Any, detail: str = "", harmless: bool = False
     ) -> None:
         backward = self._thread.backward
         name = f"gradient of {backward[1]}" if backward else name

@@ -4,7 +4,7 @@ import contextlib
 import math
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, Literal, SupportsFloat, TypeVar
 
 import numpy as np
 
@@ -18,6 +18,9 @@ from autocast._calibration.probing import probe
 from autocast._calibration.result import Calibration, Choice
 from autocast._calibration.statistics import Layout
 from autocast._calibration.weights import Weight
+from autocast._nest import Nest
+
+Input = TypeVar("Input")
 
 _HELD_OUT = 5  # One input in so many is.
 _SPARE_BITS = 0.04  # for each weight, which may go to keep the smallest tensors in float32
@@ -99,19 +102,20 @@ def _require_size(bits: float, least: float) -> None:
 
 
 def calibrate(
-    fn: Callable[[Any], Any],
-    variables: Any,
-    inputs: Iterable[Any],
+    fn: Callable[[Input], object],
+    variables: Nest,
+    inputs: Iterable[Input],
     *,
     bits: float | None = None,
     tolerance: float | None = None,
-    error: str | Callable[[Any, Any], float] = "relative",
+    error: Literal["relative", "kl"] | Callable[[Any, Any], SupportsFloat] = "relative",
 ) -> Calibration:
     """Quantize a function's weights, with formats and codes that are chosen from measured error.
 
     The function's products give each weight's block axis, and the inputs that its codes are fitted
     to. Runs with one weight quantized at a time decide which get more bits. The variables are left
-    as they were, and the same call gives the same bytes. A progress bar shows on stderr.
+    as they were, even if `fn` writes to them or is interrupted. On one machine, the same call gives
+    the same bytes. A progress bar shows on stderr.
 
     Parameters
     ----------
@@ -119,18 +123,22 @@ def calibrate(
         Any NumPy code that reads `variables`. It is called as ``fn(x)`` in a float32 scope, many
         times for each input, and must give the same output each time.
     variables
-        A nest of variables, as `as_variables` and `wrap_weights` return.
+        A nest of variables, as from `as_variables`, `wrap_weights` or a layer's `weights`.
     inputs
-        Two or more arguments for `fn`, like those that it will meet. The last is kept out of the
+        Two or more arguments for `fn`, like those that it will meet. The last is held out of the
         fitting, and so is every fifth before it.
     bits
-        The mean size of all float weights, within which to find the least error.
+        The mean size of all float weights, with scales and padding, within which to find the least
+        error. It can be 4.3 or more; rows shorter than 32 raise that floor.
     tolerance
-        In place of `bits`: the error within which to find the least size.
+        In place of `bits`: the error within which to find the least size, by bisection. The
+        held-out inputs decide where that stops, so other inputs may come out over it. If their
+        outputs have under 256 values, the predicted error must be within it too.
     error
-        ``"relative"``, the norm of the output's error over its own; ``"kl"``, the mean KL
-        divergence of logits on the last axis; or a function of the output and float32's, for
-        which less is better.
+        ``"relative"`` is the norm of the output's error over its own, for all its floats but masks.
+        ``"kl"`` is the mean KL divergence from float32's predictions, for logits on the last axis.
+        A function gets the output and float32's, and is averaged over the inputs; less is better.
+        It is also tried halfway between the two outputs.
 
     Returns
     -------
@@ -140,8 +148,22 @@ def calibrate(
     Raises
     ------
     ValueError
-        If there are too few inputs; if `fn` is not repeatable, uses none of the variables or gives
-        NaN; if the goal is out of reach; or unless just one of `bits` and `tolerance` is given.
+        Unless just one of `bits` and `tolerance` is given; if there are too few inputs; if `fn` is
+        not repeatable, keeps a copy of a variable, uses none, or gives NaN or no floats to measure;
+        or if the goal is out of reach, in which case the message has the best that was reached.
+    TypeError
+        If `fn` is not callable, `inputs` is a string, a mapping or not iterable, the output has
+        objects that `error` cannot measure, or an `error` function does not return a number.
+
+    Notes
+    -----
+    The formats are mxfp4, iq4_nl, q5_0, q8_0, float16, bfloat16 and float32. The smallest tensors
+    stay in float32 while that costs under 0.04 bits a weight, and so do those with NaN or infinity.
+
+    `fn` runs a few times on each input, and then once for each weight on as many inputs as 10¹³
+    multiplications allow. If one input is more than that, weights of one shape whose names differ
+    only in numbers are tried together. The moments of the products' inputs are gathered for a third
+    of the masters' size at a time, and the codes of all formats take another 0.7 of it.
 
     Examples
     --------

@@ -1,10 +1,16 @@
 """What `calibrate` returns."""
 
+from __future__ import annotations
+
 import dataclasses
 import html
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from autocast import _arguments, _tables
+from autocast._nest import Nest
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _SHOWN = 20  # rows of the printed table
 _NAMED = 5  # points of the plot
@@ -40,12 +46,21 @@ class Calibration:
         That of `weights`, on the inputs that were kept out of the fitting.
     choices
         For each weight its `name`, `shape`, `format`, `axis`, `nbytes`, `use` and `sensitivity`.
-        That is the output's error with it alone at 4.5 bits, or None if it was not tried.
+        The last is the output's error with it alone at 4.5 bits, or None if it was not tried. `use`
+        is one of these, or "products, other":
+
+        - "products": `@`, `dot`, `einsum`, `tensordot` or `nn.conv` of two operands, after any
+          transposes, reshapes, slices, indices and scaling by a number. Its codes are fitted to
+          the inputs.
+        - "other": anything else, such as adding a table's rows, `w + delta`, `np.concatenate`,
+          `np.asarray(w)` or a plain array's `dot` method. It is rounded to nearest, under a
+          searched scale.
+        - "none": it was not read. It is rounded to nearest, and gets only bits that are spare.
     """
 
     __module__ = "autocast"
 
-    weights: Any
+    weights: Nest
     formats: dict[str, str]
     bits: float
     error: float
@@ -96,8 +111,19 @@ class Calibration:
         texts = "".join(f"<p>{html.escape(x)}</p>" for x in (self._headline(), *self._notes()))
         return f"<div>{texts}{_tables.as_html(self._rows())}</div>"
 
-    def plot(self) -> Any:
-        """Return a matplotlib figure of error against size: the model's, and each weight's."""
+    def plot(self) -> Figure:
+        """Draw error against size.
+
+        Returns
+        -------
+        matplotlib.figure.Figure
+            The model's predicted and measured errors, and each weight's `sensitivity`.
+
+        Raises
+        ------
+        ImportError
+            If matplotlib is not installed.
+        """
         pyplot = _arguments.optional_module("matplotlib.pyplot", "matplotlib", "plot")
         figure, (whole, each) = pyplot.subplots(1, 2, figsize=(11, 4.5), layout="constrained")
         whole.plot(*self._predicted, label="predicted", color="#2f5d8a")
@@ -123,4 +149,4 @@ class Calibration:
             each.margins(0.08, 0.25)
             each.legend(loc="lower right")
         figure.suptitle(self._headline(), fontsize="medium")
-        return figure
+        return figure  # type: ignore[no-any-return]

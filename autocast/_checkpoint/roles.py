@@ -2,6 +2,10 @@
 
 `Optimizer.state` names each array by its role and its weight. `Optimizer.variables` only numbers
 them, so `save` notes both in the metadata, and `restore` goes by those notes.
+
+The notes are JSON under `KEY`, which maps each such path to a list of four: a role such as
+``Adam.mean``, its weight's path in the file or null, its name, and the CRC-32 of a weight that has
+no path or null.
 """
 
 import json

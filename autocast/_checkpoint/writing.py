@@ -15,6 +15,7 @@ from autocast._checkpoint.dtypes import DTYPES, FLOAT4, pack_float4
 from autocast._checkpoint.header import METADATA, sort_metadata
 from autocast._checkpoint.replacing import replacing
 from autocast._context import STRATEGY
+from autocast._nest import Nest
 from autocast._numerics.dispatch.casting import imported
 from autocast._numerics.dispatch.operands import as_plain, refuse_masked
 from autocast._numerics.formats import NDArray, as_dtype
@@ -122,24 +123,56 @@ def _write(path: str, arrays: dict[str, NDArray], metadata: dict[str, str]) -> N
 
 
 def save(
-    path: str | os.PathLike[str], nest: Any, *, metadata: Mapping[str, str] | None = None
+    path: str | os.PathLike[str], nest: Nest, *, metadata: Mapping[str, str] | None = None
 ) -> None:
     """Write the variables, arrays and numbers of `nest` to a safetensors file.
 
-    Each is stored under its dotted path, and a variable as its master, whatever the scope. A
-    `QuantizedArray` is stored as its blocks, once for all its names. The same nest and metadata
-    give the same bytes. A link at `path` is replaced, and what it points to is left alone. Under
-    `MPIStrategy` every rank calls this, and rank 0 writes.
+    The same nest and metadata give the same bytes. Under `MPIStrategy` every rank calls this, and
+    rank 0 writes.
+
+    Parameters
+    ----------
+    path
+        The file, with any suffix. ``~`` is the home folder. A link is replaced, so a file that
+        other models share does not change.
+    nest
+        Each leaf but None is stored under its dotted path: a variable as its master, whatever the
+        scope, and a tensor of torch or JAX in its own dtype. A `QuantizedArray` is stored as its
+        blocks, once for all its names and transposes, and `load` gives those back tied.
+    metadata
+        Text for `load_metadata`.
 
     Raises
     ------
     OSError
-        If the write fails, or the file is read-only. An earlier file is then left whole, as it is
-        if the process dies.
+        If the write fails, or the file is read-only. It has the system's `errno`.
     TypeError
-        If a leaf is not numbers of a dtype that the format has.
+        If `nest` is not a dict, a list or a tuple, a leaf is not numbers of a dtype that the format
+        has, or `metadata` has anything but strings.
     ValueError
-        If two leaves have one dotted path, or `path` is a URL.
+        If two leaves have one dotted path, `nest` is over 100 deep, or `path` is a URL.
+    RuntimeError
+        If it is called inside a replica of a strategy that makes distributed variables.
+
+    Notes
+    -----
+    The file is written in a hidden folder beside `path`, and renamed when it is whole. So an
+    earlier file stays as it was if the write fails or the process is killed. The next save to that
+    folder removes what a killed process left. If that save is on another host, or the file system
+    has no locks, it removes only what is a day old.
+
+    The format has these dtypes:
+
+    - bool, and integers of 8 to 64 bits, signed or not;
+    - float16, bfloat16, float32, float64 and complex64;
+    - float8 as e4m3fn, e4m3fnuz, e5m2, e5m2fnuz and e8m0fnu;
+    - float4_e2m1fn, in pairs along the last axis, which is torch's ``float4_e2m1fn_x2``.
+
+    The tensor for a `QuantizedArray` holds its `to_blocks()`, as uint8, or as floats for the 16-bit
+    formats. The metadata ``autocast_quantized`` is JSON with a ``version``, now 1, and ``tensors``.
+    That maps each name to its ``format``, ``shape`` and ``axis``; or to the name that it is the
+    ``same_as``, and the order of its ``axes``. `load` refuses a later version. Other programs, and
+    autocast 0.1, see only the blocks.
     """
     location = _arguments.path("path", path)
     leaves = named_leaves(nest)

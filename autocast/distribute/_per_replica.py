@@ -15,10 +15,14 @@ from autocast.distribute._collectives import Collectives, describe
 
 
 class PerReplica:
-    """A value for each replica, in the order of their ids.
+    """A value for each replica. `Strategy.run` gives each replica its own.
 
-    `Strategy.run` gives each replica its own. Under MPI, those that autocast makes hold only this
-    rank's value; one that you make may hold that, or the values of all ranks.
+    It is not one value, so converting it to an array, a float or a bool is a TypeError.
+
+    Parameters
+    ----------
+    values
+        In the order of the replicas' ids. Under MPI, give this rank's alone or those of all ranks.
     """
 
     __module__ = "autocast.distribute"
@@ -28,6 +32,7 @@ class PerReplica:
 
     @property
     def values(self) -> tuple[Any, ...]:
+        """The values. Under MPI, a `PerReplica` that autocast makes has only this rank's."""
         return self._values
 
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
@@ -13,6 +13,8 @@ from autocast._numerics.dispatch.operands import as_plain, refuse_masked
 from autocast._numerics.dispatch.rounding import round_to, widen
 from autocast._numerics.formats import FORMATS, DType, NDArray
 from autocast.distribute._collectives import Collectives, describe, sum_dtype
+
+ReduceOp = Literal["sum", "mean", "SUM", "MEAN"]
 
 
 def is_mean(op: Any) -> bool:

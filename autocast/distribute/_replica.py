@@ -14,12 +14,14 @@ from autocast._autodiff.gradients import open_trace
 from autocast._autodiff.recording import record_jointly
 from autocast._autodiff.traced import live_in, values_of, would_drop
 from autocast._context import STRATEGY, TRACER, context_variable, setting
+from autocast._nest import Nest
 from autocast._numerics.dispatch.value import read
 from autocast._numerics.formats import NDArray
 from autocast.distribute import _reducing
 from autocast.distribute._collectives import Rendezvous
 from autocast.distribute._group import ReplicaGroup, group_of
 from autocast.distribute._per_replica import regroup, split
+from autocast.distribute._reducing import ReduceOp
 
 REPLICA: contextvars.ContextVar[ReplicaContext | None] = context_variable("replica", None)
 MERGING = context_variable("merging", False)
@@ -52,8 +54,9 @@ def as_call(args: Any, kwargs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
 class ReplicaContext:
     """One replica of a running step. Get it from `get_replica_context`.
 
-    Its methods are collective: every replica must call them, in the same order. Gradients flow
-    through `all_reduce` and `all_gather`, and are those of the sum of all replicas' values.
+    Its methods are collective: every replica must call them, in the same order, or the step raises
+    RuntimeError. Gradients flow through `all_reduce` and `all_gather`, and are those of the sum of
+    all replicas' values.
     """
 
     __module__ = "autocast.distribute"
@@ -81,6 +84,7 @@ class ReplicaContext:
 
     @property
     def num_replicas_in_sync(self) -> int:
+        """How many replicas there are, in all processes together."""
         return self._group.collectives.size
 
     def _rendezvous(self, label: str, value: Any, merge: Callable[[list[Any]], Any]) -> Any:
@@ -127,10 +131,28 @@ class ReplicaContext:
         )
         return _nest.map_leaves(lambda _: next(traced), result)
 
-    def all_reduce(self, op: str, value: Any) -> Any:
-        """Return the elementwise ``"sum"`` or ``"mean"`` of a nest over all replicas.
+    def all_reduce(self, op: ReduceOp, value: Nest) -> Nest:
+        """Return the elementwise sum or mean over all replicas, computed as in `Strategy.reduce`.
 
-        It accumulates in float32 or wider, and every replica gets the same bits, in new arrays.
+        Parameters
+        ----------
+        op
+            ``"sum"`` or ``"mean"``, in any letter case.
+        value
+            This replica's nest of arrays, numbers and variables. None passes through.
+
+        Returns
+        -------
+        Nest
+            `value` in the same form, in new arrays with the same bits on every replica. The default
+            strategy returns `value` itself.
+
+        Raises
+        ------
+        ValueError
+            If `op` is unknown, or the replicas bring different nests, dtypes or shapes.
+        TypeError
+            If a leaf is not numbers.
         """
         mean, group = _reducing.is_mean(op), self._group
         if group.is_default:
@@ -148,8 +170,29 @@ class ReplicaContext:
 
         return self._traced(reduce, reduce, value)
 
-    def all_gather(self, value: Any, axis: int) -> Any:
-        """Return a nest's arrays from all replicas, joined along `axis` in the replicas' order."""
+    def all_gather(self, value: Nest, axis: int) -> Nest:
+        """Join the arrays of all replicas, in the order of their ids.
+
+        Parameters
+        ----------
+        value
+            This replica's nest of arrays and variables. None passes through.
+        axis
+            The axis to join along.
+
+        Returns
+        -------
+        Nest
+            `value` in the same form, with the joined arrays.
+
+        Raises
+        ------
+        ValueError
+            If the replicas' nests differ, or their arrays have no such axis, or differ in dtype or
+            along another axis.
+        TypeError
+            If a leaf is neither numbers nor text.
+        """
         label, axis = f"all_gather(axis={axis})", operator.index(axis)
         value = _nest.substitute(read, value)
         shapes = {path: getattr(x, "shape", ()) for path, x in _nest.flat_dict(value).items()}
@@ -175,15 +218,32 @@ class ReplicaContext:
 
     def merge_call(
         self,
-        fn: Callable[..., Any],
+        fn: Callable[..., Nest],
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
+    ) -> Nest:
         """Pause all replicas, and call ``fn(strategy, *args, **kwargs)`` once in each process.
 
-        `fn` runs in cross-replica context, under the autocast scope of whoever called `run`.
-        Arguments that differ between replicas reach it as `PerReplica`, and any in its result are
-        split again.
+        Parameters
+        ----------
+        fn
+            It runs in cross-replica context, under the autocast scope of whoever called `run`.
+        args, kwargs
+            Those that differ between replicas reach `fn` as `PerReplica`. Under MPI every array and
+            number does, so let `fn` take constants from its closure.
+
+        Returns
+        -------
+        Nest
+            What `fn` returns, with this replica's value for each `PerReplica` in it.
+
+        Raises
+        ------
+        TypeError
+            If `args` is not a tuple or a list, or `kwargs` is not a mapping.
+        ValueError
+            If the replicas of a process pass different numbers of `args`, or other keys in
+            `kwargs`.
         """
         strategy, group = self._strategy, self._group
 

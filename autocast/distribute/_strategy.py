@@ -9,6 +9,7 @@ from typing import Any
 
 from autocast import _nest
 from autocast._context import STRATEGY, setting
+from autocast._nest import Nest
 from autocast._unwinding import unwinding
 from autocast._variables.distributed import DistributedVariable
 from autocast._variables.variable import Variable
@@ -18,6 +19,7 @@ from autocast.distribute._collectives import Rendezvous
 from autocast.distribute._dataset import DistributedDataset
 from autocast.distribute._group import ReplicaGroup
 from autocast.distribute._per_replica import PerReplica, check_inputs, regroup, split
+from autocast.distribute._reducing import ReduceOp
 from autocast.distribute._replica import (
     MERGING,
     REPLICA,
@@ -55,7 +57,8 @@ class Strategy:
     """The base class of the strategies. It is not meant to be subclassed elsewhere.
 
     Outside `run`, code is in *cross-replica context*, and sees all replicas at once. Inside it,
-    code is one replica.
+    code is one replica. `scope`, `run`, `reduce` and `gather` are for cross-replica context: inside
+    a replica, or in another strategy's scope, they raise RuntimeError.
     """
 
     __module__ = "autocast.distribute"
@@ -86,22 +89,58 @@ class Strategy:
 
     @unwinding
     def scope(self) -> Iterator["Strategy"]:
-        """Return a context in which ``Variable(...)`` makes this strategy's kind of variable."""
+        """Make ``Variable(...)`` give this strategy's kind of variable.
+
+        Returns
+        -------
+        contextlib.AbstractContextManager
+            A context for one use, which gives the strategy. It is also a decorator.
+        """
         self._require_cross_replica("scope")
         with setting(STRATEGY, self._as_current):
             yield self
 
     def run(
         self,
-        fn: Callable[..., Any],
+        fn: Callable[..., Nest],
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
-        """Call ``fn(*args, **kwargs)`` on every replica, under the caller's autocast scope.
+    ) -> Nest:
+        """Call ``fn(*args, **kwargs)`` on every replica.
 
-        Each replica gets its own value of a `PerReplica` argument, and shares the others. The
-        result keeps its nest, with a `PerReplica` for each leaf unless all replicas returned the
-        very same object. If one replica raises, the step raises that error everywhere.
+        Parameters
+        ----------
+        fn
+            It runs under the caller's autocast scope and `np.errstate`. Take gradients inside it,
+            not around `run`.
+        args, kwargs
+            Each replica gets its own value of a `PerReplica`, and shares everything else.
+
+        Returns
+        -------
+        Nest
+            What `fn` returns, with a `PerReplica` for each leaf unless all replicas returned the
+            very same object. Python shares small integers, so return ``np.array(n)`` for a count to
+            sum. Under MPI every array or number is a `PerReplica`, and any other leaf is this
+            rank's own.
+
+        Raises
+        ------
+        TypeError
+            If `args` is not a tuple or a list, or `kwargs` is not a mapping.
+        ValueError
+            If the arrays of a `PerReplica` differ in dtype or beyond their first axis, or it has
+            not one value for each replica. If MPI ranks were given different batches.
+        RuntimeError
+            If the replicas reach different collectives or one skips one, or inside a `merge_call`.
+        Exception
+            Whatever a replica raises. Other MPI ranks get a RuntimeError if that cannot be pickled.
+
+        Notes
+        -----
+        The other replicas learn of a fault at their next collective, or at the step's end. Writes
+        that were complete before it stay. On threads, a replica that is busy at Ctrl-C runs on in
+        the background until its next collective.
         """
         self._require_cross_replica("run")
         if MERGING.get():
@@ -147,12 +186,33 @@ class Strategy:
         results = iter(combine(split(leaves, self._group.collectives)).values() if leaves else ())
         return _nest.map_leaves(lambda x: next(results) if isinstance(x, PerReplica) else x, value)
 
-    def reduce(self, op: str, value: Any, axis: int | None = None) -> Any:
-        """Return the ``"sum"`` or ``"mean"`` over replicas of each `PerReplica` in a nest.
+    def reduce(self, op: ReduceOp, value: Nest, axis: int | None = None) -> Nest:
+        """Return the sum or the mean over the replicas.
 
-        With an `axis`, it also reduces along that, so that shares of any length weigh as they
-        should. It accumulates in float32 or wider. A value that is not per replica is its own
-        mean, and has no sum unless there is a single replica.
+        It accumulates in float32 or wider, and rounds once. Integers sum to 64 bits, and their mean
+        is float64.
+
+        Parameters
+        ----------
+        op
+            ``"sum"`` or ``"mean"``, in any letter case.
+        value
+            A nest of `PerReplica` values and distributed variables. Any other leaf is its own mean.
+        axis
+            An axis to reduce along too, so that shares of any length weigh as they should.
+
+        Returns
+        -------
+        Nest
+            `value` in the same form, with an array or a number for each `PerReplica`.
+
+        Raises
+        ------
+        ValueError
+            If `op` is unknown, if the replicas' dtypes or shapes differ other than along `axis`, or
+            if a leaf that is not per replica is to be summed over several replicas.
+        TypeError
+            If a `PerReplica` holds anything but arrays and numbers.
         """
         self._require_cross_replica("reduce")
         mean = _reducing.is_mean(op)
@@ -173,8 +233,28 @@ class Strategy:
 
         return self._distributed_leaves(value, combine, undistributed)
 
-    def gather(self, value: Any, axis: int) -> Any:
-        """Return each `PerReplica` of a nest joined along `axis`, in the order of the replicas."""
+    def gather(self, value: Nest, axis: int) -> Nest:
+        """Join the replicas' arrays, in the order of their ids.
+
+        Parameters
+        ----------
+        value
+            A nest of `PerReplica` values and distributed variables. Other leaves pass through.
+        axis
+            The axis to join along.
+
+        Returns
+        -------
+        Nest
+            `value` in the same form, with one array for each `PerReplica`.
+
+        Raises
+        ------
+        ValueError
+            If the arrays have no such axis, or differ in dtype or along another axis.
+        TypeError
+            If a `PerReplica` holds anything but arrays of numbers or text.
+        """
         self._require_cross_replica("gather")
         axis = operator.index(axis)
 
@@ -186,10 +266,23 @@ class Strategy:
 
         return self._distributed_leaves(value, combine, lambda leaf: leaf)
 
-    def local_results(self, value: Any) -> tuple[Any, ...]:
-        """Return a version of `value` for each replica of this process, or one if all share it.
+    def local_results(self, value: Nest) -> tuple[Nest, ...]:
+        """Take a value apart into those of this process's replicas, with no communication.
 
-        A distributed variable gives its copies.
+        Parameters
+        ----------
+        value
+            A nest, such as a result of `run`. A distributed variable gives its copies.
+
+        Returns
+        -------
+        tuple
+            A version of `value` for each replica, or just one if all share it.
+
+        Raises
+        ------
+        ValueError
+            If a `PerReplica` has not one value for each replica.
         """
         if isinstance(value, DistributedVariable):
             return value.values
@@ -198,11 +291,30 @@ class Strategy:
             return tuple(split(value, self._group.collectives))
         return (value,)
 
-    def distribute_dataset(self, dataset: Iterable[Any]) -> Iterable[Any]:
-        """Return an iterable that cuts each batch, a nest of arrays, into shares for `run`.
+    def distribute_dataset(self, dataset: Iterable[Nest]) -> Iterable[Nest]:
+        """Cut each batch into shares for `run`.
 
-        A batch of n rows is cut into consecutive pieces of ceil(n / replicas), so the last shares
-        may be short or empty. Under MPI, give every rank the same batches.
+        A batch of n rows is cut into consecutive pieces of ``ceil(n / replicas)``, so the last
+        shares may be short or empty.
+
+        Parameters
+        ----------
+        dataset
+            The batches, each a nest of arrays of one length. Under MPI, give every rank the same
+            ones. `run` compares a sample of each between the ranks.
+
+        Returns
+        -------
+        Iterable
+            The batches with a `PerReplica` for each array, or as they are under `OneDeviceStrategy`
+            and the default strategy. It can be iterated as often as `dataset` can.
+
+        Raises
+        ------
+        TypeError
+            If `dataset` is an array, a dict, a string or not iterable.
+        ValueError
+            While iterating, if a batch has a leaf with no first axis, or arrays of several lengths.
         """
         per_replica = self._variable_class is not None
         return DistributedDataset(dataset, self._group.collectives, per_replica)

@@ -1,11 +1,14 @@
 """The variable classes that strategies make."""
 
+from __future__ import annotations
+
 import dataclasses
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypedDict
 
 import numpy as np
+import numpy.typing as npt
 
 from autocast._context import STRATEGY, context_variable
 from autocast._numerics.dispatch.operands import as_plain, dtype_of
@@ -19,19 +22,51 @@ from autocast.distribute._collectives import describe
 from autocast.distribute._group import ReplicaGroup, group_of
 from autocast.distribute._replica import REPLICA, ReplicaContext, require_current, within
 
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
 # An optimizer sets this to its group during a step. All processes are then known to make the same
 # writes, so the variables skip the collectives that would compare them.
 WRITES_IN_SYNC: ContextVar[ReplicaGroup | None] = context_variable("writes_in_sync", None)
 
 
+class VariableOptions(TypedDict, total=False):
+    """The keywords of `Variable`."""
+
+    dtype: npt.DTypeLike | None
+    name: str | None
+    trainable: bool | None
+    constraint: Callable[[NDArray], npt.ArrayLike] | None
+    synchronization: Literal["auto", "on_write", "on_read"]
+    aggregation: Literal["none", "sum", "mean", "only_first_replica"]
+
+
 class _StrategyVariable(DistributedVariable):
-    """A variable of the current strategy. It takes the arguments of `Variable`."""
+    """Make one with ``Variable(...)`` in a strategy's scope, or on all replicas inside `run`.
+
+    Parameters
+    ----------
+    initial_value, **options
+        As for `Variable`. Every copy starts from replica 0's value.
+
+    Raises
+    ------
+    RuntimeError
+        If the class itself is called outside a strategy's scope, or inside a replica.
+    ValueError
+        If `synchronization` does not suit the class, or `aggregation` is "mean" for integers or
+        booleans. If MPI ranks give different names, dtypes, shapes or aggregations.
+    """
 
     _strategy: Any
-    _synchronized = "on_write"
+    _synchronized: Literal["on_write", "on_read"] = "on_write"
     _own_copy: Callable[[Variable], Variable] = staticmethod(lambda variable: variable)
 
-    def __init__(self, initial_value: Any = None, **options: Any) -> None:
+    def __init__(
+        self,
+        initial_value: npt.ArrayLike | Callable[[], npt.ArrayLike] | None = None,
+        **options: Unpack[VariableOptions],
+    ) -> None:
         if "_copies" in vars(self):
             # `Variable.__new__` returned this object ready-made, and Python initialises it again.
             return
@@ -59,8 +94,7 @@ class _StrategyVariable(DistributedVariable):
         signature = [f"{first.name!r}: {describe(value)}", f"aggregation={first.aggregation!r}"]
         value = collectives.broadcast(f"the making of a {type(self).__name__}", [signature], value)
         names = [f"{first.name}/replica_{i}" for i in range(1, self._count(group))]
-        options.pop("name", None)
-        copies = (Variable(value, name=name, **options) for name in (first.name, *names))
+        copies = (Variable(value, **options | {"name": name}) for name in (first.name, *names))
         super().__init__(within(None, None, lambda: [*map(self._own_copy, copies)]))
         self._strategy, self._number = strategy, str(next(group.variable_numbers))
 
@@ -163,8 +197,16 @@ class _MirroredCopy(Variable):
 class MirroredVariable(_StrategyVariable):
     """A variable with a copy on each replica, all with the same bits.
 
-    The writes of the replicas are combined by its `aggregation`, and applied to every copy. The
-    copies in `values` are read-only.
+    A replica reads its own copy. The writes of the replicas are a collective: they are combined by
+    `aggregation`, and applied once to every copy. The copies in `values` are read-only.
+
+    - "none" takes no write from a replica, which is a ValueError.
+    - "sum" takes `assign*`, `+=`, `-=`, and scatters that add or subtract.
+    - "mean" also takes `v[i] = x`, `*=`, `/=` and the other operators.
+    - "only_first_replica" also takes the other scatters.
+
+    With "sum" and "mean", other writes are a NotImplementedError. A write in cross-replica context
+    needs no aggregation. Under MPI, every rank must make it, and rank 0's value is written.
     """
 
     __module__ = "autocast.distribute"
@@ -172,7 +214,7 @@ class MirroredVariable(_StrategyVariable):
 
 
 class AggregatingVariable(_StrategyVariable):
-    """A variable with a single copy, to which the replicas' writes go as its `aggregation` says."""
+    """A variable with a single copy, which replicas write to as to a `MirroredVariable`."""
 
     __module__ = "autocast.distribute"
 
@@ -183,7 +225,12 @@ class AggregatingVariable(_StrategyVariable):
 class SyncOnReadVariable(_StrategyVariable):
     """A variable whose copies each replica writes freely, such as a metric's total.
 
-    A read in cross-replica context combines them by its `aggregation`.
+    ``synchronization="on_read"`` makes one. Each read in cross-replica context combines the copies
+    by `aggregation`, and is a ValueError if that is "none".
+
+    Every copy starts at the initial value, so a summed variable should start at zero. In
+    cross-replica context it takes only replacing writes, and splits them so that it reads back
+    exactly.
     """
 
     __module__ = "autocast.distribute"
