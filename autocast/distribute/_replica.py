@@ -228,9 +228,11 @@ class ReplicaContext:
         ----------
         fn
             It runs in cross-replica context, under the autocast scope of whoever called `run`.
-        args, kwargs
+        args
             Those that differ between replicas reach `fn` as `PerReplica`. Under MPI every array and
             number does, so let `fn` take constants from its closure.
+        kwargs
+            Treated as `args` are.
 
         Returns
         -------

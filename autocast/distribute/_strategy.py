@@ -113,8 +113,10 @@ class Strategy:
         fn
             It runs under the caller's autocast scope and `np.errstate`. Take gradients inside it,
             not around `run`.
-        args, kwargs
+        args
             Each replica gets its own value of a `PerReplica`, and shares everything else.
+        kwargs
+            Treated as `args` are.
 
         Returns
         -------

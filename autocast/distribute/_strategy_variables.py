@@ -46,8 +46,10 @@ class _StrategyVariable(DistributedVariable):
 
     Parameters
     ----------
-    initial_value, **options
+    initial_value
         As for `Variable`. Every copy starts from replica 0's value.
+    **options
+        The keywords of `Variable`.
 
     Raises
     ------
