@@ -55,10 +55,13 @@ def divided(gradients: Any, scale: float) -> Any:
         return _nest.map_leaves(lambda gradient: changed(gradient, divide), gradients)
 
 
-def in_one_pass(formula: Callable[..., Any], operands: list[Any], results: int) -> list[NDArray]:
-    """Return the `results` of a formula of ufuncs, in float32 unless the first operand is wider."""
+def evaluated(
+    formula: Callable[..., Any], operands: list[Any], results: int, fuses: bool
+) -> list[NDArray]:
+    """Return the `results` of a formula, in float32 unless the first operand is wider."""
     dtype = accumulator_of(operands[0].dtype)
-    found = fused("the step", formula, operands, [dtype] * results) if dtype == FLOAT32 else None
+    fuses = fuses and dtype == FLOAT32
+    found = fused("the step", formula, operands, [dtype] * results) if fuses else None
     # The results are rounded because a setting that is a float64 scalar would widen them.
     return found or [round_to(x, dtype, "the step") for x in formula(*map(widen, operands))]
 

@@ -1,14 +1,16 @@
 """`Optimizer`: the settings, state, clipping and weight decay that all update formulas share."""
 
 import re
-from collections.abc import Callable, Iterable
-from typing import Any, ClassVar
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, ClassVar, Literal, TypedDict
 
 import numpy as np
+import numpy.typing as npt
 
 from autocast import _arguments
 from autocast._autodiff.gradients import variables_in
 from autocast._autodiff.sums import accumulator_of
+from autocast._nest import Nest
 from autocast._numerics.formats import NDArray, is_floating
 from autocast._variables.sparse import IndexedSlices
 from autocast._variables.state import StateVariable
@@ -19,9 +21,9 @@ from autocast.train import _updating
 from autocast.train._base_optimizer import BaseOptimizer
 from autocast.train._gradients import Gradient, Pairs, by_path, changed, is_finite, within_norm
 from autocast.train._loss_scale import BaseLossScale
-from autocast.train._slots import SlotTable, new_slots
+from autocast.train._slots import SlotTable, filled, new_slots
 
-LearningRate = float | Callable[[int], float]
+LearningRate = float | Callable[[int], float] | Variable
 Slots = dict[str, NDArray]
 Check = Callable[[str, Any], Any]  # It takes a setting's name and value, and returns what to keep.
 
@@ -38,21 +40,61 @@ def flag(name: str, value: Any) -> bool:
     return bool(value)
 
 
+class CommonOptions(TypedDict, total=False):
+    clipvalue: float | None
+    clipnorm: float | None
+    global_clipnorm: float | None
+    rounding: Literal["stochastic", "nearest"]
+    seed: int
+
+
+class Options(CommonOptions, total=False):
+    """The keywords of `Optimizer`. `AdamW` names `weight_decay` itself."""
+
+    weight_decay: float | None
+
+
 class Optimizer(BaseOptimizer):
-    """Every optimizer takes these arguments. Each can also be set later, as an attribute.
+    """The base class of the optimizers. A subclass writes `compute_step` and `initial_slots`.
+
+    The base adds clipping, weight decay, constraints, loss scaling, the skipping of steps that are
+    not finite, the sum over replicas, and `state`. A variable that is not trainable is left alone.
+    All wrappers of a variable share its slots, which are freed with it. While a step runs, the old
+    weights and slots are held beside the new. A sparse gradient gives the step of its dense form;
+    only `SGD` with no momentum or decay takes it in O(rows).
+
+    Each argument can also be set later, as an attribute, and is checked then.
 
     Parameters
     ----------
     learning_rate
-        A number, or a function of the number of steps applied so far.
+        A number, a variable, or a function of `iterations`, such as one of `schedules`.
     weight_decay
         Each step also takes ``learning_rate * weight_decay`` of a variable off it.
     clipvalue, clipnorm, global_clipnorm
-        At most one of these: a bound on each value, on each gradient's norm, or on the joint norm.
+        A bound on each value, on each gradient's norm, or on the joint norm of all gradients.
     rounding, seed
         A narrow variable is rounded up or down at random, so that updates far below its last digit
         still count on average, unless `rounding` is "nearest". The draws follow from `seed`,
-        `iterations` and the values, so a run repeats.
+        `iterations` and the values, so a run repeats, resumes and agrees across ranks.
+
+    Raises
+    ------
+    ValueError
+        If a setting is out of its range, or there is more than one way to clip.
+
+    Examples
+    --------
+    >>> class Adagrad(Optimizer):
+    ...     def initial_slots(self):
+    ...         return {"total": 7.0}
+    ...
+    ...     def compute_step(self, gradient, weight, slots, learning_rate):
+    ...         slots["total"] += gradient**2
+    ...         return learning_rate * gradient / np.sqrt(slots["total"])
+    >>> w = autocast.Variable([1.0])
+    >>> Adagrad(1.0).minimize(lambda: 3 * w.sum(), w), w.numpy()
+    (True, array([0.25], dtype=float32))
     """
 
     _checks: ClassVar[dict[str, Check]] = {
@@ -70,7 +112,7 @@ class Optimizer(BaseOptimizer):
         clipvalue: float | None = None,
         clipnorm: float | None = None,
         global_clipnorm: float | None = None,
-        rounding: str = "stochastic",
+        rounding: Literal["stochastic", "nearest"] = "stochastic",
         seed: int = 0,
     ) -> None:
         self.rounding, self.seed, self.weight_decay = rounding, seed, weight_decay or 0.0
@@ -84,6 +126,14 @@ class Optimizer(BaseOptimizer):
         self._scaling = BaseLossScale()
         self._slots, self._undecayed = SlotTable(), SlotTable()
         self._undecayed_names: list[re.Pattern[str]] = []
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if "update_step" in vars(cls):
+            raise TypeError(
+                f"{cls.__name__}.update_step would not be called, since a step that writes to its "
+                "variable could not be skipped: define compute_step, which returns what to subtract"
+            )
 
     def __setattr__(self, name: str, value: Any) -> None:
         kind = type(self)
@@ -106,17 +156,79 @@ class Optimizer(BaseOptimizer):
     def _role(self, name: str) -> str:
         return f"{type(self).__name__}.{name}"
 
-    def _slot_names(self) -> list[str]:
-        """Name the arrays of state that each variable needs. They start at zero."""
-        raise NotImplementedError
+    def initial_slots(self) -> Mapping[str, float]:
+        """Name the arrays of state that each variable needs. By default there are none.
 
-    def _descent(self, g: NDArray, slots: Slots, rate: float) -> NDArray:
-        """Return what to subtract from a variable, and put new arrays in `slots`.
-
-        It is made of ufuncs alone, so that it can be fused.
-        With no slots, it must be zero wherever `g` is, so that it can be given a few rows.
+        Returns
+        -------
+        The number that each slot is filled with at first, by its name. A slot has its variable's
+        shape. A name is an identifier other than "iterations" and "learning_rate".
         """
-        raise NotImplementedError
+        return {}
+
+    def compute_step(
+        self, gradient: NDArray, weight: NDArray, slots: dict[str, NDArray], learning_rate: float
+    ) -> npt.ArrayLike:
+        """Compute one variable's step, with any NumPy code.
+
+        The step may yet be skipped, so keep all state in `slots`. `iterations` does not count it.
+
+        Parameters
+        ----------
+        gradient
+            It is dense, finite, unscaled, summed over the replicas and clipped. Like the other
+            arrays, it is float32, or float64 for a float64 variable.
+        weight
+            The whole master, read-only, before any weight decay.
+        slots
+            The variable's state. Replace its arrays, or change them in place.
+        learning_rate
+            The rate of this step.
+
+        Returns
+        -------
+        What to subtract from `weight`, in its shape.
+        """
+        raise NotImplementedError(
+            f"{type(self).__name__} must define compute_step(gradient, weight, slots, "
+            "learning_rate), which returns what to subtract from the weight"
+        )
+
+    def _initial(self) -> dict[str, float]:
+        """Return `initial_slots`, checked. The names become keys of `state` and of files."""
+        slots, hook = self.initial_slots(), self._role("initial_slots")
+        if not isinstance(slots, Mapping):
+            raise TypeError(f"{hook} must return a dict such as {{'mean': 0}}, got {slots!r:.60}")
+        for name in slots:
+            is_identifier = isinstance(name, str) and name.isidentifier()
+            if not is_identifier or name in ("iterations", "learning_rate"):
+                raise ValueError(
+                    f"{hook} names a slot {name!r:.60}: use an identifier other than 'iterations' "
+                    "and 'learning_rate'"
+                )
+        return {k: _arguments.number(f"the slot {k!r} of {hook}", x) for k, x in slots.items()}
+
+    def _users_step(self, g: NDArray, w: NDArray, slots: Slots, rate: float) -> NDArray:
+        """Call a subclass's `compute_step`, which may write to its arrays, keep them, or err."""
+        own = {name: np.array(x) for name, x in slots.items()}
+        step = self.compute_step(np.array(g), np.broadcast_to(w, w.shape), own, rate)
+        hook = self._role("compute_step")
+        if own.keys() != slots.keys():
+            raise ValueError(
+                f"{hook} left the slots {list(own)}, but initial_slots names {list(slots)}: name "
+                "each one there, and remove none"
+            )
+
+        def checked(what: str, x: Any) -> NDArray:
+            if x is None or np.shape(x) != w.shape:
+                found = None if x is None else f"shape {np.shape(x)}"
+                raise ValueError(
+                    f"{hook} gave {found} as {what}: give an array of the weight's shape, {w.shape}"
+                )
+            return np.array(x, w.dtype)
+
+        slots.update({name: checked(f"the slot {name!r}", x) for name, x in own.items()})
+        return checked("the step", step)
 
     @property
     def iterations(self) -> int:
@@ -145,10 +257,14 @@ class Optimizer(BaseOptimizer):
 
     @property
     def variables(self) -> list[Variable]:
-        """The count of steps, and the slots made so far. For a checkpoint, use `state`."""
+        """The count of steps, and the slots made so far.
+
+        The list can be saved, and restored after `build`. But it lacks the learning rate, and the
+        scale that `minimize` finds, so prefer `state`.
+        """
         return [self._iterations, *(x for _, slots in self._slots for x in slots.values())]
 
-    def state(self, variables: Any) -> dict[str, Any]:
+    def state(self, variables: Nest) -> dict[str, Any]:
         """Return a nest of all that resuming needs, for `autocast.save` and `autocast.restore`.
 
         It has the counts, the learning rate, the loss scale, and each variable's slots under that
@@ -158,6 +274,16 @@ class Optimizer(BaseOptimizer):
         ----------
         variables
             The nest of variables that the optimizer trains.
+
+        Returns
+        -------
+        The optimizer's own variables, not copies. Restoring the state of another kind of optimizer
+        into them is a ValueError.
+
+        Raises
+        ------
+        ValueError
+            If two variables have the same dotted path.
 
         Examples
         --------
@@ -171,19 +297,26 @@ class Optimizer(BaseOptimizer):
         self.build(list(named.values()))
         self._note_scheduled(self.learning_rate)
         own: dict[str, Any] = {"iterations": self._iterations, "learning_rate": self._rate_variable}
-        for name in self._slot_names():
+        for name in self._initial():
             own[name] = {path: self._slots.get(v)[name] for path, v in named.items()}
         return {type(self).__name__: own, "loss_scale": self._scaling._progress()}
 
-    def build(self, variables: Any) -> None:
-        """Make the state for a nest of variables now, and not at their first step."""
+    def build(self, variables: Nest) -> None:
+        """Make slots now, and not at the first step.
+
+        Parameters
+        ----------
+        variables
+            A nest. Those that have their slots, or are not floats, are passed over.
+        """
         floats = [variable for variable in variables_in(variables) if is_floating(variable.dtype)]
         claiming([self._iterations], lambda: self._build(floats), writes=True)
 
     def _build(self, variables: Iterable[Variable]) -> None:
+        initial = self._initial()
         for variable in variables:
             slots = self._slots.get(variable)
-            if missing := [name for name in self._slot_names() if name not in slots]:
+            if missing := {name: x for name, x in initial.items() if name not in slots}:
                 self._slots.put(variable, slots | new_slots(type(self).__name__, variable, missing))
 
     def _note_scheduled(self, rate: float) -> None:
@@ -191,9 +324,17 @@ class Optimizer(BaseOptimizer):
             self._own_rate.assign(rate)
 
     def exclude_from_weight_decay(
-        self, var_list: Iterable[Variable] = (), var_names: Iterable[str] = ()
+        self, var_list: Nest = (), var_names: Iterable[str] | None = ()
     ) -> None:
-        """Leave out of `weight_decay` these variables, and those whose names match a pattern."""
+        """Choose the variables that `weight_decay` spares, in place of any chosen before.
+
+        Parameters
+        ----------
+        var_list
+            A nest of variables.
+        var_names
+            Regular expressions, which are searched for in each variable's name.
+        """
         names = [var_names] if isinstance(var_names, str) else var_names or ()
         is_nest = var_list is None or isinstance(var_list, dict | Variable)
         variables = variables_in([var_list] if is_nest else list(var_list))
@@ -224,40 +365,45 @@ class Optimizer(BaseOptimizer):
             or any(pattern.search(variable.name) for pattern in self._undecayed_names)
         )
 
-    def _proposal(self, variable: Variable, gradient: Gradient, rate: float) -> _updating.Proposal:
-        names, slots, decays = self._slot_names(), self._slots.get(variable), self._decays(variable)
+    def _proposal(
+        self, variable: Variable, gradient: Gradient, rate: float, initial: dict[str, float]
+    ) -> _updating.Proposal:
+        slots, decays = self._slots.get(variable), self._decays(variable)
+        # The built-in formulas are made of ufuncs alone, and so can be fused. With no slots they
+        # are zero wherever the gradient is, and so can be given a few rows.
+        is_built_in = getattr(self.compute_step, "__module__", "").startswith("autocast.")
+        compute: Callable[..., Any] = self.compute_step if is_built_in else self._users_step
 
         def formula(g: NDArray, w: NDArray, *state: NDArray) -> list[NDArray]:
-            values = dict(zip(names, state, strict=True))
-            descent = self._descent(g, values, rate)
+            values = dict(zip(initial, state, strict=True))
+            descent = compute(g, w, values, rate)
             if decays:
                 # The bounds keep an infinite entry, as of a mask, from becoming inf - inf.
                 bounded = np.minimum(np.maximum(w, -largest), largest)
                 descent = descent + bounded * (rate * self.weight_decay)
             return [descent, *values.values()]
 
-        dtype = accumulator_of(variable.dtype)
-        largest = float(np.finfo(dtype).max)
+        largest = float(np.finfo(accumulator_of(variable.dtype)).max)
         state = [
-            slots[name].read_value() if name in slots else np.zeros(variable.shape, dtype)
-            for name in names
+            slots[name].read_value() if name in slots else filled(variable, value)
+            for name, value in initial.items()
         ]
-        if isinstance(gradient, IndexedSlices) and (names or decays):
+        if isinstance(gradient, IndexedSlices) and (initial or decays or not is_built_in):
             gradient = np.asarray(gradient)
         seeds = [self.seed, self.iterations] if self.rounding == "stochastic" else None
-        return _updating.propose(variable, gradient, state, formula, seeds)
+        return _updating.propose(variable, gradient, state, formula, seeds, is_built_in)
 
     def _update(self, pairs: Pairs) -> Variable | None:
         rate, given = self.learning_rate, [pair for pair in pairs if pair[0] is not None]
         for gradient, variable in given:
             if not is_finite(gradient):  # This comes first, because clipping would hide it.
                 return variable
-        variables = [variable for _, variable in given]
+        variables, initial = [variable for _, variable in given], self._initial()
         gradients = self._clipped([gradient for gradient, _ in given])
         with all_or_nothing(variables) as undo:
             proposals = []
             for variable, gradient in zip(variables, gradients, strict=True):
-                proposals.append(self._proposal(variable, gradient, rate))
+                proposals.append(self._proposal(variable, gradient, rate, initial))
                 if not proposals[-1].is_finite:
                     return variable
             for proposal in proposals:
@@ -269,7 +415,7 @@ class Optimizer(BaseOptimizer):
             # Variables with no gradient get slots too, so that `variables` has a fixed order.
             self._build(variable for _, variable in pairs if is_floating(variable.dtype))
             for variable, proposal in zip(variables, proposals, strict=True):
-                for name, value in zip(self._slot_names(), proposal.state, strict=True):
+                for name, value in zip(initial, proposal.state, strict=True):
                     self._slots.get(variable)[name]._replace(value)
             self._iterations.assign_add(1)
             self._note_scheduled(rate)

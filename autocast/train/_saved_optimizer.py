@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import numpy as np
-
 from autocast import _arguments
 from autocast._checkpoint.model_files import Checkpoint
 from autocast._checkpoint.reading import read_into
@@ -15,7 +13,7 @@ from autocast._variables.variable import Variable
 from autocast.train._loss_scale import BaseLossScale
 from autocast.train._optimizer import Optimizer
 from autocast.train._scaled_optimizer import LossScaleOptimizer
-from autocast.train._slots import new_slots
+from autocast.train._slots import filled, new_slots
 
 _SKIPS = ("skipped_steps", "skipped_at_floor")
 
@@ -25,7 +23,7 @@ def _inner(optimizer: Any) -> Optimizer:
 
 
 def _described(optimizer: Optimizer) -> str:
-    return f"{type(optimizer).__name__}({', '.join(optimizer._slot_names())})"
+    return f"{type(optimizer).__name__}({', '.join(optimizer._initial())})"
 
 
 def contents(
@@ -38,7 +36,7 @@ def contents(
         if weight in optimizer._slots:
             optimizer._build([weight])  # A setting may have changed since its last step.
             slots = optimizer._slots.get(weight)
-            variables |= {f"optimizer.{x}.{path}": slots[x] for x in optimizer._slot_names()}
+            variables |= {f"optimizer.{x}.{path}": slots[x] for x in optimizer._initial()}
     metadata = {"optimizer": _described(optimizer)}
     if not callable(optimizer._rate):
         metadata["learning_rate"] = repr(optimizer.learning_rate)
@@ -77,7 +75,7 @@ class SavedOptimizer:
         self._slots = []
         for name, weight in weights.items():
             is_saved = any(f"optimizer.{slot}.{name}" in file.files for slot in names)
-            slots = new_slots(kind, weight, names if is_saved else ())
+            slots = new_slots(kind, weight, dict.fromkeys(names if is_saved else (), 0))
             variables |= {f"optimizer.{slot}.{name}": x for slot, x in slots.items()}
             self._slots.append((weight, slots))
         try:
@@ -116,10 +114,11 @@ class SavedOptimizer:
         if sets_rate := self._rate is not None and not stays:
             pairs.append((optimizer._rate_variable, self._rate))
         # Slots that exist are filled, since the user may hold them from `state`.
-        adopted = []
+        adopted, initial = [], optimizer._initial()
         for weight, saved in self._slots:
             own = optimizer._slots.get(weight)
-            pairs += [(x, saved.get(name, np.zeros(x.shape))) for name, x in own.items()]
+            for name, x in own.items():
+                pairs.append((x, saved.get(name, filled(weight, initial.get(name, 0)))))
             if saved:
                 adopted.append((weight, saved | own))
 

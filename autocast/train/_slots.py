@@ -1,12 +1,13 @@
 """`SlotTable`: the arrays of state that an optimizer keeps for each variable."""
 
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from autocast._autodiff.sums import accumulator_of
+from autocast._numerics.formats import NDArray
 from autocast._variables.state import StateVariable
 from autocast._variables.variable import Variable
 from autocast._variables.wrapper import unwrap
@@ -14,17 +15,22 @@ from autocast._variables.wrapper import unwrap
 _Slots = dict[str, StateVariable]
 
 
-def new_slots(optimizer: str, variable: Variable, names: Iterable[str]) -> _Slots:
-    """Return slots of zeros for a variable, given the name of an optimizer's class."""
-    dtype, weight = accumulator_of(variable.dtype), unwrap(variable)
+def filled(variable: Variable, value: float) -> NDArray:
+    """Return a slot's first values. `np.zeros` takes no memory until it is written to."""
+    dtype = accumulator_of(variable.dtype)
+    return np.full(variable.shape, value, dtype) if value else np.zeros(variable.shape, dtype)
+
+
+def new_slots(optimizer: str, variable: Variable, initial: Mapping[str, float]) -> _Slots:
+    """Return slots for a variable, given the name of an optimizer's class."""
     return {
         name: StateVariable(
-            np.zeros(variable.shape, dtype),
+            filled(variable, value),
             f"{optimizer}.{name}",
-            "[0, inf]" if name.endswith("square") else None,
-            weight,
+            "[0, inf]" if name in ("square", "largest_square") else None,
+            unwrap(variable),
         )
-        for name in names
+        for name, value in initial.items()
     }
 
 

@@ -18,7 +18,7 @@ from autocast._variables.undoing import undoer
 from autocast._variables.variable import Variable
 from autocast._variables.wrapper import is_plain
 from autocast.distribute._strategy_variables import WRITES_IN_SYNC
-from autocast.train._gradients import Gradient, changed, in_one_pass, is_finite, values_in
+from autocast.train._gradients import Gradient, changed, evaluated, is_finite, values_in
 
 _HASHED = 1 << 10  # This many of a variable's new values go into the seed of its rounding.
 
@@ -53,10 +53,12 @@ def propose(
     state: list[NDArray],
     formula: Callable[..., list[NDArray]],
     seeds: list[int] | None,
+    fuses: bool,
 ) -> Proposal:
     """Compute ``descent, *state = formula(g, w, *state)``, and what ``w - descent`` is to be.
 
-    With `seeds`, a narrow variable is rounded stochastically.
+    With `seeds`, a narrow variable is rounded stochastically. If it `fuses`, the formula is made of
+    ufuncs alone, and may be called on symbols in place of arrays.
     """
     rows = gradient.indices if isinstance(gradient, IndexedSlices) else None
     old = variable.read_value() if rows is None else variable[rows]
@@ -68,7 +70,8 @@ def propose(
         descent, *rest = formula(g, w, *state)
         return [descent if subtracts else w - descent, *rest]
 
-    result, *state = in_one_pass(step, [values_in(gradient), old, *state], len(state) + 1)
+    operands = [values_in(gradient), old, *state]
+    result, *state = evaluated(step, operands, len(state) + 1, fuses)
     method: Callable[[Any], Any] = variable._replace
     if is_narrow:
         result = _rounded(result, variable, seeds)

@@ -58,7 +58,7 @@ CASES = [
 
 def test_every_optimizer_has_a_case():
     found = {x for x in map(vars(train).get, train.__all__) if hasattr(x, "apply_gradients")}
-    assert found == {LossScaleOptimizer, *(cls for cls, _, _ in CASES)}
+    assert found == {train.Optimizer, LossScaleOptimizer, *(cls for cls, _, _ in CASES)}
 
 
 @pytest.mark.parametrize(("cls", "reference", "options"), CASES)
