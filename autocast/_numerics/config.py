@@ -17,7 +17,11 @@ def _kernels() -> str:
 
 
 def show_config() -> None:
-    """Print which kernels are in use, on how many threads, and with which libraries."""
+    """Print which kernels are in use, on how many threads, and with which libraries.
+
+    If the kernels are ``numpy`` and not ``native``, the C extension is not in use, and narrow
+    arithmetic is slow.
+    """
     found = [f"{x.internal_api} {x.version}, {x.num_threads} threads" for x in blas.libraries()]
     rows = {
         "kernels": _kernels(),

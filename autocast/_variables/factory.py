@@ -1,12 +1,16 @@
 """Makes AutoCastVariables: of a variable of any kind, and of the arrays in a nest."""
 
+from __future__ import annotations
+
 import copy
 import inspect
 import types
 from collections import ChainMap
-from typing import Any, SupportsIndex
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, SupportsIndex, TypeVar, overload
 
 import numpy as np
+import numpy.typing as npt
 
 from autocast import _nest
 from autocast._numerics.dispatch.casting import imported
@@ -14,8 +18,13 @@ from autocast._numerics.dispatch.operands import is_float
 from autocast._numerics.formats import DType, as_float_dtype, is_floating
 from autocast._variables import ties
 from autocast._variables.distributed import DistributedVariable
-from autocast._variables.variable import Variable
+from autocast._variables.variable import Aggregation, Variable
 from autocast._variables.wrapper import AutoCastVariable, Delegated, delegated_method, unwrap
+
+if TYPE_CHECKING:
+    from autocast._numerics.dispatch.signatures import ArrayObject
+
+K = TypeVar("K")
 
 _WRAPPER_CLASSES: dict[type[DistributedVariable], type[AutoCastVariable]] = {}
 
@@ -79,15 +88,40 @@ def _blank_wrapper(wrapped_class: type[DistributedVariable]) -> AutoCastVariable
 
 
 def create_autocast_variable(variable: Variable) -> AutoCastVariable:
-    """Return an `AutoCastVariable` that shares the storage of a floating-point `variable`.
+    """Return an `AutoCastVariable` that shares the master of a variable.
 
-    The wrapper of a `DistributedVariable` is also an instance of that variable's class, so code
-    that asks what kind of variable it has gets the same answer.
+    Parameters
+    ----------
+    variable
+        A floating-point variable of any kind.
+
+    Returns
+    -------
+    AutoCastVariable
+        The wrapper of a `DistributedVariable` is also an instance of that variable's class, so code
+        that asks what kind of variable it has gets the same answer.
 
     Raises
     ------
     ValueError
         If `variable` is not a variable, or is not floating-point.
+
+    Notes
+    -----
+    The methods of your own subclass of `DistributedVariable` run on the wrapped variable, so what
+    they read is not cast. Every read of the wrapper comes from `read_value`, so override that
+    alone, and build on ``super().read_value()`` or ``self.values``. If it returns a copy's
+    snapshot, the cast is cached. Each method that writes can be overridden; none calls another.
+
+    Examples
+    --------
+    >>> class Last(autocast.distribute.DistributedVariable):
+    ...     def read_value(self):
+    ...         return self.values[-1].read_value()
+    >>> w = create_autocast_variable(Last([Variable([1.0]), Variable([2.0])]))
+    >>> with autocast.enable_auto_cast_variables("float16"):
+    ...     isinstance(w, Last), w.read_value()
+    (True, Array([2.], dtype=float16))
     """
     variable = unwrap(variable)
     if not isinstance(variable, DistributedVariable):
@@ -102,7 +136,9 @@ def is_weight(x: Any) -> bool:
     return is_float(x) or (isinstance(ties.source_of(x), Variable) and is_floating(x.dtype))
 
 
-def tied_variables(weights: list[Any], name: str, dtype: DType, aggregation: str) -> list[Any]:
+def tied_variables(
+    weights: list[Any], name: str, dtype: DType, aggregation: Aggregation
+) -> list[Any]:
     """Return an AutoCastVariable, or a view of it, for each weight of a group of `ties.groups`."""
     first = ties.source_of(weights[0])
     if not isinstance(first, Variable):
@@ -116,7 +152,29 @@ def tied_variables(weights: list[Any], name: str, dtype: DType, aggregation: str
     ]
 
 
-def as_variables(nest: Any, *, dtype: Any = "float32", aggregation: str = "none") -> Any:
+@overload
+def as_variables(
+    nest: ArrayObject, *, dtype: npt.DTypeLike = ..., aggregation: Aggregation = ...
+) -> AutoCastVariable: ...
+@overload
+def as_variables(
+    nest: Mapping[K, ArrayObject], *, dtype: npt.DTypeLike = ..., aggregation: Aggregation = ...
+) -> dict[K, AutoCastVariable]: ...
+@overload
+def as_variables(
+    nest: Mapping[K, Any], *, dtype: npt.DTypeLike = ..., aggregation: Aggregation = ...
+) -> dict[K, Any]: ...
+@overload
+def as_variables(
+    nest: list[Any], *, dtype: npt.DTypeLike = ..., aggregation: Aggregation = ...
+) -> list[Any]: ...
+@overload
+def as_variables(
+    nest: tuple[Any, ...], *, dtype: npt.DTypeLike = ..., aggregation: Aggregation = ...
+) -> Any: ...
+def as_variables(
+    nest: _nest.Nest, *, dtype: npt.DTypeLike = "float32", aggregation: Aggregation = "none"
+) -> _nest.Nest:
     """Return `nest` with each float array as an `AutoCastVariable`, named by its dotted path.
 
     Tied weights stay tied. An array that stands in several places becomes one variable, named by
@@ -142,6 +200,17 @@ def as_variables(nest: Any, *, dtype: Any = "float32", aggregation: str = "none"
     ------
     TypeError
         If `nest` is another kind of object, which `wrap_weights` takes, or holds a masked array.
+    ValueError
+        If `dtype` is not one that `cast` takes, or `aggregation` is unknown.
+
+    Notes
+    -----
+    Two arrays that cover the same memory in the same way are tied too. Among tied arrays, the one
+    that owns the memory becomes the variable; failing that, the first in C order does. A slice,
+    such as ``qkv[:, :64]``, cannot stay tied to the whole, and becomes a variable of its own.
+
+    The variable gets the gradients of all its views, and a view's own is None. `save` stores a view
+    under its own name, and `restore` refuses a file in which it differs from its variable.
 
     Examples
     --------

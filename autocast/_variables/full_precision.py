@@ -36,16 +36,50 @@ def _cast_result(dtype: DType, keeps_origin: bool, x: Any) -> Any:
 def full_precision(function: Callable[P, R], /, *, cast_back: bool = ...) -> Callable[P, R]: ...
 @overload
 def full_precision(*, cast_back: bool = ...) -> Callable[[Callable[P, R]], Callable[P, R]]: ...
-def full_precision(function: Any = None, /, *, cast_back: bool = True) -> Any:
+def full_precision(function: Callable[..., Any] | None = None, /, *, cast_back: bool = True) -> Any:
     """Decorate a function so that it runs in float32, whatever the caller's scope.
 
-    Narrow arguments, in nests too, arrive as float32 copies, and what the function writes to them
-    is rounded back. Attributes and closures are not widened. Casting is off, so variables read as
-    their masters, and an argument that was computed from variables alone arrives unrounded. Float
-    arrays and NumPy scalars in the result are cast to the dtype of the caller's scope, if there is
-    one, unless `cast_back` is false.
+    Narrow arguments arrive as float32 copies, and what the function writes to them is rounded back.
+    Casting is off, so variables read as their masters. An argument that was computed from variables
+    alone, such as ``v * 100``, arrives unrounded.
 
-    >>> import numpy as np
+    Only arguments are widened, and what is in their dicts, lists and tuples. A narrow array in
+    ``self``, a closure, another object or your own subclass of dict or list stays narrow.
+
+    Parameters
+    ----------
+    function
+        A plain, async or generator function. Put this decorator below any other.
+    cast_back
+        Cast the float arrays and NumPy scalars in the result to the dtype of the caller's scope, if
+        there is one. Python floats are returned as they are.
+
+    Returns
+    -------
+    callable
+        The decorated function, or without `function`, a decorator.
+
+    Raises
+    ------
+    TypeError
+        If `function` is a class, or is not callable.
+    ValueError
+        From a call that writes to an argument that overlaps another, or to the read-only copy of a
+        narrow variable, a slice of a variable, or a masked or read-only array. Also from one that
+        changes both the copy and the original of a dict, a list or a traced array.
+
+    Notes
+    -----
+    If the function writes to a narrow argument, or changes a dict or list that holds one, the
+    original gets the net change when the function returns, raises, yields or awaits. When it
+    resumes, its copies are made again from the originals. Until then, a copy does not show a write
+    to its original, as through a closure. A copy that is stored or returned is a new array.
+
+    A call costs a copy of each narrow argument, and two more passes over a writeable one to find
+    what was written. So pass only the part of a large cache that is needed.
+
+    Examples
+    --------
     >>> @full_precision
     ... def rms(x):
     ...     return np.sqrt(np.mean(x**2))  # 300**2 would overflow float16

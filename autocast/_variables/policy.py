@@ -1,14 +1,21 @@
 """`Policy`: the dtype to compute in and the dtype to store in, under one name."""
 
+from __future__ import annotations
+
 import dataclasses
 import functools
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, overload
 
+from autocast._nest import Nest
 from autocast._numerics.dispatch.casting import cast
-from autocast._numerics.formats import FLOAT32, DType, as_dtype, is_floating, public_dtype
+from autocast._numerics.formats import FLOAT32, DType, NDArray, as_dtype, is_floating, public_dtype
 from autocast._numerics.formats.names import MIXED_POLICIES
 from autocast._variables.scope import enable_auto_cast_variables, keeping_weights
 from autocast._variables.values import storable_dtype
+
+if TYPE_CHECKING:
+    from autocast._numerics.dispatch.signatures import ArrayObject
 
 
 @functools.cache
@@ -37,9 +44,24 @@ def _canonical(name: str) -> str:
 class Policy:
     """A compute dtype and a variable dtype.
 
-    ``"mixed_float16"`` and ``"mixed_bfloat16"`` compute in that dtype with float32 variables. The
-    name of a dtype gives that dtype for both. Policies are immutable, and equal if their names are.
+    Policies are immutable and hashable, and are equal if their names are.
 
+    Parameters
+    ----------
+    name
+        ``"mixed_float16"`` and ``"mixed_bfloat16"`` compute in that dtype with float32 variables.
+        The name of a dtype gives that dtype for both. The attribute has the full name, in lower
+        case.
+
+    Raises
+    ------
+    TypeError
+        If `name` is not a string.
+    ValueError
+        If it is none of these names.
+
+    Examples
+    --------
     >>> policy = Policy("mixed_bfloat16")
     >>> policy.compute_dtype, policy.variable_dtype
     (dtype(bfloat16), dtype('float32'))
@@ -67,8 +89,23 @@ class Policy:
         """The dtype of the masters."""
         return FLOAT32 if self.name in MIXED_POLICIES else self.compute_dtype
 
-    def cast_to_compute(self, nest: Any) -> Any:
-        """Return `nest` with its floats cast to the compute dtype, if that is a float."""
+    @overload
+    def cast_to_compute(self, nest: ArrayObject) -> NDArray: ...
+    @overload
+    def cast_to_compute(self, nest: Mapping[Any, Any] | Sequence[Any] | float | None) -> Nest: ...
+    def cast_to_compute(self, nest: Nest) -> Nest:
+        """Cast floats to the compute dtype, as `cast` does.
+
+        Parameters
+        ----------
+        nest
+            Whatever `cast` takes.
+
+        Returns
+        -------
+        array or nest
+            A copy in the same form; or `nest` itself, if the compute dtype is not floating-point.
+        """
         return cast(nest, self.compute_dtype) if is_floating(self.compute_dtype) else nest
 
     def scope(self) -> enable_auto_cast_variables:
@@ -83,7 +120,16 @@ class Policy:
         return {"name": self.name}
 
     @classmethod
-    def from_config(cls, config: dict[str, str]) -> "Policy":
+    def from_config(cls, config: Mapping[str, str]) -> Policy:
+        """Return the policy that a dict from `get_config` describes.
+
+        Raises
+        ------
+        TypeError
+            If `config` has other keys than ``"name"``, or lacks it.
+        ValueError
+            If the name is no policy's.
+        """
         return cls(**config)
 
     def __repr__(self) -> str:
@@ -100,7 +146,22 @@ def global_policy() -> Policy:
 
 
 def set_global_policy(policy: Policy | str | None) -> None:
-    """Set the policy that `global_policy` returns; None restores float32. This opens no scope."""
+    """Set the policy that `global_policy` returns in all threads. This opens no scope.
+
+    A layer that is given no dtype takes the policy that is set when the layer is made.
+
+    Parameters
+    ----------
+    policy
+        A policy or its name. None restores float32.
+
+    Raises
+    ------
+    ValueError
+        If the name is no policy's, or the policy is not floating-point.
+    TypeError
+        If `policy` is something else, such as a dtype.
+    """
     global _global_policy
     if not isinstance(policy, Policy):
         policy = _DEFAULT if policy is None else Policy(policy)

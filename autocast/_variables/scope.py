@@ -8,6 +8,8 @@ from contextvars import Token
 from types import MethodType
 from typing import Any, ParamSpec, TypeVar
 
+import numpy.typing as npt
+
 from autocast._context import SCOPE, Frame
 from autocast._numerics.formats import (
     FORMATS,
@@ -73,17 +75,46 @@ def _check_dropped(owner: object, token: Token[Frame]) -> None:
 class enable_auto_cast_variables:
     """A scope in which every `AutoCastVariable` reads as `dtype`.
 
-    Use it in a ``with`` statement, or as a decorator of a plain, async or generator function.
-    ``None`` or a dtype that is not floating turns casting off. The innermost scope wins.
+    Use it in a ``with`` statement, or as a decorator of a plain, async or generator function. The
+    innermost scope wins. A generator that yields inside a ``with`` block leaves that scope open for
+    its caller, so decorate the generator instead.
 
-    A scope belongs to the thread or asyncio task that entered it. The object holds no state, so it
-    can be entered again, and by several threads at once.
+    Like `np.errstate`, a scope belongs to the thread or asyncio task that entered it. A new thread
+    starts with none, and a task with its creator's. The object holds no state, so it can be entered
+    again, and by several threads at once.
 
-    With `weights`, variables are held in another format than the work is done in: each reads as
-    ``quantize(master)``, and gradients pass straight through to the master. That is a name such as
-    ``"q8_0"``, for variables of two or more axes, or a mapping from glob patterns over their names
-    to a format, ``"float32"`` or None.
+    Parameters
+    ----------
+    dtype
+        The dtype to compute in, as for `cast`. None, or a dtype that is not floating-point, turns
+        casting off.
+    weights
+        The format to hold variables in: each reads as ``quantize(master)``, with blocks along its
+        last axis, and gradients pass straight through to the master. A name such as ``"q8_0"`` is
+        for the variables of two or more axes. A mapping from glob patterns over their names gives
+        a format, ``"float32"``, which is never rounded, or None. The first match counts. None, or
+        no match, leaves a variable to `dtype`.
 
+    Raises
+    ------
+    ValueError
+        If `dtype` is an unknown name, or a floating-point dtype that `cast` refuses, or if
+        `weights` names a format that cannot be written.
+    TypeError
+        If `dtype` is no dtype, as when the decorator is written without its arguments.
+
+    Notes
+    -----
+    With `weights`, operations, ``np.asarray(v)`` and other libraries get the held values, also
+    where they would otherwise get the master. ``v[rows]`` quantizes only those rows. ``numpy()``,
+    `save`, ``v -= x``, ``v[i] += x``, optimizers and regularizers use the master. A plain
+    `Variable` that is no layer's weight is not held.
+
+    A layer's scope, a policy's scope and a strategy's replicas keep the caller's `weights`. A scope
+    that you open without them, `full_precision` and a new thread have none.
+
+    Examples
+    --------
     >>> with enable_auto_cast_variables("bf16"):
     ...     print(current_dtype())
     bfloat16
@@ -91,10 +122,10 @@ class enable_auto_cast_variables:
 
     __slots__ = ("_dtype", "_exit", "_narrow", "_owner", "_weights")
 
-    def __init__(self, dtype: Any, *, weights: WeightsLike | None = None) -> None:
+    def __init__(self, dtype: npt.DTypeLike | None, *, weights: WeightsLike | None = None) -> None:
         self._weights = None if weights is None else as_weights(weights)
         try:
-            self._dtype, self._narrow = _cast_to(dtype.storage if type(dtype) is Format else dtype)
+            self._dtype, self._narrow = _cast_to(dtype.storage if type(dtype) is Format else dtype)  # type: ignore[arg-type]
         except TypeError:
             raise TypeError(
                 f"expected a dtype or None, got {dtype!r:.80}: write "

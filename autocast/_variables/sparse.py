@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 
 from autocast._numerics.dispatch.array import wrap
 from autocast._numerics.dispatch.operands import as_plain, dtype_of
@@ -18,9 +19,20 @@ class IndexedSlices(Value):
     """Some rows of a larger array: ``values[i]`` belongs to row ``indices[i]``.
 
     This is what a variable's ``scatter_*`` methods take, and the gradient of a table that was only
-    indexed by rows. A row may be named more than once. Given the larger array's `dense_shape`,
-    any NumPy call, operator or ndarray method makes it dense, and adds up such rows.
+    indexed by rows. The arguments are kept as they are given, and are checked when they are used.
 
+    Parameters
+    ----------
+    values
+        An array of shape ``indices.shape + dense_shape[1:]``.
+    indices
+        Integers. A row may be named more than once, and negative ones count from the end.
+    dense_shape
+        The shape of the larger array. Given that, any NumPy call, operator or ndarray method makes
+        the slices dense, and adds up the mentions of a row. Without it, those are a ValueError.
+
+    Examples
+    --------
     >>> np.asarray(IndexedSlices(np.array([1.0, 2.0]), [2, 2], dense_shape=(3,)))
     array([0., 0., 3.])
     """
@@ -33,6 +45,7 @@ class IndexedSlices(Value):
 
     @property
     def dtype(self) -> DType:
+        """That of `values`."""
         return public_dtype(as_plain(self.values).dtype)
 
     @property
@@ -54,7 +67,7 @@ class IndexedSlices(Value):
         dense[rows] = round_to(values, dense.dtype)
         return wrap(dense)
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray:
+    def __array__(self, dtype: npt.DTypeLike | None = None, copy: bool | None = None) -> NDArray:
         if copy is False:
             raise ValueError("cannot make IndexedSlices dense without a copy: allow one")
         return np.asarray(widen(self._plain()), dtype)

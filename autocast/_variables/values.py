@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 
 from autocast import _nest
 from autocast._context import errstate
@@ -116,16 +117,28 @@ def operand(value: Any, dtype: DType, name: str) -> NDArray:
     return _in_dtype(*_numbers(value, purpose), FLOAT32 if dtype.type in NARROW else dtype, purpose)
 
 
-def convert_to_array(x: Any, dtype: Any = None) -> NDArray:
+def convert_to_array(x: npt.ArrayLike, dtype: npt.DTypeLike | None = None) -> NDArray:
     """Return `x` as an array, never changing the dtype that it reads as.
 
-    A variable gives what it reads as now. Python's numbers and lists of them have no dtype of their
-    own: they take `dtype`, or else float32 or int64.
+    Parameters
+    ----------
+    x
+        An array, numbers, or a variable, which gives what it reads as now.
+    dtype
+        The dtype that `x` must have. Python's numbers and lists of them have none of their own:
+        they take this one, or else float32 or int64.
+
+    Returns
+    -------
+    array
+        An `Array` if the dtype is narrow. It may share the memory of `x`.
 
     Raises
     ------
     ValueError
-        If `dtype` is given, and is not the one that `x` reads as.
+        If `dtype` is given and is not the one that `x` reads as, or cannot hold Python's integers.
+    TypeError
+        If `x` is not numbers, is a masked array, or has Python floats for an integer `dtype`.
     """
     x = _nest.substitute(read, x)
     array: Any

@@ -2,10 +2,11 @@
 
 import dataclasses
 import types
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, TypeVar, get_args
 
 import numpy as np
+import numpy.typing as npt
 
 from autocast import _arguments
 from autocast._context import (
@@ -40,8 +41,10 @@ from autocast._variables.views import Viewable, read_key
 
 V = TypeVar("V", bound="Variable")
 
-_SYNCHRONIZATIONS = ("auto", "none", "on_write", "on_read")
-_AGGREGATIONS = ("none", "sum", "mean", "only_first_replica")
+Synchronization = Literal["auto", "none", "on_write", "on_read"]
+Aggregation = Literal["none", "sum", "mean", "only_first_replica"]
+
+_SYNCHRONIZATIONS, _AGGREGATIONS = get_args(Synchronization), get_args(Aggregation)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -81,26 +84,61 @@ def _checked(sparse_delta: Any) -> IndexedSlices:
 class Variable(Viewable):
     """A named array of fixed shape and dtype, which threads can share.
 
-    In operators, NumPy calls, ndarray methods and indexing, a variable acts as its `read_value()`.
-    But where a plain array makes the result wide, and in `np.asarray`, the master is used. It
-    changes only through ``assign*``, ``scatter_*``, ``v[i] = x`` and ``v += x`` with its kin.
+    The array that it stores is its *master*. In operators, NumPy calls, ndarray methods and
+    indexing, a variable acts as its `read_value()`. But where a plain array makes the result wide
+    or is compared with it, and in `np.asarray`, the master is used.
+
+    It changes only through ``assign*``, ``scatter_*``, ``v[i] = x`` and ``v += x`` with its kin.
     Each write is atomic, happens in the variable's own dtype, and changes nothing if it fails.
 
     Parameters
     ----------
     initial_value
-        An array or numbers, which are copied, or a function that returns them.
+        An array or numbers, which are copied, or a function that returns them. It must be given.
     dtype
         By default an array's own, float32 for Python floats and int64 for Python integers.
     name
-        For messages and reports.
+        For messages and reports, and for the patterns of a scope's ``weights``.
     trainable
         True by default, unless `synchronization` is ``"on_read"``.
     constraint
         A function for an optimizer to apply after each update. Writes ignore it.
     synchronization, aggregation
-        How the copies of a distributed variable are kept in step. Inside a strategy's scope,
-        ``Variable(...)`` makes one of those; a plain variable only records these two.
+        When and how the copies of a distributed variable are combined: see the properties of these
+        names. Inside a strategy's scope, ``Variable(...)`` makes a distributed variable; a plain
+        one only records these two.
+
+    Raises
+    ------
+    TypeError
+        If the initial value is not numbers or is a masked array, if it has Python floats for an
+        integer `dtype` or complex numbers for a real one, or if `name` is not a string.
+    ValueError
+        If there is no initial value, if an integer `dtype` cannot hold it, if `constraint` is
+        not callable, or if `synchronization` or `aggregation` is unknown.
+
+    Notes
+    -----
+    A whole read, such as `read_value()` or iteration, is a read-only snapshot. ``v[i]`` and
+    ``v[i:j]`` are read-only copies. A read by an array of indices, as in ``v[rows]`` or `take`, is
+    a writeable copy. ``np.array(v)``, ``Variable(v)``, `np.save` and ``plain[i] = v`` copy the
+    master, and `nbytes` and `np.zeros_like` go by it. ``dtype=`` and ``out=`` do not select it.
+
+    `np.add.at` on a plain array and ``torch.from_numpy`` ignore the read-only flag. Given
+    ``np.asarray(v)``, or an uncast read such as ``v.ravel()``, they would change the variable
+    behind its back. Give them a copy.
+
+    Changing a variable through NumPy (``out=v``, `np.add.at`, `np.copyto`, `fill`) is a TypeError.
+    Writing to a slice of it (``v[i][j] = x``, ``v[i].fill(x)``, ``row = v[i]; row += x``) is a
+    ValueError. An integer variable refuses fractions and values that it cannot hold, but its
+    arithmetic wraps, as NumPy's does.
+
+    A write to some rows costs those rows, unless a whole read, a large slice, or an `Array` that
+    was computed from one is still held. Then the master is copied once, so that what was read stays
+    as it was.
+
+    `copy.copy`, `copy.deepcopy` and `pickle` give an independent variable of the same kind, in any
+    scope.
 
     Examples
     --------
@@ -122,12 +160,12 @@ class Variable(Viewable):
 
     def __init__(
         self,
-        initial_value: Any = None,
+        initial_value: npt.ArrayLike | Callable[[], npt.ArrayLike] | None = None,
         *,
-        dtype: Any = None,
+        dtype: npt.DTypeLike | None = None,
         name: str | None = None,
         trainable: bool | None = None,
-        constraint: Callable[..., Any] | None = None,
+        constraint: Callable[[NDArray], npt.ArrayLike] | None = None,
         synchronization: str = "auto",
         aggregation: str = "none",
     ) -> None:
@@ -198,7 +236,10 @@ class Variable(Viewable):
         commit({self._storage: lambda _: (WHOLE, new)})
 
     def clear_cache(self) -> None:
-        """Free the cached casts. The next read in a scope makes its cast again."""
+        """Free the cached casts. The next read in a scope makes its cast again.
+
+        The two latest casts are kept until a write, by any wrapper or thread.
+        """
         for storage in self._storages():
             storage.clear_cache()
 
@@ -206,14 +247,16 @@ class Variable(Viewable):
 
     @property
     def name(self) -> str:
+        """The name that it was given, or else ``"Variable"``."""
         return self._name
 
     @property
     def trainable(self) -> bool:
+        """Whether it is meant to be trained. Writes ignore this."""
         return self._trainable
 
     @property
-    def constraint(self) -> Callable[..., Any] | None:
+    def constraint(self) -> Callable[[NDArray], npt.ArrayLike] | None:
         """What an optimizer applies to the value after each update, if anything."""
         return self._constraint
 
@@ -229,11 +272,12 @@ class Variable(Viewable):
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The shape of the master, which no write changes."""
         return self._storage.shape
 
     @property
     def dtype(self) -> DType:
-        """The dtype of the master, in any scope."""
+        """The dtype of the master, in any scope. `cast_dtype` is the one that it reads as."""
         return public_dtype(self._storage.dtype)
 
     @property
@@ -252,8 +296,19 @@ class Variable(Viewable):
         """Keras's other way to ask for `shape`."""
         return self.shape
 
-    def set_shape(self, shape: Any) -> None:
-        """Check that the variable has `shape`, in which None matches anything."""
+    def set_shape(self, shape: Sequence[int | None] | None) -> None:
+        """Check the shape. This never changes it.
+
+        Parameters
+        ----------
+        shape
+            None matches any length, or in place of the whole, any shape.
+
+        Raises
+        ------
+        ValueError
+            If the variable's shape does not match.
+        """
         if shape is not None and (
             len(shape) != self.ndim
             or any(n not in (None, own) for n, own in zip(shape, self.shape, strict=True))
@@ -264,7 +319,13 @@ class Variable(Viewable):
             )
 
     def ref(self) -> Reference:
-        """Return a key for dicts and sets, since variables compare elementwise and have no hash."""
+        """Return a key for dicts and sets, since variables compare elementwise and have no hash.
+
+        Returns
+        -------
+        Reference
+            It equals only the references to this same object, and its ``deref()`` returns that.
+        """
         return Reference(self)
 
     experimental_ref = ref
@@ -328,12 +389,44 @@ class Variable(Viewable):
         """Return a writeable copy of the master, whatever the scope."""
         return traced(self, self._master().copy())
 
-    def sparse_read(self, indices: Any) -> Any:
-        """Return a copy of the rows at `indices`. Only those are cast."""
+    def sparse_read(self, indices: npt.ArrayLike) -> NDArray:
+        """Return a copy of some rows. Only those are cast.
+
+        Parameters
+        ----------
+        indices
+            Integers in any shape, along the first axis. Negative ones count from the end.
+
+        Returns
+        -------
+        array
+            Of shape ``indices.shape + shape[1:]``.
+
+        Raises
+        ------
+        IndexError
+            If an index is not an integer, or is out of range.
+        """
         return self[updates.check_coordinates((updates.as_indices(indices),), self.shape)]
 
-    def gather_nd(self, indices: Any) -> Any:
-        """Return a copy of the slices whose coordinates are the last axis of `indices`."""
+    def gather_nd(self, indices: npt.ArrayLike) -> NDArray:
+        """Return a copy of the slices at some coordinates. Only those are cast.
+
+        Parameters
+        ----------
+        indices
+            Integers. Their last axis, of length ``k``, has coordinates in the first ``k`` axes.
+
+        Returns
+        -------
+        array
+            Of shape ``indices.shape[:-1] + shape[k:]``.
+
+        Raises
+        ------
+        IndexError
+            If an index is not an integer or is out of range, or ``k`` is not from 1 to `ndim`.
+        """
         return self[updates.check_coordinates(split_coordinates(indices), self.shape)]
 
     # Writing
@@ -370,78 +463,187 @@ class Variable(Viewable):
         indices = updates.as_indices(_checked(sparse_delta).indices)
         return self._scatter(ufunc, sparse_delta.values, (indices,), rows=True)
 
-    def assign(self: V, value: Any, *, read_value: bool = True) -> V:
-        """Replace the master with `value`, of the same shape.
+    def assign(self: V, value: npt.ArrayLike, *, read_value: bool = True) -> V:
+        """Replace the master.
 
-        Returns the variable, or None if `read_value` is false. An `Array` that is narrower than the
-        master is a ValueError, because ``v.assign(v + 1)`` in a scope would round the master.
+        Parameters
+        ----------
+        value
+            An array or numbers of the variable's shape. A variable stands for its master.
+        read_value
+            If false, None is returned.
+
+        Returns
+        -------
+        Variable
+            This variable.
+
+        Raises
+        ------
+        ValueError
+            If `value` has another shape, or an integer variable cannot hold it. Also if it would
+            round the master, as ``v.assign(v + 1)`` in a scope would: that is, if it is a narrower
+            `Array` or a `QuantizedArray`, or was computed from the values that a scope's
+            ``weights`` hold. To accept the rounding of an Array, `cast` it to the master's dtype.
+        TypeError
+            If `value` is not numbers or is a masked array, or if it has Python floats for an
+            integer variable or complex numbers for a real one.
+
+        Notes
+        -----
+        What was computed from held values is a plain float32 array, so it is recognized by the
+        rounding errors in it. That needs 16 values or more, and a step that does not drown them.
         """
         return self._assign(None, value, read_value)
 
-    def assign_add(self: V, delta: Any, *, read_value: bool = True) -> V:
-        """Add `delta`, of the same shape, to the master. A narrow delta is widened."""
+    def assign_add(self: V, delta: npt.ArrayLike, *, read_value: bool = True) -> V:
+        """Add to the master.
+
+        Parameters
+        ----------
+        delta
+            An array or numbers of the variable's shape; ``v += delta`` broadcasts. A narrow one is
+            widened, and a variable stands for its master.
+        read_value
+            If false, None is returned.
+
+        Returns
+        -------
+        Variable
+            This variable.
+
+        Raises
+        ------
+        ValueError
+            If `delta` has another shape, or an integer variable cannot hold it.
+        TypeError
+            As for `assign`.
+        """
         return self._assign(np.add, delta, read_value)
 
-    def assign_sub(self: V, delta: Any, *, read_value: bool = True) -> V:
-        """Subtract `delta`, of the same shape, from the master. A narrow delta is widened."""
+    def assign_sub(self: V, delta: npt.ArrayLike, *, read_value: bool = True) -> V:
+        """Subtract from the master. The arguments, result and errors are those of `assign_add`."""
         return self._assign(np.subtract, delta, read_value)
 
-    def __setitem__(self, key: Any, value: Any) -> None:
+    def __setitem__(self, key: Any, value: npt.ArrayLike) -> None:
         array, key = self._values(None, value), read_key(key)
         held.refuse_rounded(self, key, array)
         self._apply(updates.ItemUpdate(None, array, key))
 
     def batch_scatter_update(self: V, sparse_delta: IndexedSlices) -> V:
-        """Set ``v[b, indices[b, i]] = values[b, i]``, for any number of leading axes ``b``."""
+        """Set ``v[b, indices[b, i]] = values[b, i]``, for any number of leading axes ``b``.
+
+        The result and errors are those of `scatter_update`.
+
+        Parameters
+        ----------
+        sparse_delta
+            All the axes of its indices but the last must be the variable's leading axes, or that
+            is a ValueError.
+        """
         coordinates = updates.batch_coordinates(_checked(sparse_delta).indices, self.shape)
         return self._scatter(None, sparse_delta.values, coordinates)
 
     def scatter_update(self: V, sparse_delta: IndexedSlices) -> V:
-        """Replace the rows that `sparse_delta` names. The last mention of a row wins."""
+        """Replace some rows. The last mention of a row wins.
+
+        The argument, result and errors are those of `scatter_add`. Values that would round the
+        master are a ValueError, as in `assign`.
+        """
         return self._scatter_rows(None, sparse_delta)
 
     def scatter_add(self: V, sparse_delta: IndexedSlices) -> V:
-        """Add to the rows that `sparse_delta` names, once for each mention."""
+        """Add to some rows, once for each mention of a row and in their order.
+
+        Parameters
+        ----------
+        sparse_delta
+            Its indices name the rows, and negative ones count from the end. Its values have the
+            shape ``indices.shape + shape[1:]``, or are one number. Narrow values are widened.
+
+        Returns
+        -------
+        Variable
+            This variable.
+
+        Raises
+        ------
+        IndexError
+            If an index is not an integer, or is out of range.
+        ValueError
+            If the values have another shape, or an integer variable cannot hold them.
+        TypeError
+            If `sparse_delta` is not `IndexedSlices`, or its values are not numbers that fit, as in
+            `assign`.
+        """
         return self._scatter_rows(np.add, sparse_delta)
 
     def scatter_sub(self: V, sparse_delta: IndexedSlices) -> V:
-        """As `scatter_add`, subtracting."""
+        """Subtract from some rows, as `scatter_add` adds."""
         return self._scatter_rows(np.subtract, sparse_delta)
 
     def scatter_mul(self: V, sparse_delta: IndexedSlices) -> V:
-        """As `scatter_add`, multiplying."""
+        """Multiply some rows, as `scatter_add` adds."""
         return self._scatter_rows(np.multiply, sparse_delta)
 
     def scatter_div(self: V, sparse_delta: IndexedSlices) -> V:
-        """As `scatter_add`, dividing. A divisor of zero is a ValueError."""
+        """Divide some rows, as `scatter_add` adds.
+
+        Raises
+        ------
+        ValueError
+            If a divisor is zero.
+        TypeError
+            If the variable holds integers.
+        """
         return self._scatter_rows(np.divide, sparse_delta)
 
     def scatter_max(self: V, sparse_delta: IndexedSlices) -> V:
-        """As `scatter_add`, with `np.fmax`."""
+        """As `scatter_add`, but keep the larger value. NaN is ignored, as in `np.fmax`."""
         return self._scatter_rows(np.fmax, sparse_delta)
 
     def scatter_min(self: V, sparse_delta: IndexedSlices) -> V:
-        """As `scatter_add`, with `np.fmin`."""
+        """As `scatter_add`, but keep the smaller value. NaN is ignored, as in `np.fmin`."""
         return self._scatter_rows(np.fmin, sparse_delta)
 
-    def scatter_nd_update(self: V, indices: Any, updates: Any) -> V:
-        """As `scatter_update`, at the coordinates along the last axis of `indices`."""
+    def scatter_nd_update(self: V, indices: npt.ArrayLike, updates: npt.ArrayLike) -> V:
+        """As `scatter_update`, with the arguments of `scatter_nd_add`."""
         return self._scatter(None, updates, split_coordinates(indices))
 
-    def scatter_nd_add(self: V, indices: Any, updates: Any) -> V:
-        """As `scatter_add`, at the coordinates along the last axis of `indices`."""
+    def scatter_nd_add(self: V, indices: npt.ArrayLike, updates: npt.ArrayLike) -> V:
+        """Add to the slices at some coordinates, once for each mention and in their order.
+
+        Parameters
+        ----------
+        indices
+            Integers. Their last axis, of length ``k``, has coordinates in the first ``k`` axes.
+        updates
+            Of shape ``indices.shape[:-1] + shape[k:]``. Narrow ones are widened.
+
+        Returns
+        -------
+        Variable
+            This variable.
+
+        Raises
+        ------
+        IndexError
+            As for `gather_nd`.
+        ValueError, TypeError
+            As for `assign_add`.
+        """
         return self._scatter(np.add, updates, split_coordinates(indices))
 
-    def scatter_nd_sub(self: V, indices: Any, updates: Any) -> V:
-        """As `scatter_sub`, at the coordinates along the last axis of `indices`."""
+    def scatter_nd_sub(self: V, indices: npt.ArrayLike, updates: npt.ArrayLike) -> V:
+        """As `scatter_sub`, with the arguments of `scatter_nd_add`."""
         return self._scatter(np.subtract, updates, split_coordinates(indices))
 
-    def scatter_nd_max(self: V, indices: Any, updates: Any) -> V:
-        """As `scatter_max`, at the coordinates along the last axis of `indices`."""
+    def scatter_nd_max(self: V, indices: npt.ArrayLike, updates: npt.ArrayLike) -> V:
+        """As `scatter_max`, with the arguments of `scatter_nd_add`."""
         return self._scatter(np.fmax, updates, split_coordinates(indices))
 
-    def scatter_nd_min(self: V, indices: Any, updates: Any) -> V:
-        """As `scatter_min`, at the coordinates along the last axis of `indices`."""
+    def scatter_nd_min(self: V, indices: npt.ArrayLike, updates: npt.ArrayLike) -> V:
+        """As `scatter_min`, with the arguments of `scatter_nd_add`."""
         return self._scatter(np.fmin, updates, split_coordinates(indices))
 
     def _update(self: V, ufunc: np.ufunc, other: Any) -> V:

@@ -1,11 +1,14 @@
 """Live transposes and reshapes of a variable."""
 
+from __future__ import annotations
+
 import operator
 import sys
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, overload
 
 import numpy as np
+import numpy.typing as npt
 
 from autocast import _nest
 from autocast._context import SCOPE, without_weights
@@ -15,6 +18,9 @@ from autocast._numerics.dispatch.quantized import picks_rows
 from autocast._numerics.dispatch.value import Readable, read
 from autocast._numerics.formats import NARROW, DType, NDArray, public_dtype
 from autocast._variables.held import is_indexed_to_update
+
+if TYPE_CHECKING:
+    from autocast._numerics.dispatch.signatures import Ints, Order
 
 _ANSWERED = (np.take, np.transpose, np.matrix_transpose, np.reshape)
 
@@ -30,13 +36,13 @@ class Viewable(Readable):
 
     @property
     def cast_dtype(self) -> DType:
-        """The dtype that the variable reads as now."""
+        """The dtype that the variable reads as now. A narrow one is a `Format`."""
         return public_dtype(self._reads_as)
 
     def numpy(self) -> NDArray:
         raise NotImplementedError
 
-    def _select(self, pick: Callable[[NDArray], Any], key: Any, are_rows: bool = False) -> Any:
+    def _select(self, pick: Callable[[NDArray], Any], key: Any, are_rows: bool = False) -> NDArray:
         """Return a copy of ``pick(self.read_value())``, having cast no more than that.
 
         `key` is a nest of the indices that `pick` uses, which ranks that read together compare.
@@ -44,7 +50,7 @@ class Viewable(Readable):
         """
         raise NotImplementedError
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: Any) -> NDArray:
         key = read_key(key)
         if SCOPE.get().weights is None:
             return self._select(lambda array: array[key], key)
@@ -84,25 +90,59 @@ class Viewable(Readable):
         )
 
     @property
-    def T(self) -> "VariableView":
+    def T(self) -> VariableView:
         """A live, read-only view with the axes reversed."""
         return VariableView(self, "transpose", (), self.shape[::-1])
 
     @property
-    def mT(self) -> "VariableView":
+    def mT(self) -> VariableView:
         """A live, read-only view with the last two axes exchanged."""
         if self.ndim < 2:
             raise ValueError(f"mT needs at least two axes, but the shape is {self.shape}")
         return self.transpose(*range(self.ndim - 2), -1, -2)
 
-    def transpose(self, *axes: Any) -> "VariableView":
-        """Return a live, read-only view with the axes permuted, as `ndarray.transpose` has them."""
+    def transpose(self, *axes: Any) -> VariableView:
+        """Return a live, read-only view with the axes permuted.
+
+        Each use of the view reads the variable as it is then, in the scope that is open then.
+
+        Parameters
+        ----------
+        *axes
+            As for `ndarray.transpose`. By default they are reversed.
+
+        Raises
+        ------
+        ValueError
+            If `axes` does not name each axis once.
+        """
         # NumPy reads the arguments, on an empty array whose lengths are the numbers of its axes.
         order = np.empty(range(self.ndim)).transpose(*axes).shape
         return VariableView(self, "transpose", order, tuple(self.shape[axis] for axis in order))
 
+    @overload
+    def reshape(self, *shape: Ints, order: Order = ..., copy: Literal[True]) -> NDArray: ...
+    @overload
+    def reshape(
+        self, *shape: Ints, order: Order = ..., copy: Literal[False] | None = ...
+    ) -> VariableView: ...
+    @overload
+    def reshape(self, *shape: Ints, order: Order = ..., copy: bool) -> NDArray | VariableView: ...
     def reshape(self, *shape: Any, order: Any = "C", copy: bool | None = None) -> Any:
-        """Return a live, read-only view in another shape; with ``copy=True``, a copy of a read."""
+        """Return a live, read-only view in another shape, as `transpose` does.
+
+        Parameters
+        ----------
+        *shape, order
+            As for `ndarray.reshape`.
+        copy
+            If true, return an array: a copy of what the view reads as now.
+
+        Raises
+        ------
+        ValueError
+            If `shape` has another size, or `order` is not ``"C"``, ``"F"`` or ``"A"``.
+        """
         order = str(order or "C").upper()
         if order == "A":
             order = "F" if self.flags.fnc else "C"
@@ -128,6 +168,12 @@ class VariableView(Viewable):
         self, source: Viewable, method: str, arguments: tuple[Any, ...], shape: tuple[int, ...]
     ) -> None:
         self._source, self._method, self._arguments, self._shape = source, method, arguments, shape
+
+    if TYPE_CHECKING:  # The dtype keeps NumPy's stubs from making `Any` of a product with it.
+
+        def __array__(
+            self, dtype: npt.DTypeLike | None = None, copy: bool | None = None
+        ) -> npt.NDArray[np.float32]: ...
 
     def _arrange(self, array: NDArray) -> NDArray:
         return getattr(array, self._method)(*self._arguments)  # type: ignore[no-any-return]

@@ -10,7 +10,7 @@ from numpy.lib.array_utils import byte_bounds
 
 from autocast import _objects
 from autocast._numerics.dispatch.operands import is_scalar, is_special, plain
-from autocast._numerics.formats import FLOAT32
+from autocast._numerics.formats import FLOAT32, NDArray
 from autocast._variables import ties
 from autocast._variables.factory import is_weight, tied_variables
 from autocast._variables.variable import Variable
@@ -89,20 +89,23 @@ def _check_apart(arrays: dict[str, Any]) -> None:
 
 
 def wrap_weights(
-    model: Any, *, where: Callable[[str, Any], object] | None = None
+    model: object, *, where: Callable[[str, NDArray], object] | None = None
 ) -> dict[str, AutoCastVariable]:
     """Replace each float array of `model` in place by an `AutoCastVariable` with a float32 master.
 
     Tied arrays become one variable and live views of it, as in `as_variables`. A floating-point
-    `Variable` is wrapped as it is, and a second call finds the same variables. NumPy scalars are
-    left alone. If the call fails, the model is unchanged.
+    `Variable` is wrapped as it is, and a second call finds the same variables. Numbers, NumPy
+    scalars and other libraries' tensors are left alone. If the call fails, the model is unchanged.
 
     Parameters
     ----------
     model
-        An object, a dict or a list. Attributes, dicts, lists, tuples and deques are searched to any
-        depth, but not modules, classes, functions, or objects of libraries other than the model's
-        own. A tuple that holds a weight is replaced by a new one.
+        An object, a dict or a list. Attributes, slots, dataclasses (frozen too), dicts, lists,
+        tuples and deques are searched to any depth. A tuple that holds a weight is replaced by a
+        new one, so the model itself cannot be a tuple of arrays. Modules, classes, functions,
+        closures and arrays of objects are not searched. Nor is an object of an installed library,
+        such as a sparse matrix or one of autocast's layers, unless the model's class or a base of
+        it is from that library.
     where
         ``where(path, array)`` says whether to wrap an array; by default all are. An array that it
         chooses under one path is replaced under all, so that ties hold. It is also asked about the
@@ -111,15 +114,16 @@ def wrap_weights(
     Returns
     -------
     dict
-        Each chosen variable once, by its dotted path, for `value_and_grad`, an optimizer or `save`.
+        Each chosen variable once, by its dotted path, for `value_and_grad`, an optimizer, `save` or
+        `restore`.
 
     Raises
     ------
     TypeError
-        If `model` cannot hold weights, a container cannot be written to, or a chosen array is a
-        masked array or a matrix.
+        If `model` cannot hold weights, a container cannot be written to, a chosen array is a
+        masked array or an `np.matrix`, or `where` is not callable.
     ValueError
-        If a chosen array is a slice of another, or two have the same path.
+        If a chosen array is a slice of another that is chosen, or two have the same path.
 
     Examples
     --------

@@ -3,7 +3,10 @@
 import copy
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any, overload
+
+import numpy as np
+import numpy.typing as npt
 
 from autocast._context import SCOPE, TRACER
 from autocast._numerics.dispatch import fast_paths
@@ -21,6 +24,30 @@ class AutoCastVariable(Variable):
     every attribute that this class does not define. `create_autocast_variable` is the way to make
     one, since it also keeps the class of a distributed variable.
 
+    Parameters
+    ----------
+    variable
+        The variable whose master this shares. Of a wrapper, that is the one that it wraps.
+
+    Raises
+    ------
+    ValueError
+        If `variable` is not a `Variable`, or is not floating-point.
+
+    Notes
+    -----
+    An `Array` that comes from variables and numbers alone, such as ``v * 0.999`` or ``v[rows]``,
+    remembers how it was computed. When it meets a plain array, it is computed again from the
+    masters as they were, so ``v.assign(v * 0.999 - step)`` is exact.
+
+    The Array forgets this in a matrix product, in an operation with an activation, and in `astype`.
+    Of writes to it, only ``x[key] = y`` and in-place operators are remembered, and only while it
+    has no views. A conversion, such as ``v.astype(np.float32)``, ``np.asarray(v * 2)`` or
+    ``plain[:] = v * 2``, gives the rounded values. For an update that needs any of these, compute
+    from ``v.numpy()`` or outside the scope.
+
+    Examples
+    --------
     >>> from autocast import enable_auto_cast_variables
     >>> v = AutoCastVariable(Variable(1.0))
     >>> with enable_auto_cast_variables("float16"):
@@ -63,11 +90,31 @@ class AutoCastVariable(Variable):
         value = storage.read(scope.dtype) if scope.weights is None else self._read(storage)
         return traced(self, value)
 
-    def __getattr__(self, name: str) -> Any:
-        # `_variable` is missing while a copy is being built. Protocols are not to be borrowed.
-        if name == "_variable" or (name.startswith("__") and name.endswith("__")):
-            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-        return getattr(self._variable, name)
+    if TYPE_CHECKING:
+        # NumPy's stubs make `Any` of arithmetic on an array whose dtype they do not know. These are
+        # float32 or Arrays, which pass for it, unless the master or the other operand is wider.
+
+        @overload
+        def __add__(self, other: npt.NDArray[np.float64]) -> NDArray: ...
+        @overload
+        def __add__(self, other: npt.ArrayLike) -> npt.NDArray[np.float32]: ...
+        def __add__(self, other: npt.ArrayLike) -> NDArray: ...
+
+        __sub__ = __mul__ = __truediv__ = __matmul__ = __add__
+        __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __add__
+
+        def __getitem__(self, key: Any) -> npt.NDArray[np.float32]: ...
+        def __array__(
+            self, dtype: npt.DTypeLike | None = None, copy: bool | None = None
+        ) -> npt.NDArray[np.float32]: ...
+
+    else:  # A type checker that saw this would accept any misspelt name.
+
+        def __getattr__(self, name: str) -> Any:
+            # `_variable` is missing while a copy is being built. Protocols are not to be borrowed.
+            if name == "_variable" or (name.startswith("__") and name.endswith("__")):
+                raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+            return getattr(self._variable, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         variable = vars(self).get("_variable")

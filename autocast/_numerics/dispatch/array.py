@@ -25,11 +25,34 @@ class Array(Value):
 
     Every ufunc, array function and method widens it to float32, computes there, and rounds the
     result. Narrow results are Arrays again, and all others are plain NumPy. A single value is a
-    0-d Array. Make one with `autocast.cast`.
+    0-d Array, which prints, formats, rounds and converts like a scalar. Make one with `cast`.
 
     It has ndarray's operators and methods, but is no subclass of it. `np.asarray`, and so any other
-    library, gets its exact values in float32. Its `dtype` is a `Format`.
+    library, gets its exact values in float32. Its `dtype` is a `Format`. In annotations, write
+    ``NDArray``, which is what autocast's functions are declared to return.
 
+    Notes
+    -----
+    The error of a sum does not grow with its length, on any axis. Where float32 would not do, as
+    down a column of over 4096 values or for the norm of values near 1e20, it is taken in float64.
+
+    The result of `np.float_power`, and the counts and edges of histograms, are left wide.
+    `np.isclose`, `np.allclose` and the sorted table of `np.searchsorted` or `np.digitize` are never
+    rounded. `np.nextafter`, `np.spacing` and the limits of `np.nan_to_num` are the narrow format's.
+
+    `nbytes` is the narrow size, but `itemsize` and `strides` describe the float32 copy. A view with
+    wide gaps, such as a column, has no `strides`: take those of its `copy()`. The copy of such a
+    view is compact, so give `as_strided` the view itself, not ``np.asarray`` of it.
+
+    ``h.view(np.uint16)`` views the narrow bits, and a view as a wider dtype is of the float32 copy.
+    There is no buffer, `data`, `ctypes`, `tobytes`, `tofile`, `byteswap` or `getfield`, since
+    either meaning would be misread. Nor is there `resize` or `setfield`.
+
+    ``rng.shuffle(h)`` shuffles, though NumPy warns that it may not. pandas holds a list of single
+    values as objects, which it cannot plot: give it ``np.asarray`` of the list.
+
+    Examples
+    --------
     >>> ones = autocast.cast(np.ones(1000), "bfloat16")
     >>> ones.sum(), np.asarray(ones).dtype
     (Array(1000, dtype=bfloat16), dtype('float32'))

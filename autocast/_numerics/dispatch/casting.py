@@ -3,9 +3,11 @@
 from __future__ import annotations  # so that np.random is not imported
 
 import functools
-from typing import Any, Literal, overload
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar, overload
 
 import numpy as np
+import numpy.typing as npt
 
 from autocast import _nest
 from autocast._numerics import dlpack
@@ -13,50 +15,63 @@ from autocast._numerics.dispatch import fast_paths
 from autocast._numerics.dispatch.array import Array, wrap
 from autocast._numerics.dispatch.operands import as_plain, is_float, is_scalar, refuse_masked
 from autocast._numerics.dispatch.rounding import report_rounding
-from autocast._numerics.dispatch.value import Readable, Tracked, is_foreign, read
+from autocast._numerics.dispatch.value import Tracked, is_foreign, read
 from autocast._numerics.formats import FORMATS, DType, NDArray, as_float_dtype
 from autocast._numerics.kernels.conversion import convert
 from autocast._numerics.kernels.stochastic import round_stochastically
 
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    from autocast._numerics.dispatch.signatures import ArrayObject
+
+K = TypeVar("K")
 Rounding = Literal["nearest", "stochastic"]
+# To a type checker too, an Array is float32. NumPy's stubs make `Any` of arithmetic on an array
+# whose dtype they do not know, so the usual names say which it is.
+_Float32Name = Literal[
+    "float32", "f32", "fp32", "float16", "f16", "fp16", "half", "bfloat16", "bf16",
+    "float8_e4m3fn", "e4m3", "float8_e5m2", "e5m2",
+]  # fmt: skip
 
 _fast_path = fast_paths.for_cast()
 
 
+class _Options(TypedDict, total=False):
+    saturate: bool
+    rounding: Rounding
+    rng: np.random.Generator | None
+    copy: bool
+
+
 @overload
 def cast(
-    x: NDArray | Readable,
-    dtype: Any,
-    *,
-    saturate: bool = ...,
-    rounding: Rounding = ...,
-    rng: np.random.Generator | None = ...,
-    copy: bool = ...,
-) -> NDArray: ...
+    x: ArrayObject, dtype: _Float32Name | type[np.float32], **options: Unpack[_Options]
+) -> npt.NDArray[np.float32]: ...
+@overload
+def cast(x: ArrayObject, dtype: npt.DTypeLike, **options: Unpack[_Options]) -> NDArray: ...
+@overload
+def cast(x: Mapping[K, Any], dtype: npt.DTypeLike, **options: Unpack[_Options]) -> dict[K, Any]: ...
+@overload
+def cast(x: list[Any], dtype: npt.DTypeLike, **options: Unpack[_Options]) -> list[Any]: ...
 @overload
 def cast(
-    x: object,
-    dtype: Any,
-    *,
-    saturate: bool = ...,
-    rounding: Rounding = ...,
-    rng: np.random.Generator | None = ...,
-    copy: bool = ...,
+    x: tuple[Any, ...] | float | None, dtype: npt.DTypeLike, **options: Unpack[_Options]
 ) -> Any: ...
 def cast(
-    x: object,
-    dtype: Any,
+    x: _nest.Nest,
+    dtype: npt.DTypeLike,
     *,
     saturate: bool = False,
     rounding: Rounding = "nearest",
     rng: np.random.Generator | None = None,
     copy: bool = True,
-) -> Any:
+) -> _nest.Nest:
     """Return a copy of `x` with its floats in `dtype`.
 
     By default the bits are those of ``astype``, NaN payloads aside: ties go to even, and a value
     too large becomes infinite, or NaN in a format without infinity. That overflow is reported as
-    `np.errstate` says, and so is an infinity that becomes NaN.
+    `np.errstate` says, and so is an infinity that becomes NaN. Underflow is not reported.
 
     Parameters
     ----------
@@ -65,31 +80,42 @@ def cast(
         Integers, booleans and other leaves pass through. A list is a nest, not an array.
         Another library's tensor of floats, such as torch's or JAX's, is converted.
     dtype
-        A floating-point dtype or its name. A narrow one gives `Array`.
+        A floating-point type, dtype or name. A name may be short, as ``"bf16"`` is, and in any
+        letter case. Every signed float8 format of ml_dtypes works, but those other than
+        ``"e4m3"`` and ``"e5m2"`` run on slower kernels.
     saturate
         Clamp finite values to the format's range. Infinities and NaN stay non-finite.
     rounding
         ``"stochastic"`` rounds up or down, with the odds that make the expected value exact.
     rng
-        The source of those draws; a fresh one by default.
+        The source of those draws; a fresh one by default. One number is taken for each array.
+        Equal generators give equal bits, with any kernels and any number of threads.
     copy
         If false, an array or a memory map that is already in `dtype` is adopted, not copied.
 
     Returns
     -------
-    `x` in the same form, with an `Array` for each float if `dtype` is narrow.
+    array or nest
+        `x` in the same form, with an `Array` for each float if `dtype` is narrow.
 
     Raises
     ------
     ValueError
-        If `dtype` is not floating-point, or lacks NaN, zero or a sign.
+        If `dtype` is unknown, is ambiguous as ``"fp8"`` is, or is not floating-point. If it lacks
+        NaN, zero or a sign: float4, float6, ``float8_e8m0fnu`` and ``float8_e5m3fnu`` can be cast
+        from, but not to. If `rounding` is unknown, or `rng` is given for rounding to nearest.
     TypeError
-        If a leaf holds floats that cannot be converted, as a masked or a sparse array does.
+        If a leaf holds floats that cannot be converted, as a masked or a sparse array does, or if
+        `rng` is not a `numpy.random.Generator`.
 
     Examples
     --------
     >>> cast(np.array([0.1, 1000.0]), "float8_e4m3fn", saturate=True)
     Array([0.101562, 448], dtype=float8_e4m3fn)
+    >>> rng = np.random.default_rng(0)
+    >>> x = cast(np.full(100_000, 1.001), "bf16", rounding="stochastic", rng=rng)
+    >>> print(f"{x.mean(dtype=np.float32):.4f}")
+    1.0010
     """
     is_usual = saturate is False and copy is True and rng is None and rounding == "nearest"
     if is_usual and (result := _fast_path(x, dtype)) is not NotImplemented:

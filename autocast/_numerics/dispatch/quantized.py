@@ -3,9 +3,10 @@
 import math
 import operator
 from collections.abc import Iterator
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
+import numpy.typing as npt
 from numpy.lib.array_utils import normalize_axis_index
 
 from autocast._context import SCOPE
@@ -66,8 +67,26 @@ class QuantizedArray(Value):
     operand of the scope's dtype. Elsewhere it counts as a number does, and alone gives float32.
     Products and reads of rows decode as they go. Transposes stay quantized. Other uses decode it.
 
-    It never changes, and is a constant to gradients. Make one with `quantize` or `load`.
+    It has ndarray's operators and methods, but never changes: a write is a TypeError. It copies and
+    pickles, and is a constant to gradients. Make one with `quantize` or `load`.
 
+    Notes
+    -----
+    Activations are never rounded to 8 bits. But on x86, a product of more than six rows with a
+    narrow result may hold each 32 terms of a row as 16-bit integers under one scale. The weights
+    stay exact, and infinity and NaN come through. A term ``x * w`` is then off by at most 2⁻¹⁴
+    times:
+
+    - ``abs(w)`` × the largest ``abs(x)`` of the 32, if the blocks run along the sum;
+    - the largest of the 32 ``abs(x * top)``, if they run along the result. Here ``top`` is the
+      largest value that the weight's block can hold.
+
+    The kernel estimates what that comes to, for each row and each 32 columns. If it is over 2⁻⁹ of
+    their mean size, as when a huge activation meets weights of zero, the product is done in
+    float32. With ``dtype=np.float32``, or in a float32 scope, it always is.
+
+    Examples
+    --------
     >>> q = autocast.quantize(np.full((2, 64), 0.5), "q4_0")
     >>> q, q.nbytes
     (QuantizedArray(shape=(2, 64), format='q4_0', axis=1), 72)
@@ -93,6 +112,7 @@ class QuantizedArray(Value):
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """That of the values, without any padding."""
         return self._shape
 
     @property
@@ -102,7 +122,11 @@ class QuantizedArray(Value):
 
     @property
     def format(self) -> BlockFormat:
-        """The `Format`, which has a `name`, `bits`, a `block_size` and `block_bytes`."""
+        """The `Format`, which equals its name in any letter case.
+
+        A block has its `block_size` values in `block_bytes` bytes. Its `bits` are those that a
+        weight takes, with its share of the scales.
+        """
         return self._format
 
     @property
@@ -115,12 +139,12 @@ class QuantizedArray(Value):
         """The size of the blocks, with their scales and padding."""
         return self._blocks.nbytes
 
-    def dequantize(self) -> NDArray:
+    def dequantize(self) -> npt.NDArray[np.float32]:
         """Return the values as a new, plain float32 array."""
         length = self._shape[self.axis]
         return kernels.decode(self._format, self._blocks, length).transpose(self._order)
 
-    def to_blocks(self) -> NDArray:
+    def to_blocks(self) -> npt.NDArray[np.uint8]:
         """Return the bytes as ggml lays them out, in a read-only array of uint8.
 
         Its axes are the other axes, in their order, and then the bytes of a row along `axis`.
@@ -139,6 +163,12 @@ class QuantizedArray(Value):
         return _made(self._blocks, self._format, order, shape)
 
     # As a Value
+
+    if TYPE_CHECKING:  # The dtype keeps NumPy's stubs from making `Any` of a product with it.
+
+        def __array__(
+            self, dtype: npt.DTypeLike | None = None, copy: bool | None = None
+        ) -> npt.NDArray[np.float32]: ...
 
     @property
     def _reads_as(self) -> DType:
@@ -211,11 +241,11 @@ class QuantizedArray(Value):
             "dequantize(), and quantize that"
         )
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: Any) -> npt.NDArray[np.float32]:
         """A decoder reads rows for each token, and the dispatcher would add nothing but time."""
         is_plain = type(key) in (int, np.ndarray) and not disguise.is_called_by_library()
         picked = self._picked(key) if is_plain else NotImplemented
-        return Value.__getitem__(self, key) if picked is NotImplemented else picked
+        return Value.__getitem__(self, key) if picked is NotImplemented else picked  # type: ignore[no-any-return]
 
     def __iter__(self) -> Iterator[Any]:
         return map(self.__getitem__, range(len(self)))

@@ -1,9 +1,11 @@
 """`quantize`."""
 
+from __future__ import annotations
+
 import math
 import operator
-from collections.abc import Iterable, Iterator
-from typing import Any, overload
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
@@ -21,6 +23,11 @@ from autocast._numerics.formats.weights import WeightsLike, as_weights
 from autocast._numerics.kernels import blocks as kernels
 from autocast._numerics.kernels.conversion import convert
 from autocast._numerics.kernels.tiles import tiles
+
+if TYPE_CHECKING:
+    from autocast._numerics.dispatch.signatures import ArrayObject
+
+K = TypeVar("K")
 
 _MOST_LOST = 0.01  # of a tensor's norm, to underflow
 _PART = 1 << 20  # values that are widened at a time
@@ -116,10 +123,18 @@ def _in_format(leaf: Any, format: Format, name: str, axis: int) -> Any:
 
 
 @overload
-def quantize(x: NDArray | Readable, format: str | Format, *, axis: int = ...) -> QuantizedArray: ...
+def quantize(x: ArrayObject, format: str | Format, *, axis: int = ...) -> QuantizedArray: ...
 @overload
-def quantize(x: object, format: WeightsLike, *, axis: int = ...) -> Any: ...
-def quantize(x: object, format: WeightsLike, *, axis: int = -1) -> Any:
+def quantize(
+    x: ArrayObject, format: Mapping[str, str | Format | None], *, axis: int = ...
+) -> Any: ...
+@overload
+def quantize(x: Mapping[K, Any], format: WeightsLike, *, axis: int = ...) -> dict[K, Any]: ...
+@overload
+def quantize(x: list[Any], format: WeightsLike, *, axis: int = ...) -> list[Any]: ...
+@overload
+def quantize(x: tuple[Any, ...], format: WeightsLike, *, axis: int = ...) -> Any: ...
+def quantize(x: _nest.Nest, format: WeightsLike, *, axis: int = -1) -> _nest.Nest:
     """Return weights in a smaller format, in which NumPy code can go on using them.
 
     Parameters
@@ -128,30 +143,40 @@ def quantize(x: object, format: WeightsLike, *, axis: int = -1) -> Any:
         An array, a variable (its master), or a nest of dicts, lists and tuples. Leaves that are
         not floats pass through. An array that is in a nest twice is quantized once.
     format
-        A name such as ``"q8_0"``, ``"q4_0"`` or ``"bfloat16"``. In a nest, it is for floats of two
-        or more axes, unless padding would make one 128 KB larger than it is in 16 bits. Or a
-        mapping from glob patterns over dotted names to a name, to ``"float32"`` or to None, which
-        leaves the leaf as it is. The first pattern that matches counts.
+        A name such as ``"q8_0"``, ``"q4_0"`` or ``"bfloat16"``, in any letter case. In a nest, it
+        is for floats of two or more axes, unless padding would make one 128 KB larger than it is
+        in 16 bits. Or a mapping from glob patterns over dotted names to a name, to ``"float32"``,
+        which gives a plain copy, or to None, which leaves the leaf as it is. The first pattern
+        that matches counts.
     axis
-        The axis that blocks run along. It may have any length.
+        The axis that blocks run along. Products are fastest if it is the one that they sum over.
+        It may have any length, but a last, short block is padded to a whole one.
 
     Returns
     -------
-    `x` in the same form, with a `QuantizedArray` for each leaf that was chosen.
+    QuantizedArray or nest
+        `x` in the same form, with a `QuantizedArray` for each leaf that was chosen.
 
     Raises
     ------
     ValueError
-        If a format is not one that can be written, or a pattern matches no name. If a tensor has
-        NaN or infinity, or values so large that a scale overflows, or so small that underflow loses
-        over 1% of its norm.
+        If a format is not one that can be written, a pattern matches no name, or a tensor lacks
+        `axis`. If a tensor has NaN or infinity, or values so large that a scale overflows (from
+        about 500,000 in ``q4_0``), or so small that underflow loses over 1% of its norm. Short of
+        that, a block whose scale underflows becomes zeros.
     TypeError
-        If `x` is no nest, and holds no floats.
+        If `x` is a single value or array that is not of floats, a list of Python numbers, or a
+        masked array.
 
     Examples
     --------
     >>> quantize({"w": np.ones((4, 32)), "b": np.zeros(2)}, "q8_0")
     {'w': QuantizedArray(shape=(4, 32), format='q8_0', axis=1), 'b': array([0., 0.])}
+
+    The last axis of a convolution's kernel is short, so name the axis of its channels.
+
+    >>> quantize(np.ones((256, 64, 3, 3)), "q8_0", axis=1).nbytes
+    156672
     """
     if (weights := as_weights(format)) is None:
         raise TypeError("expected a format, got None: name one, such as 'q8_0'")

@@ -1,16 +1,20 @@
 """`Value`: the one place where ndarray's operators, methods and protocols are spelled out."""
 
+from __future__ import annotations
+
 import functools
 import math
 import opcode
 import operator
+import os
 import pickle
 import sys
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Any, ClassVar, NoReturn
+from typing import IO, TYPE_CHECKING, Any, ClassVar, Literal, NoReturn, SupportsIndex
 
 import numpy as np
+import numpy.typing as npt
 
 from autocast._context import SCOPE, without_weights
 from autocast._numerics import disguise, dlpack
@@ -18,8 +22,13 @@ from autocast._numerics.formats import FLOAT32, FORMATS, NARROW, DType, NDArray,
 from autocast._numerics.kernels.backend import NATIVE, native
 from autocast._numerics.kernels.conversion import to_float32, to_integers
 
+if TYPE_CHECKING:
+    from autocast._numerics.dispatch import signatures
+    from autocast._numerics.dispatch.signatures import Casting, Ints, Order
+
 Function = Callable[..., Any]
-Operator = Callable[[Any, Any], NDArray]
+Operator = Callable[[Any, npt.ArrayLike], NDArray]
+InPlace = Callable[[Any, npt.ArrayLike], Any]
 
 _ARRAY_PROTOCOLS = ("__array__", "__array_ufunc__", "__array_function__", "__array_priority__")
 USUAL_POWERS = {2: np.square, 0.5: np.sqrt, -1: np.reciprocal}  # as in ndarray's `**`
@@ -40,7 +49,7 @@ is_foreign: Callable[[type], bool] = functools.lru_cache(256)(_is_foreign)
 
 
 def _operator(ufunc: np.ufunc, python: Function, reflected: bool = False) -> Operator:
-    def method(self: "Value", other: Any) -> Any:
+    def method(self: Value, other: Any) -> Any:
         if isinstance(other, _OPERANDS) and not is_foreign(type(other)):
             return ufunc(other, self) if reflected else ufunc(self, other)
         if getattr(other, "__array_ufunc__", NotImplemented) is None:
@@ -71,10 +80,10 @@ def require_assigned_back() -> None:
         )
 
 
-def _operators(ufunc: np.ufunc, python: Function) -> tuple[Operator, Operator, Function]:
+def _operators(ufunc: np.ufunc, python: Function) -> tuple[Operator, Operator, InPlace]:
     """Return an operator, its reflection and its in-place form."""
 
-    def in_place(self: "Value", other: Any) -> Any:
+    def in_place(self: Value, other: Any) -> Any:
         if not self._rebinds:
             return self._update(ufunc, other)
         if not self._is_scalar:
@@ -84,8 +93,8 @@ def _operators(ufunc: np.ufunc, python: Function) -> tuple[Operator, Operator, F
     return _operator(ufunc, python), _operator(ufunc, python, reflected=True), in_place
 
 
-def _method(function: Any, name: str = "") -> Function:
-    def method(self: "Value", /, *args: Any, **kwargs: Any) -> Any:
+def _method(function: Any, name: str = "") -> Callable[..., NDArray]:
+    def method(self: Value, /, *args: Any, **kwargs: Any) -> Any:
         return function(self, *args, **kwargs)
 
     method.__name__ = name or function.__name__
@@ -97,7 +106,7 @@ def _method(function: Any, name: str = "") -> Function:
 def _of_bytes(name: str) -> Any:
     """Return a member of ndarray that deals in raw bytes, and so is refused for a narrow dtype."""
 
-    def get(self: "Value") -> Any:
+    def get(self: Value) -> Any:
         if storage_of(self.dtype).type in NARROW:
             raise AttributeError(
                 f"{self.dtype} values have no {name}, since their dtype converts to float32 and "
@@ -195,10 +204,12 @@ class Value:
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     @property
     def size(self) -> int:
+        """The number of values."""
         return math.prod(self.shape)
 
     @property
@@ -214,16 +225,24 @@ class Value:
 
     @property
     def strides(self) -> tuple[int, ...]:
-        """Those of ``np.asarray(self)``."""
+        """Those of ``np.asarray(self)``, which count 4 bytes for a narrow value.
+
+        Raises
+        ------
+        AttributeError
+            For a narrow view with wide gaps, such as a column. Take the strides of its `copy()`.
+        """
         array: NDArray = self._plain(unrounded=True)
         return disguise.float32_strides(array) if array.dtype.type in NARROW else array.strides
 
     @property
     def flags(self) -> Any:
+        """The flags of the memory that holds the values, or of a variable's master."""
         return self._plain(unrounded=True).flags
 
     @property
     def device(self) -> str:
+        """Always ``"cpu"``."""
         return "cpu"
 
     def __len__(self) -> int:
@@ -233,7 +252,7 @@ class Value:
 
     # Conversions
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray:
+    def __array__(self, dtype: npt.DTypeLike | None = None, copy: bool | None = None) -> NDArray:
         array = np.asarray(self._plain("Conversion to an ndarray", unrounded=True))
         wanted = None if dtype is None else np.dtype(dtype)
         if array.dtype.type not in NARROW:
@@ -291,7 +310,7 @@ class Value:
             return str(self)
         return format(self._plain() if self.ndim else self._plain().item(), spec)
 
-    def item(self, *index: Any) -> Any:
+    def item(self, *index: Ints) -> Any:
         """As `ndarray.item`."""
         return self._plain("item()").item(*index)
 
@@ -305,17 +324,21 @@ class Value:
 
     def astype(
         self,
-        dtype: Any,
-        order: Any = "K",
-        casting: Any = "unsafe",
+        dtype: npt.DTypeLike,
+        order: Order = "K",
+        casting: Casting = "unsafe",
         subok: bool = True,
-        copy: Any = True,
-    ) -> Any:
-        """As `ndarray.astype`. A narrow value stays an Array, and a cast to integers saturates."""
+        copy: bool = True,
+    ) -> NDArray:
+        """As `ndarray.astype`. A narrow value stays an Array, and a cast to integers saturates.
+
+        Like NumPy, it knows only full names, so ``"f16"`` means 16 bytes. `cast` knows short ones.
+        """
         options = {"order": order, "casting": casting, "subok": subok, "copy": copy}
-        return Value._dispatch(astype, (self, dtype), options)
+        return Value._dispatch(astype, (self, dtype), options)  # type: ignore[no-any-return]
 
     def to_device(self, device: str, /, *, stream: None = None) -> Any:
+        """As `ndarray.to_device`. The only device is ``"cpu"``."""
         np.empty(0).to_device(device, stream=stream)  # type: ignore[arg-type]  # which checks them
         return self
 
@@ -323,7 +346,7 @@ class Value:
         """Return a pickle."""
         return pickle.dumps(self)
 
-    def dump(self, file: Any) -> None:
+    def dump(self, file: str | os.PathLike[str] | IO[bytes]) -> None:
         """As `ndarray.dump`."""
         self._concrete("dump()", unrounded=True).dump(file)
 
@@ -335,7 +358,7 @@ class Value:
     def __getitem__(self, key: Any) -> Any:
         return Value._dispatch(operator.getitem, (self, key), {})
 
-    def __setitem__(self, key: Any, value: Any) -> None:
+    def __setitem__(self, key: Any, value: npt.ArrayLike) -> None:
         Value._dispatch(operator.setitem, (self, key, value), {})
 
     def __iter__(self) -> Iterator[Any]:
@@ -377,12 +400,24 @@ class Value:
     __neg__, __pos__ = _method(np.negative, "__neg__"), _method(np.positive, "__pos__")
     __abs__, __invert__ = _method(np.absolute, "__abs__"), _method(np.invert, "__invert__")
 
-    def __pow__(self, other: Any) -> Any:
+    def __pow__(self, other: Any) -> NDArray:
         is_usual = type(other) in (int, float) and self._reads_as.type in FORMATS
         ufunc = USUAL_POWERS.get(other) if is_usual else None
         return self._power(other) if ufunc is None else ufunc(self)
 
     # Methods that are NumPy's functions
+
+    all: signatures.Truth
+    any: signatures.Truth
+    max: signatures.Extreme
+    min: signatures.Extreme
+    argmax: signatures.Position
+    argmin: signatures.Position
+    sum: signatures.Total
+    prod: signatures.Total
+    mean: signatures.Mean
+    var: signatures.Spread
+    std: signatures.Spread
 
     all, any, max, min = map(_method, (np.all, np.any, np.max, np.min))
     sum, prod, cumsum, cumprod = map(_method, (np.sum, np.prod, np.cumsum, np.cumprod))
@@ -405,46 +440,59 @@ class Value:
         """As `ndarray.reshape`."""
         return np.reshape(self, shape[0] if len(shape) == 1 else shape, **options)
 
-    def flatten(self, order: Any = "C") -> Any:
+    def flatten(self, order: Order = "C") -> NDArray:
         """As `ndarray.flatten`."""
         return np.copy(np.ravel(self, order))
 
-    def copy(self, order: Any = "C") -> Any:
+    def copy(self, order: Order = "C") -> NDArray:
         """As `ndarray.copy`."""
         copied = np.copy(self, order)
         return copied[()] if self._is_scalar else copied
 
-    def conjugate(self) -> Any:
+    def conjugate(self) -> NDArray:
         """As `ndarray.conjugate`, which of real values is no copy."""
         return np.conjugate(self) if self._reads_as.kind == "c" else self._materialize()
 
     conj = conjugate
 
-    def clip(self, min: Any = None, max: Any = None, out: Any = None, **options: Any) -> Any:
+    def clip(
+        self,
+        min: npt.ArrayLike | None = None,
+        max: npt.ArrayLike | None = None,
+        out: Any = None,
+        **options: Any,
+    ) -> NDArray:
         """As `ndarray.clip`."""
-        return np.clip(self, min, max, out, **options)
+        return np.clip(self, min, max, out, **options)  # type: ignore[no-any-return]
 
-    def compress(self, condition: Any, axis: Any = None, out: Any = None) -> Any:
+    def compress(
+        self, condition: Any, axis: SupportsIndex | None = None, out: NDArray | None = None
+    ) -> NDArray:
         """As `ndarray.compress`."""
         return np.compress(condition, self, axis, out)
 
     # Methods that write
 
-    def fill(self, value: Any) -> None:
+    def fill(self, value: npt.ArrayLike) -> None:
         """As `ndarray.fill`."""
         self._before_write("fill()")
         self[...] = np.reshape(value, ()) if np.ndim(value) else value
 
-    def put(self, indices: Any, values: Any, mode: Any = "raise") -> None:
+    def put(
+        self,
+        indices: npt.ArrayLike,
+        values: npt.ArrayLike,
+        mode: Literal["raise", "wrap", "clip"] = "raise",
+    ) -> None:
         """As `ndarray.put`."""
         np.put(self, indices, values, mode)  # type: ignore[arg-type]
 
-    def sort(self, axis: int = -1, *args: Any, **kwargs: Any) -> None:
+    def sort(self, axis: SupportsIndex = -1, *args: Any, **kwargs: Any) -> None:
         """As `ndarray.sort`."""
         self._before_write("sort()")
         self[...] = np.sort(self, operator.index(axis), *args, **kwargs)
 
-    def partition(self, kth: Any, axis: int = -1, *args: Any, **kwargs: Any) -> None:
+    def partition(self, kth: Any, axis: SupportsIndex = -1, *args: Any, **kwargs: Any) -> None:
         """As `ndarray.partition`."""
         self._before_write("partition()")
         self[...] = np.partition(self, kth, operator.index(axis), *args, **kwargs)
@@ -496,6 +544,9 @@ class Tracked(Value):
     """Stands for an array of floats while a gradient is taken through it, or it is watched."""
 
     __slots__ = ()
+
+    copy: Function  # These give traced values, not arrays.
+    ravel: Function
 
     def _trace(self, operation: Any) -> Any:
         """Do an operation that has this among its arguments, and record it."""

@@ -25,12 +25,16 @@ class Format(PosesAsFloat32):
     autocast's functions, and NumPy's on an Array, take it for the narrow dtype. It prints and
     hashes as that dtype, and equals it, its type and its name. `np.finfo` gives its limits.
 
-    With an `np.dtype` on the left of ``==``, NumPy converts it first: compare `storage` there.
+    With an `np.dtype` on the left of ``==``, as among the keys of a dict, NumPy converts it first:
+    compare `storage` there. Its `itemsize`, `kind` and `type` are float32's. From NumPy 2.6 on,
+    ``isinstance(format, np.dtype)`` is false.
+
+    The `format` of a `QuantizedArray` is a Format too, but is no dtype to compute in.
 
     Attributes
     ----------
     storage
-        The real dtype, NumPy's or ml_dtypes'.
+        The real dtype, NumPy's or ml_dtypes'. Use it to read raw bytes.
     mantissa_bits
         The bits of a value after its leading one.
     min_exponent
@@ -52,12 +56,13 @@ class Format(PosesAsFloat32):
     storage: DType
     mantissa_bits: int
     min_exponent: int
-    max: Any
+    max: float
     has_infinity: bool
     _lacks: str  # what keeps it from being a target, or ""
 
     @property
     def name(self) -> str:
+        """The full name, such as ``"bfloat16"``."""
         return self.storage.name
 
     @property

@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 
 from autocast._numerics.formats.block_formats import BLOCK_FORMATS, BlockFormat
 from autocast._numerics.formats.format import FORMATS, NARROW, DType, Format
@@ -96,11 +97,25 @@ def as_float_dtype(dtype: Any) -> DType:
     return FORMATS[found.type].storage
 
 
-def is_floating(dtype: Any) -> bool:
+def is_floating(dtype: npt.DTypeLike) -> bool:
     """Return whether `dtype` is a real floating-point dtype, NumPy's or ml_dtypes'.
 
     `np.issubdtype` and `dtype.kind` do not know most of ml_dtypes' formats.
 
+    Parameters
+    ----------
+    dtype
+        A type, a dtype, a `Format` or a name, as for `cast`.
+
+    Raises
+    ------
+    ValueError
+        If a name is not that of a dtype, or is ambiguous as ``"fp8"`` is.
+    TypeError
+        If `dtype` is something else, such as an array or None.
+
+    Examples
+    --------
     >>> is_floating("bf16"), is_floating("float8_e4m3fn"), is_floating("complex64")
     (True, True, False)
     """

@@ -71,6 +71,18 @@ def set_num_threads(count: int) -> None:
 
     This also sets NumPy's BLAS, which does float32's products, though to no more threads than
     there are CPUs. The kernels give the same bits for any count.
+
+    Parameters
+    ----------
+    count
+        From 1 to 256. It includes the thread that calls a kernel.
+
+    Raises
+    ------
+    TypeError
+        If `count` is not an integer.
+    ValueError
+        If it is out of that range.
     """
     global _lowerer
     count = _arguments.integer("the number of threads", count, most=_MAX_THREADS)
