@@ -44,24 +44,25 @@ plugins:
 
 nav:
   - index.md
-  - Guide:
-      - porting.md
-      - casting.md
+  - tutorial.md
+  - Guides:
       - variables.md
+      - audit.md
+      - nn.md
       - quantization.md
       - calibration.md
-      - audit.md
-      - training.md
       - gradients.md
-      - nn.md
+      - training.md
+      - finetuning.md
       - layers.md
       - distribution.md
       - files.md
       - exchange.md
-      - performance.md
   - Reference:
+      - casting.md
       - training-reference.md
       - keras.md
+      - performance.md
       - changelog.md
   - Development:
       - contributing.md

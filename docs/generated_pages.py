@@ -11,6 +11,7 @@ import griffe
 from mkdocs.structure.files import File
 
 import autocast
+from autocast._numerics.dispatch.value import Value
 
 ROOT = Path(__file__).parent.parent
 MODULES = ["autocast"] + [
@@ -55,8 +56,8 @@ def entry(module, name, value):
         members = {x: None for base in own_bases(value)[::-1] for x in vars(base)}
         inherited = {x for base in CLASSES & {*value.__mro__[1:]} for x in dir(base)}
         members = [x for x in members if x[0] != "_" and x not in {*inherited, "rank"}]
-        if value is autocast.Variable:  # whose docstring speaks for all of ndarray's methods
-            members = [x for x in members if x in vars(value) or x in vars(value.__base__)]
+        if issubclass(value, Value):  # whose docstring speaks for all of ndarray's methods
+            members = [x for x in members if x in vars(value) or not hasattr(Value, x)]
     options = {"members": members, "inherited_members": members}
     return f"::: {module}.{name}\n    options: {options}\n"
 
@@ -68,7 +69,7 @@ def reference(module):
 
 
 def on_config(config):
-    config.nav[3:3] = [
+    config.nav[4:4] = [
         {"API": [f"api/{module}.md" for module in MODULES]},
         {"Examples": [f"examples/{path.stem}.md" for path in EXAMPLES]},
     ]
