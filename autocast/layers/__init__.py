@@ -2,6 +2,7 @@
 
 from autocast.layers import activations, constraints, initializers, regularizers
 from autocast.layers._attention import AdditiveAttention, Attention, MultiHeadAttention
+from autocast.layers._bidirectional import Bidirectional
 from autocast.layers._cells import GRUCell, LSTMCell, SimpleRNNCell
 from autocast.layers._convolution import (
     Conv1D,
@@ -80,6 +81,7 @@ from autocast.layers._reshaping import (
     ZeroPadding2D,
     ZeroPadding3D,
 )
+from autocast.layers._scaling import Normalization
 
 # Keras's other spellings
 MaxPooling1D = MaxPool1D
@@ -104,6 +106,7 @@ __all__ = [
     "AveragePooling2D",
     "AveragePooling3D",
     "BatchNormalization",
+    "Bidirectional",
     "CategoryEncoding",
     "Concatenate",
     "Conv1D",
@@ -156,6 +159,7 @@ __all__ = [
     "Minimum",
     "MultiHeadAttention",
     "Multiply",
+    "Normalization",
     "PReLU",
     "Permute",
     "ReLU",

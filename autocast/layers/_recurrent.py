@@ -78,12 +78,12 @@ class Recurrent(Layer):
         return None, *self.cell._expected
 
     def _check_input_shapes(self, shapes: Any) -> None:
-        shape = _sequence_of(shapes)
+        shape = sequence_shape(shapes)
         super()._check_input_shapes(shape)
         self.cell._check_input_shapes((shape[0], *shape[2:]))
 
     def build(self, input_shape: Any) -> None:
-        shape = _sequence_of(input_shape)
+        shape = sequence_shape(input_shape)
         self.cell.build((shape[0], *shape[2:]))
 
     def reset_states(self, states: Any = None) -> None:
@@ -95,11 +95,7 @@ class Recurrent(Layer):
     def call(
         self, inputs: Any, mask: Any = None, training: bool = False, initial_state: Any = None
     ) -> Any:
-        """`inputs` may also be a list of the sequence and the initial states."""
-        if isinstance(inputs, list | tuple):
-            if initial_state is not None:
-                raise ValueError("got initial states in the inputs and as initial_state: give one")
-            inputs, initial_state = inputs[0], inputs[1:] or None
+        inputs, initial_state = sequence_and_states(inputs, initial_state)
         keeps_states = self.stateful and _shapes.TRIAL.get() is None
         if keeps_states and get_strategy().num_replicas_in_sync > 1:
             raise ValueError(
@@ -122,7 +118,16 @@ class Recurrent(Layer):
         return mask[:, ::-1] if self.go_backwards else mask
 
 
-def _sequence_of(shapes: Any) -> Any:
+def sequence_and_states(inputs: Any, initial_state: Any) -> tuple[Any, Any]:
+    """The inputs may be a list of the sequence and the initial states."""
+    if not isinstance(inputs, list | tuple):
+        return inputs, initial_state
+    if initial_state is not None:
+        raise ValueError("got initial states in the inputs and as initial_state: give one")
+    return inputs[0], inputs[1:] or None
+
+
+def sequence_shape(shapes: Any) -> Any:
     return shapes[0] if shapes and isinstance(shapes[0], tuple) else shapes
 
 

@@ -139,6 +139,18 @@ def recurrent(d):
     return varied(name, (4, d.of(2, 5), 2), *states, units=3, masked=d.of((), (0,)), **options)
 
 
+def bidirectional(d):
+    names = d.of("SimpleRNN", "GRU", "LSTM"), d.of(None, "GRU")
+    options = d.flags("use_bias", "return_sequences", "return_state")
+    options |= {"merge_mode": d.of("concat", "sum", "mul", "ave", None)}
+    options |= {"backward_layer": names[1]} if names[1] else d.flags("go_backwards")
+    # Keras gives half of the states to each direction.
+    count = 2 if names[0] != "LSTM" else 0 if names[1] else 4
+    shapes = (4, d.of(2, 5), 2), *[(4, 3)] * count * d.of(0, 1)
+    masked = d.of((), (0,))
+    return varied("Bidirectional", *shapes, layer=names[0], units=3, masked=masked, **options)
+
+
 def conv_lstm(d):
     options = d.windows(2) | d.flags("use_bias", "return_sequences", "return_state", "go_backwards")
     return varied("ConvLSTM2D", (2, 3, *d.image(2)[1:]), filters=2, **options)
@@ -185,11 +197,30 @@ def merging(d):
 FAMILIES = [conv, transposed, separable, local, pooling, margins, recurrent, conv_lstm, attention]
 
 
-@pytest.mark.parametrize("family", [*FAMILIES, normalization, merging])
+@pytest.mark.parametrize("family", [*FAMILIES, bidirectional, normalization, merging])
 @settings(max_examples=settings().max_examples // 2)
 @given(data=st.data())
 def test_drawn_arguments(family, data):
     compare(family(Draws(data)))
+
+
+@pytest.mark.parametrize("axis", [-1, None, 1, (2, 1)])
+@pytest.mark.parametrize("invert", [False, True])
+def test_adapted_normalization(axis, invert):
+    x = (5 + 3 * catalogue.values((70, 3, 2), 0)).astype("f4")
+    ours, theirs, mine, yours = (
+        library.Normalization(axis, invert=invert)
+        for library in [autocast.layers, tf_keras.layers] * 2
+    )
+    for adapted, other in ((ours, yours), (theirs, mine)):
+        adapted.adapt(x)
+        other.build(x.shape)
+        other.set_weights(adapted.get_weights())
+    pairs = [(ours.mean, theirs.mean), (ours.variance, theirs.variance)]
+    pairs += zip(ours.get_weights(), theirs.get_weights(), strict=True)
+    for found, expected in pairs + [(layer(x), theirs(x)) for layer in (ours, mine, yours)]:
+        assert np.shape(found) == np.shape(expected)
+        np.testing.assert_allclose(found, expected, rtol=1e-5, atol=1e-5)
 
 
 WORDS = st.sampled_from(["", "a", "b", "B", "é", "the", "[UNK]", "long" * 20])

@@ -40,6 +40,8 @@ class Case:
         options = self.options | options
         if self.name == "InputLayer":
             return library.InputLayer(FLAT[1:])
+        if self.name == "Bidirectional":
+            return bidirectional(library, **options)
         return getattr(library, self.name)(**options)
 
     def inputs(self, rows=None):
@@ -65,12 +67,19 @@ class Case:
         return list(outputs) if isinstance(outputs, list | tuple) else [outputs]
 
 
+def bidirectional(library, layer, merge_mode="concat", backward_layer=None, **options):
+    """The layers are given by their names, and get the other options."""
+    backward = backward_layer and getattr(library, backward_layer)(go_backwards=True, **options)
+    forward = getattr(library, layer)(**options)
+    return library.Bidirectional(forward, merge_mode, backward_layer=backward)
+
+
 def weights_like(arrays):
     """Return weights that keep outputs near one. Vectors are positive, as a variance must be."""
     return [
         values(x.shape, 9 + i) / math.sqrt(math.prod(x.shape[:-1]))
         if x.ndim > 1
-        else 0.75 + values(x.shape, 9 + i) / 2
+        else (0.75 + values(x.shape, 9 + i) / 2).astype(int if x.dtype.kind == "i" else float)
         for i, x in enumerate(arrays)
     ]
 
@@ -101,7 +110,7 @@ SEQUENCES = {"units": 4, "return_sequences": True}
 
 BASIC = [
     *map(Case, "BatchNormalization ELU Flatten InputLayer LayerNormalization LeakyReLU".split()),
-    *map(Case, "ActivityRegularization Masking PReLU ReLU Softmax".split()),
+    *map(Case, "ActivityRegularization Masking Normalization PReLU ReLU Softmax".split()),
     *(Case(name, NOISE, roundings=2) for name in ("AlphaDropout", "GaussianDropout")),
     Case("Activation", {"activation": "relu"}),
     Case("Dense", {"units": 4}, roundings=2),
@@ -116,6 +125,7 @@ BASIC = [
         for name in ("GRU", "LSTM", "SimpleRNN")
     ),
     *(Case(name, SEQUENCES, (STEPS,), STEPS, 3) for name in ("GRU", "LSTM", "SimpleRNN")),
+    Case("Bidirectional", {"layer": "LSTM", **SEQUENCES}, (STEPS,), (4, 4, 8), 3),
     Case("Dropout", NOISE, (STEPS,), STEPS),
     Case("Reshape", {"target_shape": (1, 1, 1, 4, 4)}, (STEPS,), (4, 1, 1, 1, 4, 4)),
     Case("Dot", {"axes": (1, 2)}, (STEPS,) * 2, STEPS),
@@ -174,6 +184,11 @@ VARIED = [
     varied("GRU", LONGER, (4, 3), **STATES, use_bias=False, recurrent_activation="hard_sigmoid"),
     varied("SimpleRNN", LONGER, units=2, return_sequences=True, go_backwards=True, masked=(0,)),
     varied("ConvLSTM2D", (2, 3, 5, 4, 2), **CONV, strides=2, padding="same", return_state=True),
+    varied("Bidirectional", LONGER, layer="GRU", **SEQUENCES, merge_mode=None, masked=(0,)),
+    varied("Bidirectional", LONGER, *[(4, 3)] * 4, layer="LSTM", **STATES, merge_mode="ave"),
+    varied("Bidirectional", LONGER, layer="GRU", **STATES, backward_layer="LSTM", masked=(0,)),
+    varied("Bidirectional", LONGER, layer="GRU", **SEQUENCES, merge_mode="sum", go_backwards=True),
+    varied("Bidirectional", (2, 2, 4, 3, 2), layer="ConvLSTM2D", **CONV, merge_mode="mul"),
     varied("Attention", STEPS, LONGER, use_scale=True, call=SCORES, masked=(0, 1)),
     varied("Attention", STEPS, STEPS, score_mode="concat", call={"use_causal_mask": True}),
     varied("AdditiveAttention", STEPS, (4, 5, 2), LONGER, use_scale=False, masked=(1,)),
@@ -197,6 +212,9 @@ VARIED = [
     varied("LayerNormalization", IMAGE, axis=[1, 3], center=False),
     varied("BatchNormalization", IMAGE, axis=1, call={"training": True}),
     varied("BatchNormalization", STEPS, renorm=True, scale=False, call={"training": True}),
+    varied("Normalization", IMAGE, axis=None),
+    varied("Normalization", LONGER, axis=1, invert=True),
+    varied("Normalization", LONGER, axis=[2, 1], mean=values((5, 4), 2), variance=[1, 2, 3, 0.5]),
     varied("PReLU", IMAGE, shared_axes=[1, 2]),
     varied("ReLU", IMAGE, max_value=0.8, negative_slope=0.1, threshold=0.2),
     varied("Softmax", STEPS, axis=[1, 2], call={"mask": np.tri(4, dtype=bool)}),

@@ -16,7 +16,7 @@ import autocast
 from autocast import AutoCastVariable, Policy, layers, train
 
 PREPROCESSING = {"CategoryEncoding", "Discretization", "Hashing", "IntegerLookup", "StringLookup"}
-UNWRAPPED = {"BatchNormalization", "LayerNormalization", "Embedding"}
+UNWRAPPED = {"BatchNormalization", "LayerNormalization", "Normalization", "Embedding"}
 DIGESTS = json.loads(Path(__file__).with_name("keras_digests.json").read_text())
 
 on_basic = pytest.mark.parametrize("case", BASIC, ids=lambda case: case.name)
@@ -25,16 +25,20 @@ on_all = pytest.mark.parametrize("case", BASIC + VARIED, ids=str)
 
 def noise(case):
     """Return the options that give a layer dropout, if it can have any, and a seed for it."""
-    if any(word in case.name for word in ("Attention", "GRU", "LSTM", "RNN")):
+    if any(word in case.name for word in ("Attention", "Bidirectional", "GRU", "LSTM", "RNN")):
         rates = ["dropout", *["recurrent_dropout"] * ("Attention" not in case.name)]
         return {"seed": 1, **dict.fromkeys(rates, 0.5)}
     return {"seed": 1} if "Noise" in case.name or "Dropout" in case.name else {}
 
 
+def stays_wide(case):
+    return case.name == "InputLayer" or "invert" in case.options
+
+
 def test_the_catalogue_has_every_layer():
     found = {x.__name__ for x in map(vars(layers).get, layers.__all__) if isinstance(x, type)}
     assert found - PREPROCESSING - {"Layer", "TimeDistributed"} == {case.name for case in BASIC}
-    assert len(BASIC) == 76
+    assert len(BASIC) == 78
 
 
 @on_all
@@ -55,14 +59,13 @@ def test_mixed_policies_follow_float32(case, training):
     for layer in versions.values():
         layer.set_weights([astype(x, BF16) for x in weights_like(layer.get_weights())])
         wrapped = layer.compute_dtype != F32 and case.name not in UNWRAPPED
-        assert all(
-            (v.dtype, isinstance(v, AutoCastVariable)) == (F32, wrapped) for v in layer.weights
-        )
+        assert all(isinstance(v, AutoCastVariable) == wrapped for v in layer.weights)
+        assert case.name == "Normalization" or all(v.dtype == F32 for v in layer.weights)
     for rows in (None,) if case in VARIED else (None, 1, 3, 0):
         inputs, expected = [astype(x, BF16).astype(F32) for x in case.inputs(rows)], None
         for policy, layer in versions.items():
             outputs = case.call(layer, inputs, training=training)
-            dtype = F32 if case.name == "InputLayer" else policy.compute_dtype
+            dtype = F32 if stays_wide(case) else policy.compute_dtype
             assert {(y.dtype, isinstance(y, autocast.Array)) for y in outputs} == {
                 (dtype, dtype != F32)
             }
@@ -87,7 +90,7 @@ def test_outputs_have_the_compute_dtype_with_no_help(case, policy, monkeypatch):
 
     def check(inputs):
         outputs = case.call(layer, inputs, training=True)
-        assert case.name == "InputLayer" or all(y.dtype is layer.compute_dtype for y in outputs)
+        assert stays_wide(case) or all(y.dtype is layer.compute_dtype for y in outputs)
         return catalogue.projection(outputs)
 
     check(case.inputs())

@@ -118,7 +118,7 @@ def test_a_recurrent_dropout_mask_serves_all_steps_of_one_call():
 
 @pytest.mark.parametrize("case", [x for x in catalogue.BASIC if x.roundings > 1], ids=str)
 def test_dropout_inside_a_layer_acts_in_training_alone(case):
-    if any(word in case.name for word in ("Attention", "GRU", "LSTM", "RNN")):
+    if any(word in case.name for word in ("Attention", "Bidirectional", "GRU", "LSTM", "RNN")):
         for option in ["dropout", *["recurrent_dropout"] * ("Attention" not in case.name)]:
             layer = catalogue.built(case, seed=0, **{option: 0.5})
             a, noisy, b = (case.call(layer, case.inputs(), training=x)[0] for x in (0, 1, 0))

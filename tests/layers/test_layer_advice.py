@@ -9,6 +9,7 @@ from autocast import layers
 from autocast.layers import (
     LSTM,
     BatchNormalization,
+    Bidirectional,
     CategoryEncoding,
     Conv1D,
     Dense,
@@ -20,6 +21,7 @@ from autocast.layers import (
     Lambda,
     Layer,
     MultiHeadAttention,
+    Normalization,
     StringLookup,
 )
 from autocast.train import Sequential
@@ -31,6 +33,11 @@ STATE, MASK = np.zeros((2, 5), F32), np.ones((2, 4), bool)
 def built(layer, x=X):
     layer(x)
     return layer
+
+
+def pair(**options):
+    backward = LSTM(**{"units": 5, "go_backwards": True} | options)
+    return Bidirectional(LSTM(5), "sum", backward_layer=backward)(X)
 
 
 def adapted(layer, data):
@@ -391,6 +398,19 @@ ADVICE = [
         (1,),
     ),
     ("raise that", lambda n: words("a", "b", max_tokens=n), 2, 3, (1,)),
+    ("such as LSTM", lambda x: Bidirectional(x)(X), Dense(5), LSTM(5), (2, 10)),
+    ("pass a new layer", lambda x: Bidirectional(x)(X), built(LSTM(5)), LSTM(5), (2, 10)),
+    ("with go_backwards=True", lambda x: pair(go_backwards=x), False, True, (2, 5)),
+    ("units=5, .* both the same", lambda x: pair(units=x), 1, 5, (2, 5)),
+    ("stateful=False, .* both the same", lambda x: pair(stateful=x), True, False, (2, 5)),
+    ("the backward layer's", lambda n: Bidirectional(LSTM(5))(X, [STATE] * n), 2, 4, (2, 10)),
+    ("give both, or neither", lambda x: Normalization(mean=0, variance=x)(X), None, 1, X.shape),
+    (r"must be in \[0, inf", lambda x: Normalization(mean=0, variance=x)(X), [-1], [1], X.shape),
+    ("one for each feature", lambda n: Normalization(-1, [0] * n, 1)(X), 4, 3, X.shape),
+    ("without to adapt", lambda x: adapted(Normalization(-1, x, x), X)(X), 1, None, X.shape),
+    ("use axis=None", lambda x: adapted(Normalization(x), [1, 2])([1]), -1, None, (1,)),
+    ("features alone", lambda x: adapted(Normalization(), [x])(X), (X, X), X, X.shape),
+    ("no numbers to adapt", lambda x: adapted(Normalization(), x)(X), X[:0], X, X.shape),
     ("num_oov_indices=1", lambda n: words("b", num_oov_indices=n), 0, 1, (1,)),
 ]
 
