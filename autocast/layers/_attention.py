@@ -1,22 +1,30 @@
 """Attention layers. Scores and their softmax are in float32, so cannot overflow."""
 
+from __future__ import annotations
+
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, overload
 
 import numpy as np
+import numpy.typing as npt
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from autocast import _arguments, nn
+from autocast._nest import Nest
 from autocast._numerics.dispatch.operands import as_plain
-from autocast._numerics.formats import BlockFormat
+from autocast._numerics.formats import BlockFormat, NDArray
 from autocast.layers import _shapes, activations
 from autocast.layers._core import project
 from autocast.layers._dropout import checked_rate, dropped, survivors
 from autocast.layers._layer import Layer
 from autocast.layers._precision import in_dtype, in_float32
 from autocast.layers._random import RandomStream, checked_seed
+from autocast.layers._types import Integers, KernelOptions, LayerOptions
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 
 def _both(a: Any, b: Any) -> Any:
@@ -36,15 +44,13 @@ def _in_one_operation(query: Any, key: Any, value: Any, mask: Any, scale: float)
 
 
 class _BaseAttention(Layer):
-    """Subclasses give `_scores`. A query with every key masked attends to all keys equally."""
-
     _needs_floats = True
 
     def __init__(self, dropout: float, seed: int | None, **options: Any) -> None:
         super().__init__(**options)
         self.dropout, self.seed = checked_rate("dropout", dropout), checked_seed(seed)
 
-    def build(self, input_shape: Any) -> None:
+    def build(self, input_shape: Nest) -> None:
         self._random = RandomStream(self.seed)
 
     def _scores(self, query: Any, key: Any, *weights: Any) -> Any:
@@ -72,16 +78,11 @@ class _BaseAttention(Layer):
             after = dropped(before, kept, self.dropout)
         return after @ value, before, after
 
-    def compute_mask(self, inputs: Any, mask: Any = None) -> Any:
+    def compute_mask(self, inputs: Nest, mask: Nest = None) -> Nest:
         return None if mask is None else mask[0]
 
 
 class _SingleHead(_BaseAttention):
-    """Takes ``[query, value]`` or ``[query, value, key]``, each ``(batch, steps, features)``.
-
-    `mask` is ``[query_mask, value_mask]``. A masked query gives zeros.
-    """
-
     _features: int | None = None
 
     def _check_input_shapes(self, shapes: Any) -> None:
@@ -100,12 +101,12 @@ class _SingleHead(_BaseAttention):
 
     def call(
         self,
-        inputs: Sequence[Any],
-        mask: Any = None,
+        inputs: Sequence[NDArray],
+        mask: Sequence[NDArray | None] | None = None,
         training: bool = False,
         return_attention_scores: bool = False,
         use_causal_mask: bool = False,
-    ) -> Any:
+    ) -> Nest:
         query, value, key = *inputs[:2], inputs[-1]
         masks = self._checked_masks(
             mask, 3 if isinstance(mask, list | tuple) and len(mask) == 3 else 2
@@ -128,24 +129,44 @@ def _pairs(query: Any, key: Any) -> Any:
 
 
 class Attention(_SingleHead):
-    """Scores are ``scale * query @ key.T``. The scale is learned if `use_scale`, or else is one.
+    """Attention with one head, whose scores are ``scale * query @ key.T``.
 
-    With ``score_mode="concat"`` they are ``w * sum(tanh(scale * (query + key)))``.
+    Call it on ``[query, value]`` or ``[query, value, key]``, each ``(batch, steps, features)``. It
+    returns ``softmax(scores) @ value``. The scores and their softmax are computed in float32. The
+    call takes `training` and these keywords:
+
+    - ``mask=[query_mask, value_mask]``. A masked query gives zeros. A query with every key masked
+      attends to all keys equally.
+    - ``use_causal_mask=True`` hides the keys after a query's own step.
+    - ``return_attention_scores=True`` returns a pair of the output and the softmax.
+
+    Parameters
+    ----------
+    use_scale
+        Learn the scale. Otherwise it is one.
+    score_mode
+        With "concat", the scores are ``w * sum(tanh(scale * (query + key)))``, with a learned `w`.
+    dropout
+        The share of the attention weights that is dropped in training.
+    seed
+        Makes the draws repeat. By default one is drawn from NumPy's global state.
+    **options
+        As for `Layer`.
     """
 
     def __init__(
         self,
         use_scale: bool = False,
-        score_mode: str = "dot",
+        score_mode: Literal["dot", "concat"] = "dot",
         dropout: float = 0.0,
         seed: int | None = None,
-        **options: Any,
+        **options: Unpack[LayerOptions],
     ) -> None:
         super().__init__(dropout, seed, **options)
         self.use_scale = _arguments.flag("use_scale", use_scale)
         self.score_mode = _arguments.choice("score_mode", score_mode, ("dot", "concat"))
 
-    def build(self, input_shape: Any) -> None:
+    def build(self, input_shape: Nest) -> None:
         super().build(input_shape)
         one = functools.partial(self.add_weight, initializer="ones")
         self.scale = one("scale") if self.use_scale else None
@@ -165,16 +186,32 @@ class Attention(_SingleHead):
 
 
 class AdditiveAttention(_SingleHead):
-    """Scores are ``sum(scale * tanh(query + key))``, with a learned vector if `use_scale`."""
+    """Attention whose scores are ``sum(scale * tanh(query + key))``. Call it as `Attention`.
+
+    Parameters
+    ----------
+    use_scale
+        Learn a scale for each feature. Otherwise it is one.
+    dropout
+        The share of the attention weights that is dropped in training.
+    seed
+        Makes the draws repeat. By default one is drawn from NumPy's global state.
+    **options
+        As for `Layer`.
+    """
 
     def __init__(
-        self, use_scale: bool = True, dropout: float = 0.0, seed: int | None = None, **options: Any
+        self,
+        use_scale: bool = True,
+        dropout: float = 0.0,
+        seed: int | None = None,
+        **options: Unpack[LayerOptions],
     ) -> None:
         super().__init__(dropout, seed, **options)
         self.use_scale = _arguments.flag("use_scale", use_scale)
         self.scale: Any = None
 
-    def build(self, input_shape: Any) -> None:
+    def build(self, input_shape: Nest) -> None:
         super().build(input_shape)
         if self.use_scale:
             self._features = self._known_length(input_shape[0], -1)
@@ -190,11 +227,36 @@ class AdditiveAttention(_SingleHead):
 
 
 class MultiHeadAttention(_BaseAttention):
-    """``layer(query, value, key=None)``, where `key` is by default `value`.
+    """Scaled dot-product attention with several heads, between learned projections.
+
+    Call it as ``layer(query, value, key=None)``, where `key` is by default `value`. The masks that
+    come with them are used. A query with every key masked attends to all keys equally. The call
+    takes `training` and these keywords:
+
+    - ``attention_mask`` is ``(batch, queries, keys)``, and true where a query may see a key.
+    - ``use_causal_mask=True`` hides the keys after a query's own step.
+    - ``return_attention_scores=True`` returns a pair of the output and each head's softmax.
 
     Query, key and value each have a kernel ``(features, num_heads, dim)`` and a bias, and the
-    output has a kernel ``(num_heads, value_dim, *output_shape)`` and a bias. Attention runs over
-    `attention_axes`: by default, all but the first and the last.
+    output has a kernel ``(num_heads, value_dim, *output_shape)`` and a bias.
+
+    Parameters
+    ----------
+    num_heads, key_dim, value_dim
+        The number of heads, and the length of a key and of a value in each. Those are by default
+        the same.
+    use_bias
+        Whether the projections have biases.
+    output_shape
+        The last axes of the output. The default is the query's features.
+    attention_axes
+        The axes that attention runs over: by default, all but the first and the last.
+    dropout
+        The share of the attention weights that is dropped in training.
+    seed
+        Makes the draws repeat. By default one is drawn from NumPy's global state.
+    **options
+        As for `Layer`.
     """
 
     _roles: ClassVar = {"kernel": "glorot_uniform", "bias": "zeros"}
@@ -206,11 +268,11 @@ class MultiHeadAttention(_BaseAttention):
         value_dim: int | None = None,
         dropout: float = 0.0,
         use_bias: bool = True,
-        output_shape: int | Sequence[int] | None = None,
-        attention_axes: int | Sequence[int] | None = None,
+        output_shape: Integers | None = None,
+        attention_axes: Integers | None = None,
         *,
         seed: int | None = None,
-        **options: Any,
+        **options: Unpack[KernelOptions],
     ) -> None:
         super().__init__(dropout, seed, **options)
         self.num_heads = _arguments.integer("num_heads", num_heads)
@@ -223,10 +285,47 @@ class MultiHeadAttention(_BaseAttention):
         self._axes = _integers("attention_axes", attention_axes, -math.inf)
         self._features: list[int | None] = [None] * 3
 
-    def __call__(  # type: ignore[override]
+    @overload
+    def __call__(
+        self,
+        query: npt.ArrayLike,
+        value: npt.ArrayLike,
+        key: npt.ArrayLike | None = ...,
+        attention_mask: npt.ArrayLike | None = ...,
+        return_attention_scores: Literal[False] = ...,
+        training: bool | None = ...,
+        use_causal_mask: bool = ...,
+        mask: Nest = ...,
+    ) -> NDArray: ...
+    @overload
+    def __call__(
+        self,
+        query: npt.ArrayLike,
+        value: npt.ArrayLike,
+        key: npt.ArrayLike | None = ...,
+        attention_mask: npt.ArrayLike | None = ...,
+        *,
+        return_attention_scores: Literal[True],
+        training: bool | None = ...,
+        use_causal_mask: bool = ...,
+        mask: Nest = ...,
+    ) -> tuple[NDArray, NDArray]: ...
+    @overload
+    def __call__(
+        self,
+        query: npt.ArrayLike,
+        value: npt.ArrayLike,
+        key: npt.ArrayLike | None = ...,
+        attention_mask: npt.ArrayLike | None = ...,
+        return_attention_scores: bool = ...,
+        training: bool | None = ...,
+        use_causal_mask: bool = ...,
+        mask: Nest = ...,
+    ) -> Any: ...
+    def __call__(
         self, query: Any, value: Any = None, key: Any = None, *args: Any, **kwargs: Any
     ) -> Any:
-        """Takes `call`'s further arguments too. The masks that come with the inputs are used."""
+        """Attend from `query` to `key`, and mix `value`. The class describes the arguments."""
         if value is None and _shapes.TRIAL.get() is not None and isinstance(query, list):
             return self(*query)
         if value is None:
@@ -257,7 +356,7 @@ class MultiHeadAttention(_BaseAttention):
         kernel = self._add_role("kernel", (*inputs, *outputs), f"{name}.kernel")
         return kernel, self._add_role("bias", outputs, f"{name}.bias") if self.use_bias else None
 
-    def build(self, input_shape: Any) -> None:
+    def build(self, input_shape: Nest) -> None:
         super().build(input_shape)
         query, value, key = (
             self._known_length(shape, -1) for shape in (*input_shape[:2], input_shape[-1])
@@ -296,14 +395,13 @@ class MultiHeadAttention(_BaseAttention):
 
     def call(
         self,
-        inputs: Sequence[Any],
-        attention_mask: Any = None,
+        inputs: Sequence[NDArray],
+        attention_mask: npt.ArrayLike | None = None,
         return_attention_scores: bool = False,
         training: bool = False,
         use_causal_mask: bool = False,
-        mask: Any = None,
-    ) -> Any:
-        """`attention_mask` is true where a query may see a key: ``(batch, queries, keys)``."""
+        mask: Sequence[NDArray | None] | None = None,
+    ) -> Nest:
         axes = self._attention_axes(inputs[0].shape)
         # The attention axes move to these places, between the heads and the features.
         ends = range(-len(axes) - 1, -1)

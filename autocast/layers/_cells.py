@@ -1,13 +1,17 @@
-"""The cells of recurrent layers. `U` stands for the units, and `C` for the input's features."""
+"""The cells of recurrent layers."""
+
+from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
+import numpy.typing as npt
 
 from autocast import _arguments
 from autocast._autodiff.recording import kept_in
 from autocast._autodiff.sums import accumulator_of
+from autocast._nest import Nest
 from autocast._numerics.formats import NDArray
 from autocast._variables.scope import CASTING_OFF
 from autocast.layers import activations
@@ -17,15 +21,37 @@ from autocast.layers._dropout import checked_rate, dropped, survivors
 from autocast.layers._layer import Layer
 from autocast.layers._precision import in_dtype, widened
 from autocast.layers._random import RandomStream, checked_seed
+from autocast.layers._types import ActivationLike, DataFormat, Integers, Padding, RecurrentOptions
 from autocast.layers._windows import Windowed
 from autocast.nn._convolution import convolve
 from autocast.nn._windows import Windows
 
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
 
 class Cell(Layer):
-    """One step: ``output, new_states = cell(inputs, states)``. The first state is the output.
+    """A cell takes one step: ``output, new_states = cell(inputs, states, training=False)``.
 
-    Weights are a kernel ``(C, gates * U)``, a recurrent kernel ``(U, gates * U)`` and a bias.
+    The inputs are ``(batch, features)``. The states are a list, of which the first is the output.
+    The weights are a kernel ``(features, gates * units)``, a recurrent kernel
+    ``(units, gates * units)`` and a bias. The recurrent kernel starts orthogonal, and its options
+    begin with ``recurrent_``.
+
+    Parameters
+    ----------
+    units
+        The length of each state.
+    activation
+        A function, or the name of one in `activations`.
+    use_bias
+        Whether there is a bias.
+    dropout, recurrent_dropout
+        The shares of the inputs and of the first state that are dropped in training.
+    seed
+        Makes the draws repeat. By default one is drawn from NumPy's global state.
+    **options
+        As for `Layer`.
     """
 
     _needs_floats = True
@@ -37,13 +63,13 @@ class Cell(Layer):
     def __init__(
         self,
         units: int,
-        activation: Any = "tanh",
+        activation: ActivationLike = "tanh",
         use_bias: bool = True,
         *,
         dropout: float = 0.0,
         recurrent_dropout: float = 0.0,
         seed: int | None = None,
-        **options: Any,
+        **options: Unpack[RecurrentOptions],
     ) -> None:
         super().__init__(**options)
         self.units = _arguments.integer("units", units)
@@ -54,9 +80,10 @@ class Cell(Layer):
 
     @property
     def state_size(self) -> int | list[int]:
+        """The length of the state, or of each if there are several."""
         return self.units if self._state_count == 1 else [self.units] * self._state_count
 
-    def build(self, input_shape: Any) -> None:
+    def build(self, input_shape: Nest) -> None:
         self._expected = (*self._expected[:-1], self._known_length(input_shape, -1))
         width = self._gates * self.units
         self.kernel = self._add_role("kernel", (*self.kernel_size, input_shape[-1], width))
@@ -148,7 +175,9 @@ class Cell(Layer):
             owner._require_shape(np.shape(state), shape, "states")
         return [in_dtype(state, dtype) for state in states]
 
-    def call(self, inputs: Any, states: Sequence[Any], training: bool = False) -> Any:
+    def call(
+        self, inputs: NDArray, states: Sequence[npt.ArrayLike], training: bool = False
+    ) -> tuple[NDArray, list[NDArray]]:
         return self._run(self, inputs[:, None], states, None, training, sequences=False)
 
 
@@ -161,7 +190,12 @@ class SimpleRNNCell(Cell):
 
 class _GatedCell(Cell):
     def __init__(
-        self, units: int, activation: Any, recurrent_activation: Any, use_bias: bool, **options: Any
+        self,
+        units: int,
+        activation: ActivationLike,
+        recurrent_activation: ActivationLike,
+        use_bias: bool,
+        **options: Any,
     ) -> None:
         super().__init__(units, activation, use_bias, **options)
         self.recurrent_activation = activations._get(recurrent_activation)
@@ -171,7 +205,7 @@ class _GatedCell(Cell):
 
 
 class GRUCell(_GatedCell):
-    """The gates are update, reset and candidate.
+    """The gates are update, reset and candidate. The first two use `recurrent_activation`.
 
     With `reset_after`, the reset gate scales the state's product, which has a second row of bias.
     Otherwise it scales the state.
@@ -182,14 +216,18 @@ class GRUCell(_GatedCell):
     def __init__(
         self,
         units: int,
-        activation: Any = "tanh",
-        recurrent_activation: Any = "sigmoid",
+        activation: ActivationLike = "tanh",
+        recurrent_activation: ActivationLike = "sigmoid",
         use_bias: bool = True,
         *,
         reset_after: bool = True,
-        **options: Any,
+        dropout: float = 0.0,
+        recurrent_dropout: float = 0.0,
+        seed: int | None = None,
+        **options: Unpack[RecurrentOptions],
     ) -> None:
-        super().__init__(units, activation, recurrent_activation, use_bias, **options)
+        noise = {"dropout": dropout, "recurrent_dropout": recurrent_dropout, "seed": seed}
+        super().__init__(units, activation, recurrent_activation, use_bias, **noise, **options)
         self.reset_after = _arguments.flag("reset_after", reset_after)
 
     def _add_bias(self, width: int) -> Any:
@@ -216,7 +254,8 @@ class GRUCell(_GatedCell):
 class LSTMCell(_GatedCell):
     """The gates are input, forget, candidate and output, and the states are ``[h, c]``.
 
-    With `unit_forget_bias`, the forget gate's bias starts at one.
+    All but the candidate use `recurrent_activation`. With `unit_forget_bias`, the forget gate's
+    bias starts at one.
     """
 
     _gates, _state_count = 4, 2
@@ -224,14 +263,18 @@ class LSTMCell(_GatedCell):
     def __init__(
         self,
         units: int,
-        activation: Any = "tanh",
-        recurrent_activation: Any = "sigmoid",
+        activation: ActivationLike = "tanh",
+        recurrent_activation: ActivationLike = "sigmoid",
         use_bias: bool = True,
         *,
         unit_forget_bias: bool = True,
-        **options: Any,
+        dropout: float = 0.0,
+        recurrent_dropout: float = 0.0,
+        seed: int | None = None,
+        **options: Unpack[RecurrentOptions],
     ) -> None:
-        super().__init__(units, activation, recurrent_activation, use_bias, **options)
+        noise = {"dropout": dropout, "recurrent_dropout": recurrent_dropout, "seed": seed}
+        super().__init__(units, activation, recurrent_activation, use_bias, **noise, **options)
         self.unit_forget_bias = _arguments.flag("unit_forget_bias", unit_forget_bias)
 
     def _add_bias(self, width: int) -> Any:
@@ -258,13 +301,13 @@ class ConvLSTM2DCell(LSTMCell, Windowed):
     def __init__(
         self,
         filters: int,
-        kernel_size: Any,
-        strides: Any = 1,
-        padding: str = "valid",
-        data_format: str | None = None,
-        dilation_rate: Any = 1,
-        activation: Any = "tanh",
-        recurrent_activation: Any = "hard_sigmoid",
+        kernel_size: Integers,
+        strides: Integers = 1,
+        padding: Padding = "valid",
+        data_format: DataFormat = None,
+        dilation_rate: Integers = 1,
+        activation: ActivationLike = "tanh",
+        recurrent_activation: ActivationLike = "hard_sigmoid",
         use_bias: bool = True,
         **options: Any,
     ) -> None:

@@ -1,31 +1,46 @@
-"""Convolution layers. `k` stands for the kernel's size, `C` for channels and `F` for filters."""
+"""Convolution layers."""
+
+from __future__ import annotations
 
 import math
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from autocast import _arguments
+from autocast._nest import Nest
+from autocast._numerics.formats import NDArray
 from autocast.layers import activations
 from autocast.layers._core import project
+from autocast.layers._types import (
+    ActivationLike,
+    CausalPadding,
+    DataFormat,
+    DepthwiseOptions,
+    Integers,
+    KernelOptions,
+    Padding,
+    SeparableOptions,
+)
 from autocast.layers._windows import Windowed
 from autocast.nn._convolution import convolve, convolve_back
 from autocast.nn._windows import Sides
 
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
 
 class _Convolution(Windowed):
-    """A bias is added, and then the `activation` is applied."""
-
     _needs_floats = True
     _roles: ClassVar = {"kernel": "glorot_uniform", "bias": "zeros"}
     _paddings: tuple[str, ...] = ("valid", "same")
 
     def __init__(
         self,
-        kernel_size: Any,
-        strides: Any,
+        kernel_size: Integers,
+        strides: Integers,
         padding: str,
-        data_format: str | None,
-        dilation_rate: Any,
-        activation: Any,
+        data_format: DataFormat,
+        dilation_rate: Integers,
+        activation: ActivationLike,
         use_bias: bool,
         **options: Any,
     ) -> None:
@@ -42,32 +57,58 @@ class _Convolution(Windowed):
     def _linear(self, inputs: Any) -> Any:
         raise NotImplementedError
 
-    def build(self, input_shape: Any) -> None:
+    def build(self, input_shape: Nest) -> None:
         self._expected = (*[None] * (self.rank + 1), self._known_length(input_shape, -1))
         bias_shape = self._add_kernels(input_shape[1:-1], input_shape[-1])
         self.bias = self._add_role("bias", bias_shape) if self.use_bias else None
 
-    def call(self, inputs: Any) -> Any:
+    def call(self, inputs: NDArray) -> NDArray:
         outputs = self._linear(inputs)
         outputs = outputs if self.bias is None else outputs + self.bias
         return self.activation(outputs)
 
 
 class _Conv(_Convolution):
-    """Cross-correlation with a kernel ``(*k, C / groups, F)``."""
+    """This is cross-correlation with a kernel ``(*kernel_size, channels / groups, filters)``.
+
+    Parameters
+    ----------
+    filters
+        The number of output channels.
+    kernel_size, strides
+        The sides of a window, and the steps between windows.
+    padding
+        "valid" adds none. "same" adds zeros, so that a side becomes ``ceil(side / stride)``; an odd
+        one goes at the end. In 1D, "causal" puts them all at the start.
+    dilation_rate
+        The steps between the cells of a window.
+    activation, use_bias
+        As for `Dense`.
+    data_format
+        Only "channels_last" is supported.
+    groups
+        Splits the channels and the filters into this many sets, which do not mix.
+    **options
+        As for `Layer`.
+
+    Raises
+    ------
+    ValueError
+        If `groups` does not divide `filters`, or, when the layer is built, the channels.
+    """
 
     def __init__(
         self,
         filters: int,
-        kernel_size: Any,
-        strides: Any = 1,
-        padding: str = "valid",
-        data_format: str | None = None,
-        dilation_rate: Any = 1,
+        kernel_size: Integers,
+        strides: Integers = 1,
+        padding: CausalPadding = "valid",
+        data_format: DataFormat = None,
+        dilation_rate: Integers = 1,
         groups: int = 1,
-        activation: Any = None,
+        activation: ActivationLike = None,
         use_bias: bool = True,
-        **options: Any,
+        **options: Unpack[KernelOptions],
     ) -> None:
         windows = kernel_size, strides, padding, data_format, dilation_rate
         super().__init__(*windows, activation, use_bias, **options)
@@ -112,20 +153,42 @@ class Conv3D(_Conv):
 
 
 class _ConvTranspose(_Convolution):
-    """The transpose of a convolution, with a kernel ``(*k, F, C)``."""
+    """The kernel is ``(*kernel_size, filters, channels)``.
+
+    Parameters
+    ----------
+    filters
+        The number of output channels.
+    kernel_size, strides, padding, dilation_rate
+        Those of the convolution that takes the output's shape back to the input's. With "same", a
+        side becomes ``side * stride``.
+    output_padding
+        Chooses among the output sides which that convolution takes to the same input side.
+    activation, use_bias
+        As for `Dense`.
+    data_format
+        Only "channels_last" is supported.
+    **options
+        As for `Layer`.
+
+    Raises
+    ------
+    ValueError
+        If `output_padding` is not below the strides, or is 0 with "same" and an even kernel.
+    """
 
     def __init__(
         self,
         filters: int,
-        kernel_size: Any,
-        strides: Any = 1,
-        padding: str = "valid",
-        output_padding: Any = None,
-        data_format: str | None = None,
-        dilation_rate: Any = 1,
-        activation: Any = None,
+        kernel_size: Integers,
+        strides: Integers = 1,
+        padding: Padding = "valid",
+        output_padding: Integers | None = None,
+        data_format: DataFormat = None,
+        dilation_rate: Integers = 1,
+        activation: ActivationLike = None,
         use_bias: bool = True,
-        **options: Any,
+        **options: Unpack[KernelOptions],
     ) -> None:
         windows = kernel_size, strides, padding, data_format, dilation_rate
         super().__init__(*windows, activation, use_bias, **options)
@@ -183,21 +246,19 @@ class Conv3DTranspose(_ConvTranspose):
 
 
 class _Depthwise(_Convolution):
-    """Convolves each channel by itself, with a kernel ``(*k, C, depth_multiplier)``."""
-
     _roles: ClassVar = {"depthwise": "glorot_uniform", "bias": "zeros"}
 
     def __init__(
         self,
-        kernel_size: Any,
-        strides: Any = 1,
-        padding: str = "valid",
+        kernel_size: Integers,
+        strides: Integers = 1,
+        padding: CausalPadding = "valid",
         depth_multiplier: int = 1,
-        data_format: str | None = None,
-        dilation_rate: Any = 1,
-        activation: Any = None,
+        data_format: DataFormat = None,
+        dilation_rate: Integers = 1,
+        activation: ActivationLike = None,
         use_bias: bool = True,
-        **options: Any,
+        **options: Unpack[DepthwiseOptions],
     ) -> None:
         windows = kernel_size, strides, padding, data_format, dilation_rate
         super().__init__(*windows, activation, use_bias, **options)
@@ -214,31 +275,53 @@ class _Depthwise(_Convolution):
 
 
 class DepthwiseConv2D(_Depthwise):
-    """Convolution of each channel of ``(batch, rows, columns, channels)`` by itself."""
+    """Convolution of each channel of ``(batch, rows, columns, channels)`` by itself.
+
+    Each channel gives `depth_multiplier` outputs, side by side. The kernel is
+    ``(*kernel_size, channels, depth_multiplier)``, and its options begin with ``depthwise_``. The
+    other arguments are those of `Conv2D`.
+    """
 
     rank = 2
 
 
 class _Separable(_Depthwise):
-    """A depthwise convolution, and then a kernel ``(1, ..., C * depth_multiplier, F)``."""
+    """There are two kernels, and then a bias.
+
+    They are ``(*kernel_size, channels, depth_multiplier)`` and
+    ``(1, ..., channels * depth_multiplier, filters)``. Their options begin with ``depthwise_`` and
+    ``pointwise_``.
+
+    Parameters
+    ----------
+    filters
+        The number of output channels.
+    depth_multiplier
+        How many channels the depthwise kernel makes of each.
+    kernel_size, strides, padding, data_format, dilation_rate, activation, use_bias
+        As for `Conv2D`.
+    **options
+        As for `Layer`.
+    """
 
     _roles: ClassVar = _Depthwise._roles | {"pointwise": "glorot_uniform"}
 
     def __init__(
         self,
         filters: int,
-        kernel_size: Any,
-        strides: Any = 1,
-        padding: str = "valid",
-        data_format: str | None = None,
-        dilation_rate: Any = 1,
+        kernel_size: Integers,
+        strides: Integers = 1,
+        padding: CausalPadding = "valid",
+        data_format: DataFormat = None,
+        dilation_rate: Integers = 1,
         depth_multiplier: int = 1,
-        activation: Any = None,
+        activation: ActivationLike = None,
         use_bias: bool = True,
-        **options: Any,
+        **options: Unpack[SeparableOptions],
     ) -> None:
         windows = kernel_size, strides, padding, depth_multiplier, data_format, dilation_rate
-        super().__init__(*windows, activation, use_bias, **options)
+        others: dict[str, Any] = dict(options)  # which has more keys than the base declares
+        super().__init__(*windows, activation, use_bias, **others)
         self.filters = _arguments.integer("filters", filters)
 
     def _add_kernels(self, sides: Any, channels: int) -> Sides:
@@ -263,20 +346,35 @@ class SeparableConv2D(_Separable):
 
 
 class _LocallyConnected(_Convolution):
-    """A convolution with weights of its own for each window: ``(windows, prod(k) * C, F)``."""
+    """The inputs' sides are fixed when the layer is built.
+
+    The kernel is ``(windows, prod(kernel_size) * channels, filters)``, and the bias has the shape
+    of a sample's output.
+
+    Parameters
+    ----------
+    filters
+        The number of output channels.
+    kernel_size, strides, data_format, activation, use_bias
+        As for `Conv2D`.
+    padding
+        Only "valid" is supported.
+    **options
+        As for `Layer`.
+    """
 
     _paddings = ("valid",)
 
     def __init__(
         self,
         filters: int,
-        kernel_size: Any,
-        strides: Any = 1,
-        padding: str = "valid",
-        data_format: str | None = None,
-        activation: Any = None,
+        kernel_size: Integers,
+        strides: Integers = 1,
+        padding: Literal["valid"] = "valid",
+        data_format: DataFormat = None,
+        activation: ActivationLike = None,
         use_bias: bool = True,
-        **options: Any,
+        **options: Unpack[KernelOptions],
     ) -> None:
         super().__init__(
             kernel_size, strides, padding, data_format, 1, activation, use_bias, **options

@@ -3,20 +3,25 @@
 from __future__ import annotations  # so that np.random is not imported
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from autocast import _arguments
 from autocast._autodiff.recording import only, record
 from autocast._autodiff.traced import value_of
+from autocast._nest import Nest
 from autocast._numerics.formats import NDArray, is_floating
 from autocast.layers import _shapes, activations
 from autocast.layers._input_dtypes import output_dtype
 from autocast.layers._layer import Layer
 from autocast.layers._precision import as_value, in_dtype, in_float32
 from autocast.layers._random import RandomStream, checked_seed
+from autocast.layers._types import DataFormat, LayerOptions, ShapeLike
 from autocast.layers._windows import Spatial
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 
 def checked_rate(name: str, rate: float) -> float:
@@ -27,9 +32,9 @@ def survivors(rng: np.random.Generator, shape: Sequence[int], rate: float) -> ND
     return np.asarray(rng.random(shape, np.float32) >= rate)
 
 
-def dropped(x: Any, kept: NDArray, rate: float) -> Any:
+def dropped(x: Any, kept: NDArray, rate: float) -> NDArray:
     """Return `x` with zeros where it is not `kept`, and scaled so that its mean stays."""
-    masked = record(as_value(only(kept, value_of(x))), [(x, lambda g: only(kept, g))])
+    masked: NDArray = record(as_value(only(kept, value_of(x))), [(x, lambda g: only(kept, g))])
     return masked * (1 / (1 - rate))
 
 
@@ -37,17 +42,17 @@ class _Noise(Layer):
     supports_masking = _moves_values = True
     _expected: Any = (...,)
 
-    def __init__(self, seed: int | None, **options: Any) -> None:
+    def __init__(self, seed: int | None, **options: Unpack[LayerOptions]) -> None:
         super().__init__(**options)
         self.seed = checked_seed(seed)
 
-    def build(self, input_shape: Any) -> None:
+    def build(self, input_shape: Nest) -> None:
         self._random = RandomStream(self.seed)
 
-    def _noisy(self, x: Any, rng: np.random.Generator) -> Any:
+    def _noisy(self, x: NDArray, rng: np.random.Generator) -> NDArray:
         raise NotImplementedError
 
-    def call(self, inputs: Any, training: bool = False) -> Any:
+    def call(self, inputs: NDArray, training: bool = False) -> NDArray:
         if not training:
             return inputs
         floats = inputs if is_floating(inputs.dtype) else in_dtype(inputs, output_dtype(self))
@@ -55,17 +60,26 @@ class _Noise(Layer):
 
 
 class Dropout(_Noise):
-    """Sets a share `rate` of the values to zero, and scales the others by ``1 / (1 - rate)``.
+    """In training, sets values to zero at random, and scales the others by ``1 / (1 - rate)``.
 
-    Values share their fate along an axis where `noise_shape` has 1; None is the input's length.
+    Parameters
+    ----------
+    rate
+        The share that is dropped, from 0 to below 1.
+    noise_shape
+        Values are dropped together along an axis where this has 1. None is the input's length.
+    seed
+        Makes the draws repeat. By default one is drawn from NumPy's global state.
+    **options
+        As for `Layer`.
     """
 
     def __init__(
         self,
         rate: float,
-        noise_shape: Sequence[int | None] | None = None,
+        noise_shape: ShapeLike | None = None,
         seed: int | None = None,
-        **options: Any,
+        **options: Unpack[LayerOptions],
     ) -> None:
         super().__init__(seed, **options)
         self.rate = checked_rate("rate", rate)
@@ -79,15 +93,33 @@ class Dropout(_Noise):
         pairs = zip(self.noise_shape, x.shape[x.ndim - len(pattern) :], strict=True)
         return survivors(rng, [own if n is None else n for n, own in pairs], self.rate)
 
-    def _noisy(self, x: Any, rng: np.random.Generator) -> Any:
+    def _noisy(self, x: NDArray, rng: np.random.Generator) -> NDArray:
         return dropped(x, self._kept(x, rng), self.rate)
 
 
 class _SpatialDropout(Dropout, Spatial):
-    """Drops whole channels."""
+    """It acts only in training.
 
-    def __init__(self, rate: float, *, seed: int | None = None, **options: Any) -> None:
-        super().__init__(rate, (None, *[1] * self.rank, None), seed, **options)
+    Parameters
+    ----------
+    rate, seed
+        As for `Dropout`.
+    data_format
+        Only "channels_last" is supported.
+    **options
+        As for `Layer`.
+    """
+
+    def __init__(
+        self,
+        rate: float,
+        *,
+        data_format: DataFormat = None,
+        seed: int | None = None,
+        **options: Unpack[LayerOptions],
+    ) -> None:
+        spatial: dict[str, Any] = {"data_format": data_format, **options}
+        super().__init__(rate, (None, *[1] * self.rank, None), seed, **spatial)
 
 
 class SpatialDropout1D(_SpatialDropout):
@@ -116,33 +148,61 @@ def _alpha_dropped(x: Any, kept: NDArray, rate: float) -> Any:
 
 
 class AlphaDropout(Dropout):
-    """Dropout for SELU networks, which keeps the mean at 0 and the variance at 1."""
+    """Dropout for SELU networks, which keeps the mean at 0 and the variance at 1.
 
-    def _noisy(self, x: Any, rng: np.random.Generator) -> Any:
+    The arguments are those of `Dropout`.
+    """
+
+    def _noisy(self, x: NDArray, rng: np.random.Generator) -> NDArray:
         return _alpha_dropped(x, self._kept(x, rng), self.rate)
 
 
 class GaussianDropout(_Noise):
-    """Multiplies by normal noise of mean 1 and variance ``rate / (1 - rate)``."""
+    """In training, multiplies by normal noise of mean 1.
 
-    def __init__(self, rate: float, seed: int | None = None, **options: Any) -> None:
+    Parameters
+    ----------
+    rate
+        From 0 to below 1. The noise's variance is ``rate / (1 - rate)``.
+    seed
+        Makes the draws repeat. By default one is drawn from NumPy's global state.
+    **options
+        As for `Layer`.
+    """
+
+    def __init__(
+        self, rate: float, seed: int | None = None, **options: Unpack[LayerOptions]
+    ) -> None:
         super().__init__(seed, **options)
         self.rate = checked_rate("rate", rate)
 
-    def _noisy(self, x: Any, rng: np.random.Generator) -> Any:
+    def _noisy(self, x: NDArray, rng: np.random.Generator) -> NDArray:
         noise = (self.rate / (1 - self.rate)) ** 0.5 * rng.standard_normal(x.shape, np.float32)
         return x * in_dtype(1 + noise, x.dtype)
 
 
 class GaussianNoise(_Noise):
-    """Adds normal noise of mean 0."""
+    """In training, adds normal noise of mean 0.
 
-    def __init__(self, stddev: float, seed: int | None = None, **options: Any) -> None:
+    Parameters
+    ----------
+    stddev
+        The noise's standard deviation.
+    seed
+        Makes the draws repeat. By default one is drawn from NumPy's global state.
+    **options
+        As for `Layer`.
+    """
+
+    def __init__(
+        self, stddev: float, seed: int | None = None, **options: Unpack[LayerOptions]
+    ) -> None:
         super().__init__(seed, **options)
         self.stddev = _arguments.number("stddev", stddev, "[0, inf)")
 
-    def _noisy(self, x: Any, rng: np.random.Generator) -> Any:
+    def _noisy(self, x: NDArray, rng: np.random.Generator) -> NDArray:
         noise = self.stddev * rng.standard_normal(x.shape, np.float32)
         # With `out`, the sum is rounded as it is made, and never held in float32.
         noisy = np.add(value_of(x), noise, out=np.empty_like(value_of(x)))
-        return record(noisy, [(x, lambda g: g)])
+        result: NDArray = record(noisy, [(x, lambda g: g)])
+        return result

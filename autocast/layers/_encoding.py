@@ -1,10 +1,13 @@
 """Preprocessing layers that need no vocabulary. Their inputs are never cast."""
 
+from __future__ import annotations
+
 import struct
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
+import numpy.typing as npt
 
 from autocast import _arguments
 from autocast._context import errstate
@@ -12,26 +15,38 @@ from autocast._numerics.formats import FLOAT32, FLOAT64, FORMATS, NDArray, stora
 from autocast.layers import _shapes, _tokens
 from autocast.layers._layer import Layer
 from autocast.layers._precision import in_dtype
+from autocast.layers._types import Integers, LayerOptions
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+_Rows = Literal["one_hot", "multi_hot", "count", "binary"]
+OutputMode = Literal["int", _Rows]
 
 
 class Encoder(Layer):
-    """Finds a category for each value, and gives those as `output_mode` says.
+    """Inputs are lists, or arrays of numbers, str, bytes or objects, and are never cast.
 
-    "int" gives their numbers. "one_hot" gives a row for each value of a vector or a column.
-    "multi_hot" and "count" give a row for each sample, which is the last axis.
+    `output_mode` says how their categories are given. "int" gives their numbers, as int64 unless
+    the layer has an integer ``dtype``. "one_hot" gives a row for each value of a vector or a
+    column. "multi_hot" and "count" give a row for each sample, which is the last axis. `sparse`
+    must be false.
     """
 
     _needs_exact_inputs = True
     _modes: tuple[str, ...] = ("int", "one_hot", "multi_hot", "count")
 
-    def __init__(self, output_mode: str, sparse: bool = False, **options: Any) -> None:
+    def __init__(
+        self, output_mode: str, sparse: bool = False, **options: Unpack[LayerOptions]
+    ) -> None:
         super().__init__(**options)
         output_mode = "multi_hot" if output_mode == "binary" else output_mode  # its older name
         self.output_mode = _arguments.choice("output_mode", output_mode, self._modes)
         if sparse:
             raise ValueError("got sparse=True, but NumPy has no sparse arrays: leave it out")
 
-    def _encoded(self, ids: NDArray, depth: int, weights: Any = None) -> Any:
+    def _encoded(self, ids: NDArray, depth: int, weights: Any = None) -> NDArray:
         """Encode int64 categories. A negative one counts for nothing."""
         if self.output_mode == "int":
             dtype = storage_of(self.dtype)
@@ -56,20 +71,36 @@ class Encoder(Layer):
 
 
 class CategoryEncoding(Encoder):
-    """Encodes whole numbers from 0 to ``num_tokens - 1``."""
+    """Encodes whole numbers as rows. In a call, any other value is a ValueError.
+
+    With "count", ``layer(x, count_weights=w)`` counts each value for its weight.
+
+    Parameters
+    ----------
+    num_tokens
+        The values run from 0 to ``num_tokens - 1``. It must be given.
+    output_mode
+        Any but "int".
+    **options
+        As for `Layer`.
+    """
 
     _modes = Encoder._modes[1:]
 
     def __init__(
-        self, num_tokens: int | None = None, output_mode: str = "multi_hot", **options: Any
+        self,
+        num_tokens: int | None = None,
+        output_mode: _Rows = "multi_hot",
+        *,
+        sparse: bool = False,
+        **options: Unpack[LayerOptions],
     ) -> None:
-        super().__init__(output_mode, **options)
+        super().__init__(output_mode, sparse, **options)
         if num_tokens is None:
             raise ValueError("CategoryEncoding needs num_tokens: give the number of categories")
         self.num_tokens = _arguments.integer("num_tokens", num_tokens)
 
-    def call(self, inputs: Any, count_weights: Any = None) -> Any:
-        """With "count", each value counts for its `count_weights`."""
+    def call(self, inputs: NDArray, count_weights: npt.ArrayLike | None = None) -> NDArray:
         ids = _tokens.as_integers(inputs)
         if (outside := np.asarray((ids < 0) | (ids >= self.num_tokens))).any():
             raise ValueError(
@@ -87,21 +118,39 @@ class CategoryEncoding(Encoder):
 
 
 class Discretization(Encoder):
-    """A number's bin is how many `bin_boundaries` are at most it. NaN goes to the last.
+    """Puts numbers into bins. A number's bin is how many boundaries are at most it.
 
-    Give the boundaries, or `num_bins` and then `adapt`. That finds exact quantiles, which meet any
-    `epsilon`.
+    NaN goes to the last bin.
+
+    Parameters
+    ----------
+    bin_boundaries
+        Rising numbers.
+    num_bins
+        Give this in their place, and call `adapt`.
+    epsilon
+        Makes no difference, since `adapt` finds exact quantiles.
+    **options
+        As for `Layer`.
+
+    Raises
+    ------
+    ValueError
+        If both or neither of `bin_boundaries` and `num_bins` are given, or the boundaries do
+        not rise.
     """
 
     def __init__(
         self,
-        bin_boundaries: Sequence[float] | None = None,
+        bin_boundaries: npt.ArrayLike | None = None,
         num_bins: int | None = None,
         epsilon: float = 0.01,
-        output_mode: str = "int",
-        **options: Any,
+        output_mode: OutputMode = "int",
+        *,
+        sparse: bool = False,
+        **options: Unpack[LayerOptions],
     ) -> None:
-        super().__init__(output_mode, **options)
+        super().__init__(output_mode, sparse, **options)
         if (bin_boundaries is None) == (num_bins is None):
             raise ValueError("Discretization takes bin_boundaries or num_bins: give one of them")
         _arguments.number("epsilon", epsilon, "[0, 1]")
@@ -110,6 +159,7 @@ class Discretization(Encoder):
 
     @property
     def bin_boundaries(self) -> list[float] | None:
+        """The boundaries, or None before `adapt`."""
         return None if self._boundaries is None else self._boundaries.tolist()
 
     def _tables(self) -> dict[str, NDArray]:
@@ -125,8 +175,30 @@ class Discretization(Encoder):
             raise ValueError(f"got boundaries for {len(found) + 1} bins, not {self.num_bins}")
         self._boundaries: NDArray | None = found
 
-    def adapt(self, data: Any, batch_size: int | None = None, steps: int | None = None) -> None:
-        """Choose boundaries that share out an array, or an iterable of them, NaN aside."""
+    def adapt(
+        self,
+        data: npt.ArrayLike | Iterable[npt.ArrayLike],
+        batch_size: int | None = None,
+        steps: int | None = None,
+    ) -> None:
+        """Choose the boundaries that share out `data` evenly, NaN aside.
+
+        This holds all the data in memory.
+
+        Parameters
+        ----------
+        data
+            An array, a list, or an iterable of batches. Under MPI, give every rank the same.
+        batch_size, steps
+            Read only `steps` batches. Those of an array have `batch_size` rows, 32 by default.
+
+        Raises
+        ------
+        ValueError
+            If the layer was given its boundaries, or `data` has no numbers.
+        TypeError
+            If `data` is a dict, or holds anything but numbers.
+        """
         if self.num_bins is None:
             raise ValueError(
                 "this layer was given its bin_boundaries: make it with num_bins to adapt"
@@ -138,7 +210,7 @@ class Discretization(Encoder):
         levels = np.arange(1, self.num_bins) / self.num_bins
         self._set_tables({"bin_boundaries": np.quantile(values, levels, method="inverted_cdf")})
 
-    def call(self, inputs: Any) -> Any:
+    def call(self, inputs: NDArray) -> NDArray:
         values, boundaries = _tokens.as_numbers(inputs), self._boundaries
         if boundaries is None and _shapes.TRIAL.get() is None:
             raise _shapes.NotAdapted(f"layer {self.name!r} has no boundaries: call its adapt first")
@@ -152,21 +224,39 @@ class Discretization(Encoder):
 
 
 class Hashing(Encoder):
-    """Puts strings, and integers as decimal text, into `num_bins` bins, as Keras does.
+    """Puts strings, and integers as decimal text, into the bins that Keras does.
 
-    The hash is FarmHash's Fingerprint64, or with a `salt` of one or two integers SipHash-2-4.
-    `mask_value` gets bin 0 to itself. It needs pyfarmhash or siphashc.
+    In a call, any other value is a TypeError.
+
+    Parameters
+    ----------
+    num_bins
+        The number of categories.
+    mask_value
+        Gets bin 0 to itself.
+    salt
+        One or two integers, as a key for SipHash-2-4. Without it, the hash is FarmHash's
+        Fingerprint64.
+    **options
+        As for `Layer`.
+
+    Raises
+    ------
+    ImportError
+        If pyfarmhash is missing, or with a salt siphashc.
     """
 
     def __init__(
         self,
         num_bins: int | None,
-        mask_value: Any = None,
-        salt: int | Sequence[int] | None = None,
-        output_mode: str = "int",
-        **options: Any,
+        mask_value: str | bytes | int | None = None,
+        salt: Integers | None = None,
+        output_mode: OutputMode = "int",
+        *,
+        sparse: bool = False,
+        **options: Unpack[LayerOptions],
     ) -> None:
-        super().__init__(output_mode, **options)
+        super().__init__(output_mode, sparse, **options)
         if num_bins is None:
             raise ValueError("Hashing needs num_bins: give the number of bins")
         self.num_bins, self.mask_value = _arguments.integer("num_bins", num_bins), mask_value
@@ -186,7 +276,7 @@ class Hashing(Encoder):
         key = struct.pack("<QQ", *self.salt)
         return lambda data: siphash(key, data)
 
-    def call(self, inputs: Any) -> Any:
+    def call(self, inputs: NDArray) -> NDArray:
         array, function = _tokens.as_array(inputs), self._hash_function()
         ids = np.zeros(array.shape, np.int64)
         if _shapes.TRIAL.get() is None:

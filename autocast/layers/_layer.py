@@ -1,12 +1,17 @@
 """`Layer`."""
 
+from __future__ import annotations
+
 import contextlib
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar, overload
+
+import numpy.typing as npt
 
 from autocast import _arguments, _nest
 from autocast._context import BEFORE_WRITE, OBSERVER, SCOPE, STRATEGY, TRACER, setting
+from autocast._nest import Nest
 from autocast._numerics.dispatch.value import read
 from autocast._numerics.formats import storage_of
 from autocast._variables.scope import keeping_weights
@@ -16,14 +21,26 @@ from autocast.layers._checks import InputChecks
 from autocast.layers._frames import CALL, CallFrame, Usage
 from autocast.layers._notes import with_masks
 from autocast.layers._random import salted
+from autocast.layers._types import PolicyLike, RegularizerLike, ShapeLike, WeightOptions
 from autocast.layers._weights import BaseLayer, penalty
 
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
 _NO_CONTEXT: Any = contextlib.nullcontext()
+_Output_co = TypeVar("_Output_co", covariant=True)
+
+
+class _Returning(Protocol[_Output_co]):
+    """With this, a type checker gives a layer's output the type that its `call` returns."""
+
+    def call(self, *args: Any, **kwargs: Any) -> _Output_co: ...
 
 
 def _built_once(build: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]:
     @functools.wraps(build)
-    def method(self: "Layer", input_shape: Any) -> None:
+    def method(self: Layer, input_shape: Any) -> None:
         if type(self).build is not method:  # it was reached through super()
             build(self, input_shape)
         else:
@@ -36,25 +53,42 @@ def _built_once(build: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]
 class Layer(BaseLayer, InputChecks):
     """A function with weights, which computes in the dtype of its policy.
 
+    ``layer(inputs, training=False, mask=None)`` builds it if need be, casts the inputs, and runs
+    `call` in a scope of the compute dtype. An input of the wrong shape is a ValueError. Setting an
+    attribute that the layer has already used, such as ``strides``, is an AttributeError.
+
     A subclass makes its weights with `add_weight`, in ``__init__`` or in `build`, and writes `call`
     in plain NumPy. Layers and variables in its attributes, or in lists, tuples and dicts there, are
-    found. If a call uses one that is not, listing the weights is an error.
+    found. If a call uses one that is not, listing the weights is a ValueError.
 
     Parameters
     ----------
+    trainable
+        Whether `fit` updates the weights.
+    name
+        By default the class's name in snake case, numbered if there are several.
     dtype
         A `Policy`, its name, or a dtype; by default the global policy. It is not inherited.
     autocast
         Whether the floats in the first argument are cast to the compute dtype.
     activity_regularizer
         A function of the output, which is divided by the batch size and added to `losses`.
-    weights
-        A list for `set_weights`, once the layer is built.
     input_shape, batch_size, batch_input_shape
         For the first layer of a `Sequential`, in place of an `InputLayer`.
+    weights
+        A list for `set_weights`, once the layer is built.
     **options
         For each kind of weight that a built-in layer has, such as ``kernel`` and ``bias``: its
-        ``kernel_initializer``, ``kernel_regularizer`` and ``kernel_constraint``.
+        ``kernel_initializer``, ``kernel_regularizer`` and ``kernel_constraint``. Each is a
+        function, or the name of one in `initializers`, `regularizers` or `constraints`. Kernels
+        start as "glorot_uniform" and biases as zeros, unless the layer says otherwise.
+
+    Raises
+    ------
+    TypeError
+        In every layer, if an argument is not supported or has the wrong type.
+    ValueError
+        In every layer, if an argument is out of range, or is an unknown name or choice.
     """
 
     __module__ = "autocast.layers"
@@ -84,21 +118,22 @@ class Layer(BaseLayer, InputChecks):
         self,
         trainable: bool = True,
         name: str | None = None,
-        dtype: Any = None,
+        dtype: PolicyLike = None,
         *,
         autocast: bool = True,
-        activity_regularizer: Any = None,
-        input_shape: Sequence[int | None] | None = None,
+        activity_regularizer: RegularizerLike = None,
+        input_shape: ShapeLike | None = None,
         batch_size: int | None = None,
-        batch_input_shape: Sequence[int | None] | None = None,
-        **options: Any,
+        batch_input_shape: ShapeLike | None = None,
+        weights: Sequence[npt.ArrayLike] | None = None,
+        **options: Unpack[WeightOptions],
     ) -> None:
-        super().__init__(trainable, name, dtype, options)
+        super().__init__(trainable, name, dtype, unused := dict(options))
         self._autocast = _arguments.flag("autocast", autocast)
-        self._first_weights = options.pop("weights", None)
-        if options:
+        self._first_weights = weights
+        if unused:
             raise TypeError(
-                f"{type(self).__name__} does not support the argument {next(iter(options))!r}: "
+                f"{type(self).__name__} does not support the argument {next(iter(unused))!r}: "
                 "leave it out"
             )
         if batch_input_shape is not None:
@@ -132,15 +167,51 @@ class Layer(BaseLayer, InputChecks):
     # What subclasses write
 
     @_built_once
-    def build(self, input_shape: Any) -> None:
-        """Make the weights that depend on the input's shape. The first call does this, once."""
+    def build(self, input_shape: Nest) -> None:
+        """Make the weights that depend on the input's shape. The first call does this, once.
 
-    def call(self, inputs: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """Compute the output. ``training`` and ``mask`` are passed if they are parameters."""
+        A model finds the shapes within it by running on zeros, as `compute_output_shape` does.
+
+        Parameters
+        ----------
+        input_shape
+            A tuple with the batch axis first and None for any length, or a nest of such tuples.
+
+        Raises
+        ------
+        ValueError
+            If the layer cannot take that shape, or a weight depends on a length that is None.
+        """
+
+    def call(self, inputs: Nest, /, *args: Any, **kwargs: Any) -> Nest:
+        """Compute the output. A subclass writes this, and users call the layer itself.
+
+        Parameters
+        ----------
+        inputs
+            The first argument of the call. Its floats have been cast to the compute dtype, unless
+            they are on their way to a layer that takes them wider.
+        *args, **kwargs
+            The other arguments, uncast. ``training`` and ``mask`` are passed if it takes them.
+
+        Returns
+        -------
+        An array, or a nest of them. If mixing in a plain array has made a value float32, the layer
+        rounds its float32 outputs to a narrow compute dtype. It does not round the output of a
+        float32 layer within, and a `Model` rounds none. Otherwise float32 that was asked for stays.
+        """
         return inputs
 
-    def compute_mask(self, inputs: Any, mask: Any = None) -> Any:
-        """Return the mask of the output: which steps count, as booleans, or None."""
+    def compute_mask(self, inputs: Nest, mask: Nest = None) -> Nest:
+        """Return the mask of the output: which steps count, as booleans, or None.
+
+        By default that is the input's `mask` if the class sets ``supports_masking``, and else None.
+
+        Parameters
+        ----------
+        inputs, mask
+            The call's inputs, uncast, and their masks in the same form.
+        """
         return mask if self.supports_masking else None
 
     # Building
@@ -184,8 +255,25 @@ class Layer(BaseLayer, InputChecks):
                 self.set_weights(self._first_weights)
                 self._first_weights = None
 
-    def compute_output_shape(self, input_shape: Any) -> Any:
-        """Return the output's shape, in which None is any length. This runs the layer on zeros."""
+    def compute_output_shape(self, input_shape: Nest) -> Nest:
+        """Find the output's shape by running the layer on zeros, which also builds it.
+
+        Writes to variables are undone after that, but the layer's other side effects are not.
+
+        Parameters
+        ----------
+        input_shape
+            As for `build`.
+
+        Returns
+        -------
+        A shape, or a nest of them. A length that depends on an unknown one is None.
+
+        Raises
+        ------
+        ValueError
+            If the layer cannot take that shape.
+        """
         specs = _shapes.output_specs(self, _shapes.specs_from(input_shape))
         return _shapes.shapes_in(specs[id(self)])
 
@@ -207,11 +295,35 @@ class Layer(BaseLayer, InputChecks):
             _calling.keep_wide(outputs)
         return outputs
 
-    def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    @overload
+    def __call__(
+        self: _Returning[_Output_co], inputs: npt.ArrayLike, *args: Any, **kwargs: Any
+    ) -> _Output_co: ...
+    @overload
+    def __call__(
+        self: _Returning[_Output_co], inputs: Nest, *args: Any, **kwargs: Any
+    ) -> _Output_co: ...
+    def __call__(self, inputs: Nest, *args: Any, **kwargs: Any) -> Any:
         """Build if need be, cast the inputs, and run `call` in a scope of the compute dtype.
 
-        ``training`` is by default that of the layer which calls this one, or else false. ``mask``
-        is by default the one that came with `inputs`.
+        Parameters
+        ----------
+        inputs
+            An array, or a nest of them. A list of numbers or strings counts as an array.
+        *args, **kwargs
+            For `call`. ``training`` is by default that of the layer which calls this one, or else
+            false. ``mask`` is by default the one that came with `inputs`.
+
+        Returns
+        -------
+        What `call` returns. It shares no memory with `inputs`.
+
+        Raises
+        ------
+        ValueError
+            If a shape is wrong, or each call would make new weights.
+        TypeError
+            If a mask is passed to a layer that uses none.
         """
         self._require_initialised()
         parameters = _calling.parameters_of(type(self).call)

@@ -1,18 +1,28 @@
 """Layers that number the tokens of a vocabulary."""
 
+from __future__ import annotations
+
 import codecs
 import collections
 import itertools
 import os
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
 
 import numpy as np
+import numpy.typing as npt
 
 from autocast import _arguments
 from autocast._numerics.formats import FLOAT64, NDArray
 from autocast.layers import _shapes, _tokens, _vocabulary_file
-from autocast.layers._encoding import Encoder
+from autocast.layers._encoding import Encoder, OutputMode
+from autocast.layers._types import LayerOptions
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+_Token = TypeVar("_Token")
 
 
 def _as_weights(idf_weights: Any) -> NDArray | None:
@@ -24,7 +34,7 @@ def _as_weights(idf_weights: Any) -> NDArray | None:
     return weights
 
 
-class _IndexLookup(Encoder):
+class _IndexLookup(Encoder, Generic[_Token]):
     """The numbers go to the mask token, the slots for unknown tokens, and then the vocabulary.
 
     Parameters
@@ -45,6 +55,14 @@ class _IndexLookup(Encoder):
         "int", "one_hot", "multi_hot", "count", or "tf_idf": the counts times `idf_weights`.
     pad_to_max_tokens
         Give rows of `max_tokens` values, however small the vocabulary.
+    **options
+        As for `Layer`.
+
+    Raises
+    ------
+    ValueError
+        If `invert` comes without "int", or `pad_to_max_tokens` with "int" or without `max_tokens`.
+        A call raises it too, until the layer has a vocabulary.
     """
 
     _modes = (*Encoder._modes, "tf_idf")
@@ -57,20 +75,21 @@ class _IndexLookup(Encoder):
         mask_token: Any,
         oov_token: Any,
         vocabulary: Any,
-        idf_weights: Sequence[float] | None = None,
-        invert: bool = False,
-        output_mode: str = "int",
-        pad_to_max_tokens: bool = False,
-        **options: Any,
+        idf_weights: npt.ArrayLike | None,
+        invert: bool,
+        output_mode: str,
+        pad_to_max_tokens: bool,
+        sparse: bool,
+        **options: Unpack[LayerOptions],
     ) -> None:
-        super().__init__(output_mode, **options)
+        super().__init__(output_mode, sparse, **options)
         self.num_oov_indices = _arguments.integer("num_oov_indices", num_oov_indices, 0)
         (self.oov_token,) = self._as_tokens([oov_token])
         self.mask_token = None if mask_token is None else self._as_tokens([mask_token])[0]
         self.invert = _arguments.flag("invert", invert)
         self.pad_to_max_tokens = _arguments.flag("pad_to_max_tokens", pad_to_max_tokens)
         masks = [self.mask_token] * (mask_token is not None and self.output_mode == "int")
-        self._special = (*masks, *[self.oov_token] * self.num_oov_indices)
+        self._special: tuple[Any, ...] = (*masks, *[self.oov_token] * self.num_oov_indices)
         self.max_tokens = None
         if max_tokens is not None:
             self.max_tokens = _arguments.integer(
@@ -111,8 +130,14 @@ class _IndexLookup(Encoder):
 
     # The vocabulary
 
-    def get_vocabulary(self, include_special_tokens: bool = True) -> list[Any]:
-        """Return the tokens by their ids. The special ones are the mask's and the unknown ones'."""
+    def get_vocabulary(self, include_special_tokens: bool = True) -> list[_Token]:
+        """Return the tokens in the order of their numbers.
+
+        Parameters
+        ----------
+        include_special_tokens
+            Begin with the mask token and the unknown ones, so that a token's index is its number.
+        """
         tokens = self._vocabulary.tokens if self._vocabulary else []
         return [*self._special, *tokens] if include_special_tokens else list(tokens)
 
@@ -140,15 +165,35 @@ class _IndexLookup(Encoder):
                 ) from None
         return tokens
 
-    def set_vocabulary(self, vocabulary: Any, idf_weights: Sequence[float] | None = None) -> None:
-        """Set the tokens: a list or a file of lines, which may begin with the special ones.
+    def set_vocabulary(
+        self,
+        vocabulary: Iterable[_Token | bytes] | str | os.PathLike[str],
+        idf_weights: npt.ArrayLike | None = None,
+    ) -> None:
+        """Replace the tokens.
 
-        "tf_idf" needs a weight for each. Unknown tokens get their mean, unless they are listed.
+        Parameters
+        ----------
+        vocabulary
+            The tokens in order, which may begin with the special ones, or a file with one on each
+            line. A byte-order mark, the kind of line ending and final blank lines make no
+            difference. Spaces are part of a token, with a warning if they end it.
+        idf_weights
+            For "tf_idf", a weight for each. Unknown tokens get their mean, unless they are listed.
+
+        Raises
+        ------
+        ValueError
+            If there are no tokens or more than `max_tokens` allows, one is repeated or special, a
+            line is not a token, or the weights do not fit the tokens and `output_mode`.
+        TypeError
+            If `vocabulary` is a set, or a token has the wrong type.
         """
-        is_path = isinstance(vocabulary, str | os.PathLike)
         if isinstance(vocabulary, set | frozenset):
             raise TypeError("a set has no order: pass the vocabulary as a list, such as sorted(it)")
-        tokens = self._as_tokens(self._read(vocabulary) if is_path else _listed(vocabulary))
+        if isinstance(vocabulary, str | os.PathLike):
+            vocabulary = self._read(vocabulary)
+        tokens = self._as_tokens(_listed(vocabulary))
         if (idf_weights is None) == (self.output_mode == "tf_idf"):
             raise ValueError("idf_weights go with output_mode='tf_idf': give both or neither")
         weights = _as_weights(idf_weights)
@@ -186,10 +231,29 @@ class _IndexLookup(Encoder):
             numbers[self.mask_token] = 0 if self.output_mode == "int" else -1
         self._vocabulary = _Vocabulary(tokens, numbers, weights)
 
-    def adapt(self, data: Any, batch_size: int | None = None, steps: int | None = None) -> None:
-        """Take the commonest tokens of an array, a list or an iterable of them. Ties fall in order.
+    def adapt(
+        self,
+        data: npt.ArrayLike | Iterable[npt.ArrayLike],
+        batch_size: int | None = None,
+        steps: int | None = None,
+    ) -> None:
+        """Replace the tokens by the commonest ones in `data`. Of equals, the greatest comes first.
 
         For "tf_idf" each row is a document, and a weight is ``log(1 + rows / (1 + rows with it))``.
+
+        Parameters
+        ----------
+        data
+            An array, a list, or an iterable of batches. Under MPI, give every rank the same.
+        batch_size, steps
+            Read only `steps` batches. Those of an array have `batch_size` rows, 32 by default.
+
+        Raises
+        ------
+        ValueError
+            If `data` has no ordinary token.
+        TypeError
+            If `data` is a dict, or a token has the wrong type.
         """
         counts: collections.Counter[Any] = collections.Counter()
         document_counts: collections.Counter[Any] = collections.Counter()
@@ -240,7 +304,7 @@ class _IndexLookup(Encoder):
             )
         return len(self._special) - slots + (self._hash(token) % slots if slots > 1 else 0)
 
-    def call(self, inputs: Any) -> Any:
+    def call(self, inputs: NDArray) -> NDArray:
         array, vocabulary = _tokens.as_array(inputs), self._vocabulary
         is_trial, ids = _shapes.TRIAL.get() is not None, np.zeros(array.shape, np.int64)
         has_shape = self.output_mode == "int" or self.pad_to_max_tokens
@@ -277,10 +341,10 @@ class _Vocabulary:
         self.tokens, self.numbers, self.weights = tokens, numbers, weights
 
 
-class StringLookup(_IndexLookup):
+class StringLookup(_IndexLookup[str]):
     """Numbers strings. Bytes, and a vocabulary file, are read in `encoding`.
 
-    Several slots for unknown tokens need pyfarmhash.
+    Several slots for unknown tokens need pyfarmhash, and are an ImportError without it.
     """
 
     def __init__(
@@ -289,13 +353,19 @@ class StringLookup(_IndexLookup):
         num_oov_indices: int = 1,
         mask_token: str | None = None,
         oov_token: str = "[UNK]",
-        vocabulary: Any = None,
+        vocabulary: Iterable[str | bytes] | str | os.PathLike[str] | None = None,
         *,
+        idf_weights: npt.ArrayLike | None = None,
+        invert: bool = False,
+        output_mode: OutputMode | Literal["tf_idf"] = "int",
+        pad_to_max_tokens: bool = False,
+        sparse: bool = False,
         encoding: str = "utf-8",
-        **options: Any,
+        **options: Unpack[LayerOptions],
     ) -> None:
         self.encoding = codecs.lookup(encoding).name
-        super().__init__(max_tokens, num_oov_indices, mask_token, oov_token, vocabulary, **options)
+        tokens = max_tokens, num_oov_indices, mask_token, oov_token, vocabulary, idf_weights
+        super().__init__(*tokens, invert, output_mode, pad_to_max_tokens, sparse, **options)
         if self.num_oov_indices > 1:
             self._hash("")
 
@@ -327,8 +397,8 @@ class StringLookup(_IndexLookup):
         return [_tokens.as_text(text[start:end]) for start, end in itertools.pairwise(ends)]
 
 
-class IntegerLookup(_IndexLookup):
-    """Numbers integers."""
+class IntegerLookup(_IndexLookup[int]):
+    """Numbers integers. An unknown one goes to the slot ``value % num_oov_indices``."""
 
     def __init__(
         self,
@@ -336,10 +406,17 @@ class IntegerLookup(_IndexLookup):
         num_oov_indices: int = 1,
         mask_token: int | None = None,
         oov_token: int = -1,
-        vocabulary: Any = None,
-        **options: Any,
+        vocabulary: Iterable[int] | str | os.PathLike[str] | None = None,
+        *,
+        idf_weights: npt.ArrayLike | None = None,
+        invert: bool = False,
+        output_mode: OutputMode | Literal["tf_idf"] = "int",
+        pad_to_max_tokens: bool = False,
+        sparse: bool = False,
+        **options: Unpack[LayerOptions],
     ) -> None:
-        super().__init__(max_tokens, num_oov_indices, mask_token, oov_token, vocabulary, **options)
+        tokens = max_tokens, num_oov_indices, mask_token, oov_token, vocabulary, idf_weights
+        super().__init__(*tokens, invert, output_mode, pad_to_max_tokens, sparse, **options)
 
     def _as_tokens(self, values: Any) -> list[Any]:
         return _tokens.as_integers(values).ravel().tolist()

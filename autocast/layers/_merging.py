@@ -1,21 +1,28 @@
 """Layers that take a list of inputs and give one output."""
 
+from __future__ import annotations
+
 import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from autocast import _arguments
 from autocast._autodiff.sums import accumulator_of
+from autocast._nest import Nest
 from autocast._numerics.dispatch.operands import dtype_of
-from autocast._numerics.formats import is_floating
+from autocast._numerics.formats import NDArray, is_floating
 from autocast.layers._input_dtypes import output_dtype
 from autocast.layers._layer import Layer
 from autocast.layers._normalization import unit_length
 from autocast.layers._precision import in_dtype, in_float32
+from autocast.layers._types import Integers, LayerOptions
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 
 class _Merge(Layer):
@@ -73,7 +80,7 @@ class _Elementwise(_Merge):
         axes = zip(*(_with_rank(shape, rank) for shape in shapes), strict=True)
         return None if all(_agree(axis, (None, 1)) for axis in axes) else "inputs that broadcast"
 
-    def call(self, inputs: Sequence[Any]) -> Any:
+    def call(self, inputs: Sequence[NDArray]) -> NDArray:
         rank = max(x.ndim for x in inputs)
         inputs = self._alike(
             [x.reshape(_with_rank(x.shape, rank)) if x.ndim < rank else x for x in inputs]
@@ -81,7 +88,7 @@ class _Elementwise(_Merge):
         has_steps = self._needs_floats or (len(inputs) > 2 and is_floating(inputs[0].dtype))
         return (in_float32(self._formula) if has_steps else self._formula)(*inputs)
 
-    def compute_mask(self, inputs: Any, mask: Any = None) -> Any:
+    def compute_mask(self, inputs: Nest, mask: Nest = None) -> Nest:
         masks = [x for x in self._checked_masks(mask, len(inputs)) if x is not None]
         rank = max(map(np.ndim, masks), default=0)
         masks = [x.reshape(_with_rank(x.shape, rank)) for x in masks]
@@ -89,25 +96,29 @@ class _Elementwise(_Merge):
 
 
 class Add(_Elementwise):
-    """The sum of a list of inputs."""
+    """The sum of a list of inputs.
+
+    Inputs broadcast, with their batch axes lined up first and the other axes from the end. Partial
+    results stay in float32. A step is masked if it is in any input.
+    """
 
     _combine = staticmethod(operator.add)
 
 
 class Subtract(_Elementwise):
-    """The first of two inputs, less the second."""
+    """The first of two inputs, less the second. They broadcast as for `Add`."""
 
     _combine, _count = staticmethod(operator.sub), 2
 
 
 class Multiply(_Elementwise):
-    """The elementwise product of a list of inputs."""
+    """The elementwise product of a list of inputs. They broadcast as for `Add`."""
 
     _combine = staticmethod(operator.mul)
 
 
 class Average(_Elementwise):
-    """The elementwise mean of a list of inputs."""
+    """The elementwise mean of a list of inputs. They broadcast as for `Add`."""
 
     _needs_floats = True
 
@@ -116,23 +127,31 @@ class Average(_Elementwise):
 
 
 class Maximum(_Elementwise):
-    """The elementwise maximum of a list of inputs."""
+    """The elementwise maximum of a list of inputs. They broadcast as for `Add`."""
 
     def _combine(self, a: Any, b: Any) -> Any:
         return np.where((a >= b) | np.isnan(a), a, b)  # in a tie, the first gets the gradient
 
 
 class Minimum(_Elementwise):
-    """The elementwise minimum of a list of inputs."""
+    """The elementwise minimum of a list of inputs. They broadcast as for `Add`."""
 
     def _combine(self, a: Any, b: Any) -> Any:
         return np.where((a <= b) | np.isnan(a), a, b)
 
 
 class Concatenate(_Merge):
-    """Joins its inputs along `axis`."""
+    """Joins a list of inputs.
 
-    def __init__(self, axis: int = -1, **options: Any) -> None:
+    Parameters
+    ----------
+    axis
+        The only axis along which their shapes may differ.
+    **options
+        As for `Layer`.
+    """
+
+    def __init__(self, axis: int = -1, **options: Unpack[LayerOptions]) -> None:
         super().__init__(**options)
         self.axis = _arguments.integer("axis", axis, -math.inf)
 
@@ -144,10 +163,10 @@ class Concatenate(_Merge):
                 return None
         return f"inputs that differ only along axis {self.axis}"
 
-    def call(self, inputs: Sequence[Any]) -> Any:
+    def call(self, inputs: Sequence[NDArray]) -> NDArray:
         return np.concatenate(self._alike(inputs), self.axis)
 
-    def compute_mask(self, inputs: Any, mask: Any = None) -> Any:
+    def compute_mask(self, inputs: Nest, mask: Nest = None) -> Nest:
         masks = self._checked_masks(mask, len(inputs))
         if not (given := [x for x in masks if x is not None]):
             return None
@@ -161,12 +180,24 @@ _unit = in_float32(unit_length)
 
 
 class Dot(_Merge):
-    """For each sample, the product of two inputs over `axes`. With `normalize`, their cosine."""
+    """For each sample, the product of a list of two inputs.
+
+    Parameters
+    ----------
+    axes
+        The axis to sum over, or one for each input. The batch axis is 0, and cannot be chosen.
+    normalize
+        Scale both to unit length along it first, which gives their cosine.
+    **options
+        As for `Layer`.
+    """
 
     supports_masking = _moves_values = False
     _needs_floats, _count = True, 2
 
-    def __init__(self, axes: Any, normalize: bool = False, **options: Any) -> None:
+    def __init__(
+        self, axes: Integers, normalize: bool = False, **options: Unpack[LayerOptions]
+    ) -> None:
         super().__init__(**options)
         pair = axes if isinstance(axes, tuple | list) else (axes, axes)
         if len(pair) != 2:
@@ -182,7 +213,7 @@ class Dot(_Merge):
             return None
         return f"equal batches, and equal lengths along axes {self.axes}"
 
-    def call(self, inputs: Sequence[Any]) -> Any:
+    def call(self, inputs: Sequence[NDArray]) -> NDArray:
         a, b = (
             np.moveaxis(_unit(x, axis) if self.normalize else x, axis, -1)
             for x, axis in zip(inputs, self.axes, strict=True)

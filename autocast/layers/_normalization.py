@@ -1,8 +1,10 @@
 """Normalisation. Statistics and arithmetic are in float32, and the result is rounded once."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Mapping
-from typing import Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
@@ -12,11 +14,21 @@ from autocast._autodiff.recording import keep, record, wide
 from autocast._autodiff.sums import accumulator_of
 from autocast._autodiff.traced import is_live, value_of
 from autocast._context import TRACER, setting
+from autocast._nest import Nest
 from autocast._numerics.formats import DType, NDArray
 from autocast._variables.scope import CASTING_OFF
 from autocast.distribute._replica import REPLICA
 from autocast.layers._layer import Layer
 from autocast.layers._precision import in_dtype, widened
+from autocast.layers._types import (
+    BatchNormOptions,
+    Integers,
+    LayerNormOptions,
+)
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
 
 _LONG = 1 << 10  # NumPy adds along leading axes one by one, so longer sums are done in float64
 
@@ -64,14 +76,14 @@ class _Normalization(Layer):
     _expected: Any = (None, ...)
     _roles: ClassVar = {"gamma": "ones", "beta": "zeros"}
 
-    def __init__(self, axis: Any, epsilon: float, center: bool, scale: bool, **options: Any):
+    def __init__(self, axis: Integers, epsilon: float, center: bool, scale: bool, **options: Any):
         super().__init__(**options)
         self.axis = _arguments.integers("axis", axis, -math.inf)
         self.epsilon = _arguments.number("epsilon", epsilon, "[0, inf)")
         self.center = _arguments.flag("center", center)
         self.scale = _arguments.flag("scale", scale)
 
-    def build(self, input_shape: Any) -> None:
+    def build(self, input_shape: Nest) -> None:
         self._require_axes(input_shape, self.axis)
         self.axis = tuple(sorted(normalize_axis_tuple(self.axis, len(input_shape))))
         axes = range(len(input_shape))
@@ -94,22 +106,42 @@ class _Normalization(Layer):
 class BatchNormalization(_Normalization):
     """Normalises with the batch's mean and variance in training, and otherwise with moving ones.
 
+    The weights are ``gamma``, ``beta``, ``moving_mean`` and ``moving_variance``. They and the
+    arithmetic are float32 under a narrow policy. Masked steps do not count. A batch that is empty
+    or not finite leaves the moving statistics alone. A frozen layer uses them in training too.
+
     Parameters
     ----------
-    synchronized
-        Take the statistics over all replicas' rows, not each replica's own.
+    axis
+        The axes along which each place has its own statistics.
+    momentum
+        The share of a moving statistic that a step keeps.
+    epsilon
+        Added to the variance.
+    center, scale
+        Whether there is a learned offset ``beta``, and a learned factor ``gamma``.
     renorm, renorm_clipping, renorm_momentum
         Batch renormalisation. The clipping is a dict with any of "rmin", "rmax" and "dmax".
+    synchronized
+        Take the statistics over all replicas' rows, not each replica's own.
     fused
         Whether the moving variance is the unbiased one, as it is by default for inputs of four or
         five axes without `renorm` or `synchronized`. It changes nothing else.
+    **options
+        As for `Layer`.
+
+    Raises
+    ------
+    ValueError
+        If renormalisation's settings come without `renorm`, or ``fused=True`` comes with
+        `renorm`, `synchronized` or other inputs.
     """
 
     _roles: ClassVar = _Normalization._roles | {"moving_mean": "zeros", "moving_variance": "ones"}
 
     def __init__(
         self,
-        axis: Any = -1,
+        axis: Integers = -1,
         momentum: float = 0.99,
         epsilon: float = 1e-3,
         center: bool = True,
@@ -120,7 +152,7 @@ class BatchNormalization(_Normalization):
         renorm_momentum: float = 0.99,
         synchronized: bool = False,
         fused: bool | None = None,
-        **options: Any,
+        **options: Unpack[BatchNormOptions],
     ) -> None:
         for name in options:
             if name.startswith("moving_") and not name.endswith("_initializer"):
@@ -147,7 +179,7 @@ class BatchNormalization(_Normalization):
         spread = tuple(n if i in self.axis else 1 for i, n in enumerate(self._expected))
         return spread if len(self.axis) > 1 else super()._weight_shape()
 
-    def build(self, input_shape: Any) -> None:
+    def build(self, input_shape: Nest) -> None:
         super().build(input_shape)
         rank = len(input_shape)
         fusible = rank in (4, 5) and self.axis in ((1,), (rank - 1,))
@@ -195,7 +227,7 @@ class BatchNormalization(_Normalization):
         gamma: Any,
         beta: Any,
         wide_x: NDArray,
-    ) -> Any:
+    ) -> NDArray:
         """With a `population`, the `moments` are its own, and the gradient flows through them."""
         mean, variance, count = moments
         inverse, factor = 1 / np.sqrt(variance + self.epsilon), value_of(gamma)
@@ -220,7 +252,8 @@ class BatchNormalization(_Normalization):
             return np.multiply(*standard(g))
 
         pairs = [(x, of_inputs), (gamma, of_gamma), (beta, lambda g: g)]
-        return record(in_dtype(result, x.dtype), pairs)
+        rounded: NDArray = record(in_dtype(result, x.dtype), pairs)
+        return rounded
 
     def _correction(self, mean: NDArray, variance: NDArray) -> tuple[NDArray, NDArray]:
         """Return renormalisation's r and d, through which no gradient flows."""
@@ -247,7 +280,7 @@ class BatchNormalization(_Normalization):
             bessel = count / np.maximum(count - 1, 1) if self.fused else 1
             move(self.moving_variance, variance * bessel, self.momentum)
 
-    def call(self, inputs: Any, training: bool = False, mask: Any = None) -> Any:
+    def call(self, inputs: NDArray, training: bool = False, mask: NDArray | None = None) -> NDArray:
         with CASTING_OFF:
             x = widened(value_of(inputs))
             gamma, beta = self._affine(x.dtype)
@@ -272,22 +305,34 @@ class BatchNormalization(_Normalization):
 
 
 class LayerNormalization(_Normalization):
-    """Normalises each sample along `axis`, with the biased variance."""
+    """Normalises each sample with its own mean and biased variance, in float32.
+
+    Parameters
+    ----------
+    axis
+        The axes over which those are taken. The weights have their lengths.
+    epsilon
+        Added to the variance.
+    center, scale
+        Whether there is a learned offset ``beta``, and a learned factor ``gamma``.
+    **options
+        As for `Layer`.
+    """
 
     def __init__(
         self,
-        axis: Any = -1,
+        axis: Integers = -1,
         epsilon: float = 1e-3,
         center: bool = True,
         scale: bool = True,
-        **options: Any,
+        **options: Unpack[LayerNormOptions],
     ) -> None:
         super().__init__(axis, epsilon, center, scale, **options)
 
     def _weight_dtype(self) -> DType:
         return self.dtype
 
-    def call(self, inputs: Any) -> Any:
+    def call(self, inputs: NDArray) -> NDArray:
         ends = tuple(range(inputs.ndim - len(self.axis), inputs.ndim))
         x = inputs if self.axis == ends else np.moveaxis(inputs, self.axis, ends)
         with CASTING_OFF:

@@ -1,8 +1,10 @@
 """Pooling layers."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -12,22 +14,43 @@ from autocast._autodiff.traced import is_live, value_of
 from autocast._numerics.dispatch.rounding import widen
 from autocast._numerics.formats import NDArray
 from autocast.layers._precision import in_dtype, in_float32
+from autocast.layers._types import (
+    DataFormat,
+    Integers,
+    LayerOptions,
+    Padding,
+)
 from autocast.layers._windows import Spatial, Windowed
 from autocast.nn._windows import Sides
 
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
 
 class _Pooling(Windowed):
-    """Padding takes no part in a maximum or a mean. `strides` are by default the `pool_size`."""
+    """Padding takes no part in a maximum or a mean.
+
+    Parameters
+    ----------
+    pool_size, strides
+        The sides of a window, and the steps between windows, which are by default the same.
+    padding
+        "valid" adds none. With "same", a side becomes ``ceil(side / stride)``.
+    data_format
+        Only "channels_last" is supported.
+    **options
+        As for `Layer`.
+    """
 
     _needs_floats = _moves_values = True
 
     def __init__(
         self,
-        pool_size: Any = 2,
-        strides: Any = None,
-        padding: str = "valid",
-        data_format: str | None = None,
-        **options: Any,
+        pool_size: Integers = 2,
+        strides: Integers | None = None,
+        padding: Padding = "valid",
+        data_format: DataFormat = None,
+        **options: Unpack[LayerOptions],
     ) -> None:
         super().__init__(data_format, **options)
         self.pool_size = self._sides("pool_size", pool_size)
@@ -51,7 +74,7 @@ class _Pooling(Windowed):
 
 
 class _MaxPool(_Pooling):
-    def call(self, inputs: Any) -> Any:
+    def call(self, inputs: NDArray) -> NDArray:
         largest = functools.reduce(np.maximum, self._cells(value_of(inputs), -np.inf))
         kept: Any = keep(inputs) if is_live(inputs) else None
 
@@ -66,13 +89,14 @@ class _MaxPool(_Pooling):
 
             return self._folded(kept.shape, g, first_of_ties)
 
-        return record(in_dtype(largest, inputs.dtype).copy(), [(inputs, pullback)])
+        result: NDArray = record(in_dtype(largest, inputs.dtype).copy(), [(inputs, pullback)])
+        return result
 
 
 class _AveragePooling(_Pooling):
     _rounds_last = True
 
-    def call(self, inputs: Any) -> Any:
+    def call(self, inputs: NDArray) -> NDArray:
         shape = inputs.shape
         counts = sum(self._cells(np.ones((1, *shape[1:-1], 1), np.float32), 0))
         mean = functools.reduce(np.add, self._cells(value_of(inputs), 0)) / counts
@@ -81,7 +105,8 @@ class _AveragePooling(_Pooling):
             share = wide(g)[0] / counts
             return self._folded(shape, share, lambda i: share)
 
-        return record(in_dtype(mean, inputs.dtype), [(inputs, pullback)])
+        result: NDArray = record(in_dtype(mean, inputs.dtype), [(inputs, pullback)])
+        return result
 
 
 class MaxPool1D(_MaxPool):
@@ -121,19 +146,37 @@ class AveragePooling3D(_AveragePooling):
 
 
 class _GlobalPooling(Spatial):
-    """Reduces over all spatial axes."""
+    """This reduces over all axes between the batch and the channels.
+
+    Parameters
+    ----------
+    data_format
+        Only "channels_last" is supported.
+    keepdims
+        Keep those axes, with length one.
+    **options
+        As for `Layer`.
+    """
 
     _moves_values = True
     _reduce: Callable[..., Any]
 
-    def __init__(self, data_format: str | None = None, keepdims: bool = False, **options: Any):
+    def __init__(
+        self,
+        data_format: DataFormat = None,
+        keepdims: bool = False,
+        **options: Unpack[LayerOptions],
+    ):
         super().__init__(data_format, **options)
         self.keepdims = _arguments.flag("keepdims", keepdims)
         self._needs_floats = self._rounds_last = self._reduce is np.mean
 
-    def call(self, inputs: Any) -> Any:
+    def call(self, inputs: NDArray) -> NDArray:
         self._require_room(inputs.shape, (1,) * self.rank)
-        return self._reduce(inputs, tuple(range(1, self.rank + 1)), keepdims=self.keepdims)
+        result: NDArray = self._reduce(
+            inputs, tuple(range(1, self.rank + 1)), keepdims=self.keepdims
+        )
+        return result
 
 
 class GlobalMaxPool1D(_GlobalPooling):
@@ -165,7 +208,7 @@ class GlobalAveragePooling1D(_GlobalPooling):
 
     rank, _reduce = 1, staticmethod(np.mean)
 
-    def call(self, inputs: Any, mask: Any = None) -> Any:
+    def call(self, inputs: NDArray, mask: NDArray | None = None) -> NDArray:
         if mask is None:
             return super().call(inputs)
         return _masked_mean(

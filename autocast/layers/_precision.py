@@ -2,9 +2,10 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Concatenate, ParamSpec
 
 import numpy as np
+import numpy.typing as npt
 
 from autocast import _nest
 from autocast._autodiff.rules.formulas import as_one_step
@@ -13,8 +14,10 @@ from autocast._numerics.dispatch.casting import cast
 from autocast._numerics.dispatch.operands import as_plain, dtype_of, is_scalar, is_special
 from autocast._numerics.dispatch.rounding import widen
 from autocast._numerics.dispatch.value import Tracked, read, read_variable
-from autocast._numerics.formats import FLOAT32, FORMATS, NARROW, DType, storage_of
+from autocast._numerics.formats import FLOAT32, FORMATS, NARROW, DType, NDArray, storage_of
 from autocast._variables.scope import CASTING_OFF
+
+_P = ParamSpec("_P")
 
 
 def as_value(x: Any) -> Any:
@@ -25,19 +28,19 @@ def as_value(x: Any) -> Any:
     return wrap(as_plain(x))
 
 
-def in_dtype(x: Any, dtype: DType) -> Any:
+def in_dtype(x: Any, dtype: DType) -> NDArray:
     """Return numbers of any kind in a float `dtype`, with no copy if they have it."""
-    x = as_value(x)
-    if (own := dtype_of(x)) == storage_of(dtype):
-        return x
+    value: NDArray = as_value(x)
+    if (own := dtype_of(value)) == storage_of(dtype):
+        return value
     if own.type not in FORMATS and own.kind not in "biu":
         raise TypeError(f"expected real numbers, got {own}: convert or encode them first")
     if own.type not in FORMATS:
-        x = x.astype(FLOAT32 if own.itemsize <= 2 else np.float64)
-    return cast(x, dtype)
+        value = value.astype(FLOAT32 if own.itemsize <= 2 else np.float64)
+    return cast(value, dtype)
 
 
-def as_floats(x: Any) -> Any:
+def as_floats(x: Any) -> NDArray:
     x = as_value(x)
     return x if dtype_of(x).type in FORMATS else in_dtype(x, FLOAT32)
 
@@ -48,7 +51,9 @@ def widened(x: Any) -> Any:
     return cast(x, FLOAT32) if dtype_of(x).type in NARROW else x
 
 
-def in_float32(formula: Callable[..., Any]) -> Callable[..., Any]:
+def in_float32(
+    formula: Callable[Concatenate[Any, _P], Any],
+) -> Callable[Concatenate[npt.ArrayLike, _P], NDArray]:
     """Make one operation of a formula: it widens, and rounds once to its first argument's dtype.
 
     Whatever gradients are to reach must be among its arguments.

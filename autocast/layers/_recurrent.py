@@ -1,24 +1,43 @@
 """Recurrent layers, which run a cell over axis 1."""
 
-import inspect
-from typing import Any
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import numpy.typing as npt
 
 from autocast import _arguments, _nest
 from autocast._autodiff.gradients import stop_gradient
 from autocast._context import OBSERVER
+from autocast._nest import Nest
 from autocast.distribute._strategies import get_strategy
 from autocast.layers import _cells, _shapes
 from autocast.layers._layer import Layer
+from autocast.layers._types import (
+    ActivationLike,
+    DataFormat,
+    Integers,
+    LayerOptions,
+    Padding,
+    RecurrentOptions,
+)
 
-_LAYER_OPTIONS = set(inspect.signature(Layer.__init__).parameters) - {"self", "options"} | {
-    "weights"
-}
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+_LAYER_OPTIONS = LayerOptions.__optional_keys__
 
 
 class Recurrent(Layer):
-    """Takes the arguments of its `cell`, and these.
+    """Call it as ``layer(x, mask=None, training=False, initial_state=None)``.
+
+    `x` may also be a list of the sequence and the initial states, which are by default zeros. A
+    masked step keeps the states and repeats the last output. Within a call, the gates and the
+    states stay in float32, and each dropout mask serves all steps. The weights belong to the
+    layer's ``cell``.
 
     Parameters
     ----------
@@ -29,9 +48,12 @@ class Recurrent(Layer):
     go_backwards
         Read the steps from last to first. The outputs, and their mask, come in that order too.
     stateful
-        Start each call from the last one's `states`, until `reset_states`.
+        Start each call from the last one's `states`, until `reset_states`. A call on several
+        replicas is then a ValueError.
     unroll
         Makes no difference: the steps are always unrolled.
+    **options
+        As for `Layer`.
     """
 
     _needs_floats = True
@@ -47,7 +69,7 @@ class Recurrent(Layer):
         unroll: bool = False,
         **options: Any,
     ) -> None:
-        super().__init__(**{name: options.pop(name) for name in _LAYER_OPTIONS & options.keys()})
+        super().__init__(**{name: options.pop(name) for name in options.keys() & _LAYER_OPTIONS})
         options |= {"trainable": self.trainable, "name": self.name, "dtype": self.dtype_policy}
         try:
             self.cell = self._cell_class(*args, **options)
@@ -82,19 +104,34 @@ class Recurrent(Layer):
         super()._check_input_shapes(shape)
         self.cell._check_input_shapes((shape[0], *shape[2:]))
 
-    def build(self, input_shape: Any) -> None:
+    def build(self, input_shape: Nest) -> None:
         shape = sequence_shape(input_shape)
         self.cell.build((shape[0], *shape[2:]))
 
-    def reset_states(self, states: Any = None) -> None:
-        """Have a stateful layer's next call start from `states`, or from zeros."""
+    def reset_states(self, states: Sequence[npt.ArrayLike] | npt.ArrayLike | None = None) -> None:
+        """Set the states from which a stateful layer's next call starts.
+
+        Parameters
+        ----------
+        states
+            A list like the one that `return_state` gives. The default is zeros.
+
+        Raises
+        ------
+        ValueError
+            If the layer is not stateful.
+        """
         if not self.stateful:
             raise ValueError(f"layer {self.name!r} keeps no states: make it with stateful=True")
         self.states = _nest.map_leaves(lambda x: x if x is None else np.copy(x), states)
 
     def call(
-        self, inputs: Any, mask: Any = None, training: bool = False, initial_state: Any = None
-    ) -> Any:
+        self,
+        inputs: Nest,
+        mask: Nest = None,
+        training: bool = False,
+        initial_state: Sequence[npt.ArrayLike] | npt.ArrayLike | None = None,
+    ) -> Nest:
         inputs, initial_state = sequence_and_states(inputs, initial_state)
         keeps_states = self.stateful and _shapes.TRIAL.get() is None
         if keeps_states and get_strategy().num_replicas_in_sync > 1:
@@ -112,7 +149,7 @@ class Recurrent(Layer):
             self.reset_states(stop_gradient(states))
         return [outputs, *states] if self.return_state else outputs
 
-    def compute_mask(self, inputs: Any, mask: Any = None) -> Any:
+    def compute_mask(self, inputs: Nest, mask: Nest = None) -> Nest:
         if (mask := _nest.leaves(mask)[0]) is None or not self.return_sequences:
             return None
         return mask[:, ::-1] if self.go_backwards else mask
@@ -132,24 +169,184 @@ def sequence_shape(shapes: Any) -> Any:
 
 
 class SimpleRNN(Recurrent):
-    """``SimpleRNN(units, ...)`` on ``(batch, steps, features)``. See `SimpleRNNCell` for more."""
+    """Runs a `SimpleRNNCell` over ``(batch, steps, features)``.
+
+    The arguments up to `seed` are described there.
+    """
 
     _cell_class = _cells.SimpleRNNCell
 
+    def __init__(
+        self,
+        units: int,
+        activation: ActivationLike = "tanh",
+        use_bias: bool = True,
+        *,
+        dropout: float = 0.0,
+        recurrent_dropout: float = 0.0,
+        seed: int | None = None,
+        return_sequences: bool = False,
+        return_state: bool = False,
+        go_backwards: bool = False,
+        stateful: bool = False,
+        unroll: bool = False,
+        **options: Unpack[RecurrentOptions],
+    ) -> None:
+        super().__init__(
+            units,
+            activation,
+            use_bias,
+            dropout=dropout,
+            recurrent_dropout=recurrent_dropout,
+            seed=seed,
+            return_sequences=return_sequences,
+            return_state=return_state,
+            go_backwards=go_backwards,
+            stateful=stateful,
+            unroll=unroll,
+            **options,
+        )
+
 
 class GRU(Recurrent):
-    """``GRU(units, ...)`` on ``(batch, steps, features)``. See `GRUCell` for its arguments."""
+    """Runs a `GRUCell` over ``(batch, steps, features)``.
+
+    The arguments up to `seed` are described there.
+    """
 
     _cell_class = _cells.GRUCell
 
+    def __init__(
+        self,
+        units: int,
+        activation: ActivationLike = "tanh",
+        recurrent_activation: ActivationLike = "sigmoid",
+        use_bias: bool = True,
+        *,
+        reset_after: bool = True,
+        dropout: float = 0.0,
+        recurrent_dropout: float = 0.0,
+        seed: int | None = None,
+        return_sequences: bool = False,
+        return_state: bool = False,
+        go_backwards: bool = False,
+        stateful: bool = False,
+        unroll: bool = False,
+        **options: Unpack[RecurrentOptions],
+    ) -> None:
+        super().__init__(
+            units,
+            activation,
+            recurrent_activation,
+            use_bias,
+            reset_after=reset_after,
+            dropout=dropout,
+            recurrent_dropout=recurrent_dropout,
+            seed=seed,
+            return_sequences=return_sequences,
+            return_state=return_state,
+            go_backwards=go_backwards,
+            stateful=stateful,
+            unroll=unroll,
+            **options,
+        )
+
 
 class LSTM(Recurrent):
-    """``LSTM(units, ...)`` on ``(batch, steps, features)``. See `LSTMCell` for its arguments."""
+    """Runs an `LSTMCell` over ``(batch, steps, features)``.
+
+    The arguments up to `seed` are described there.
+    """
 
     _cell_class = _cells.LSTMCell
 
+    def __init__(
+        self,
+        units: int,
+        activation: ActivationLike = "tanh",
+        recurrent_activation: ActivationLike = "sigmoid",
+        use_bias: bool = True,
+        *,
+        unit_forget_bias: bool = True,
+        dropout: float = 0.0,
+        recurrent_dropout: float = 0.0,
+        seed: int | None = None,
+        return_sequences: bool = False,
+        return_state: bool = False,
+        go_backwards: bool = False,
+        stateful: bool = False,
+        unroll: bool = False,
+        **options: Unpack[RecurrentOptions],
+    ) -> None:
+        super().__init__(
+            units,
+            activation,
+            recurrent_activation,
+            use_bias,
+            unit_forget_bias=unit_forget_bias,
+            dropout=dropout,
+            recurrent_dropout=recurrent_dropout,
+            seed=seed,
+            return_sequences=return_sequences,
+            return_state=return_state,
+            go_backwards=go_backwards,
+            stateful=stateful,
+            unroll=unroll,
+            **options,
+        )
+
 
 class ConvLSTM2D(Recurrent):
-    """``ConvLSTM2D(filters, kernel_size, ...)`` on ``(batch, steps, rows, columns, channels)``."""
+    """An LSTM over ``(batch, steps, rows, columns, channels)``, whose products are convolutions.
+
+    The arguments up to `dilation_rate` are those of `Conv2D`, and the others up to `seed` are those
+    of `LSTMCell`. The kernels are ``(*kernel_size, channels, 4 * filters)`` and
+    ``(*kernel_size, filters, 4 * filters)``. The state's convolution always has "same" padding.
+    """
 
     _cell_class = _cells.ConvLSTM2DCell
+
+    def __init__(
+        self,
+        filters: int,
+        kernel_size: Integers,
+        strides: Integers = 1,
+        padding: Padding = "valid",
+        data_format: DataFormat = None,
+        dilation_rate: Integers = 1,
+        activation: ActivationLike = "tanh",
+        recurrent_activation: ActivationLike = "hard_sigmoid",
+        use_bias: bool = True,
+        *,
+        unit_forget_bias: bool = True,
+        dropout: float = 0.0,
+        recurrent_dropout: float = 0.0,
+        seed: int | None = None,
+        return_sequences: bool = False,
+        return_state: bool = False,
+        go_backwards: bool = False,
+        stateful: bool = False,
+        unroll: bool = False,
+        **options: Unpack[RecurrentOptions],
+    ) -> None:
+        super().__init__(
+            filters,
+            kernel_size,
+            strides,
+            padding,
+            data_format,
+            dilation_rate,
+            activation,
+            recurrent_activation,
+            use_bias,
+            unit_forget_bias=unit_forget_bias,
+            dropout=dropout,
+            recurrent_dropout=recurrent_dropout,
+            seed=seed,
+            return_sequences=return_sequences,
+            return_state=return_state,
+            go_backwards=go_backwards,
+            stateful=stateful,
+            unroll=unroll,
+            **options,
+        )

@@ -1,24 +1,34 @@
 """Layers that move values: reshaping, cropping, padding and upsampling."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
 from autocast import _arguments
+from autocast._numerics.formats import NDArray
 from autocast.layers import activations
 from autocast.layers._layer import Layer
 from autocast.layers._notes import note, notes_of
 from autocast.layers._precision import in_float32
+from autocast.layers._types import DataFormat, Integers, LayerOptions
 from autocast.layers._windows import Spatial
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+_MarginsLike = int | Sequence[int | Sequence[int]]
 
 
 class _Move(Layer):
     _moves_values = True
 
 
-def _reshaped(x: Any, shape: tuple[int, ...]) -> Any:
+def _reshaped(x: NDArray, shape: tuple[int, ...]) -> NDArray:
     """Return `x` in `shape`, and its logits too if that leaves them the same probabilities."""
     result = x.reshape(shape)
     activation, logits = notes_of(x).get("logits", (None, None))
@@ -32,22 +42,30 @@ class Flatten(_Move):
 
     _expected = (None, ...)
 
-    def call(self, inputs: Any) -> Any:
+    def call(self, inputs: NDArray) -> NDArray:
         return _reshaped(inputs, (len(inputs), math.prod(inputs.shape[1:])))
 
 
 class Reshape(_Move):
-    """Gives each sample `target_shape`, in which one length may be -1."""
+    """Gives each sample another shape.
+
+    Parameters
+    ----------
+    target_shape
+        The shape without the batch axis. One length may be -1, for what is left.
+    **options
+        As for `Layer`.
+    """
 
     _expected = (None, ...)
 
-    def __init__(self, target_shape: Sequence[int], **options: Any) -> None:
+    def __init__(self, target_shape: Sequence[int], **options: Unpack[LayerOptions]) -> None:
         super().__init__(**options)
         self.target_shape = tuple(_arguments.integer("a length", n, -1) for n in target_shape)
         if self.target_shape.count(-1) > 1:
             raise ValueError(f"target_shape may have one -1, got {target_shape}: give the others")
 
-    def call(self, inputs: Any) -> Any:
+    def call(self, inputs: NDArray) -> NDArray:
         try:
             shape = np.broadcast_to(0, inputs.shape[1:]).reshape(self.target_shape).shape
         except ValueError:
@@ -60,29 +78,45 @@ class Reshape(_Move):
 
 
 class Permute(_Move):
-    """Reorders the axes after the batch axis. `dims` counts them from 1."""
+    """Reorders the axes after the batch axis.
 
-    def __init__(self, dims: Sequence[int], **options: Any) -> None:
+    Parameters
+    ----------
+    dims
+        The input's axes in their new order, counted from 1.
+    **options
+        As for `Layer`.
+    """
+
+    def __init__(self, dims: Sequence[int], **options: Unpack[LayerOptions]) -> None:
         super().__init__(**options)
         self.dims = tuple(dims)
         if sorted(self.dims) != list(range(1, len(self.dims) + 1)):
             raise ValueError(f"dims must be the numbers from 1 to {len(self.dims)}, got {dims}")
         self._expected = (None,) * (len(self.dims) + 1)
 
-    def call(self, inputs: Any) -> Any:
+    def call(self, inputs: NDArray) -> NDArray:
         return inputs.transpose(0, *self.dims)
 
 
 class RepeatVector(_Move):
-    """Takes ``(batch, features)`` to ``(batch, n, features)``."""
+    """Takes ``(batch, features)`` to ``(batch, n, features)``.
+
+    Parameters
+    ----------
+    n
+        The number of copies.
+    **options
+        As for `Layer`.
+    """
 
     _expected = (None, None)
 
-    def __init__(self, n: int, **options: Any) -> None:
+    def __init__(self, n: int, **options: Unpack[LayerOptions]) -> None:
         super().__init__(**options)
         self.n = _arguments.integer("n", n)
 
-    def call(self, inputs: Any) -> Any:
+    def call(self, inputs: NDArray) -> NDArray:
         return np.broadcast_to(inputs[:, None], (len(inputs), self.n, inputs.shape[1])).copy()
 
 
@@ -103,12 +137,30 @@ class _Margins(Spatial, _Move):
 
 
 class _Cropping(_Margins):
-    def __init__(self, cropping: Any = None, data_format: str | None = None, **options: Any):
+    """At least one value must be left along each axis.
+
+    Parameters
+    ----------
+    cropping
+        One number, or for each axis a number or a pair ``(before, after)``. In 1D, two numbers are
+        that pair. The default is 1, but 0 in 2D, as in Keras.
+    data_format
+        Only "channels_last" is supported.
+    **options
+        As for `Layer`.
+    """
+
+    def __init__(
+        self,
+        cropping: _MarginsLike | None = None,
+        data_format: DataFormat = None,
+        **options: Unpack[LayerOptions],
+    ):
         super().__init__(data_format, **options)
         default = int(self.rank != 2)  # as Keras has it
         self.cropping = self._margins("cropping", default if cropping is None else cropping)
 
-    def call(self, inputs: Any) -> Any:
+    def call(self, inputs: NDArray) -> NDArray:
         self._require_room(inputs.shape, [sum(pair) + 1 for pair in self.cropping])
         return inputs[(slice(None), *(slice(a, -b or None) for a, b in self.cropping))]
 
@@ -132,11 +184,29 @@ class Cropping3D(_Cropping):
 
 
 class _ZeroPadding(_Margins):
-    def __init__(self, padding: Any = 1, data_format: str | None = None, **options: Any) -> None:
+    """The batch and the channels are not padded.
+
+    Parameters
+    ----------
+    padding
+        One number, or for each axis a number or a pair ``(before, after)``. In 1D, two numbers are
+        that pair.
+    data_format
+        Only "channels_last" is supported.
+    **options
+        As for `Layer`.
+    """
+
+    def __init__(
+        self,
+        padding: _MarginsLike = 1,
+        data_format: DataFormat = None,
+        **options: Unpack[LayerOptions],
+    ) -> None:
         super().__init__(data_format, **options)
         self.padding = self._margins("padding", padding)
 
-    def call(self, inputs: Any) -> Any:
+    def call(self, inputs: NDArray) -> NDArray:
         return np.pad(inputs, [(0, 0), *self.padding, (0, 0)])
 
 
@@ -159,13 +229,15 @@ class ZeroPadding3D(_ZeroPadding):
 
 
 class _UpSampling(Spatial, _Move):
-    """Repeats each value `size` times along each spatial axis."""
+    """Each axis between the batch and the channels becomes `size` times as long."""
 
-    def __init__(self, size: Any = 2, data_format: str | None = None, **options: Any) -> None:
+    def __init__(
+        self, size: Integers = 2, data_format: DataFormat = None, **options: Unpack[LayerOptions]
+    ) -> None:
         super().__init__(data_format, **options)
         self.size = self._sides("size", size)
 
-    def call(self, inputs: Any) -> Any:
+    def call(self, inputs: NDArray) -> NDArray:
         factors = list(zip(inputs.shape, (1, *self.size, 1), strict=True))
         apart = inputs.reshape([n for length, _ in factors for n in (length, 1)])
         repeated = np.broadcast_to(apart, [n for pair in factors for n in pair]).copy()
@@ -191,16 +263,19 @@ class UpSampling1D(_UpSampling):
 
 
 class UpSampling2D(_UpSampling):
-    """Repeats each value, or with ``interpolation="bilinear"`` interpolates."""
+    """Repeats each value of ``(batch, rows, columns, channels)``.
+
+    With ``interpolation="bilinear"``, it interpolates in float32 between the centres of the cells.
+    """
 
     rank = 2
 
     def __init__(
         self,
-        size: Any = 2,
-        data_format: str | None = None,
-        interpolation: str = "nearest",
-        **options: Any,
+        size: Integers = 2,
+        data_format: DataFormat = None,
+        interpolation: Literal["nearest", "bilinear"] = "nearest",
+        **options: Unpack[LayerOptions],
     ) -> None:
         super().__init__(size, data_format, **options)
         self.interpolation = _arguments.choice(
@@ -208,7 +283,7 @@ class UpSampling2D(_UpSampling):
         )
         self._needs_floats = self._rounds_last = self.interpolation == "bilinear"
 
-    def call(self, inputs: Any) -> Any:
+    def call(self, inputs: NDArray) -> NDArray:
         return (
             _interpolated(inputs, self.size)
             if self.interpolation == "bilinear"

@@ -84,7 +84,8 @@ class Normalization(Layer):
     statistics are given, the weights are the mean, the variance and a count. They are not trained.
 
     No layer around this one rounds its inputs, and its statistics and arithmetic are in float64
-    under any policy. Only the result is rounded. The input's mask goes with it.
+    under any policy. Only the result is rounded. The input's mask goes with it. Put it first: even
+    a `Flatten` before it would round float64 to float32.
 
     Parameters
     ----------

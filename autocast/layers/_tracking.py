@@ -89,7 +89,11 @@ class Trackable:
 
     @property
     def weights(self) -> list[Variable]:
-        """The variables of this layer and of the layers in its attributes, in Keras's order."""
+        """The variables of this layer and of the layers in its attributes, in Keras's order.
+
+        Listing them is a ValueError if the last call used a layer or a trainable variable that is
+        held elsewhere, since that would be neither trained nor saved.
+        """
         return [variable for _, variable, _ in self._entries()]
 
     @property

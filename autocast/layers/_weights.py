@@ -6,10 +6,11 @@ import functools
 import itertools
 import threading
 import weakref
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, ClassVar, Literal
 
 import numpy as np
+import numpy.typing as npt
 
 from autocast import _arguments
 from autocast._context import OBSERVER, STRATEGY, TRACER, setting
@@ -29,6 +30,7 @@ from autocast.layers import _shapes, _strays, constraints, initializers, regular
 from autocast.layers._frames import CALL
 from autocast.layers._runtime import ADDING, Runtime
 from autocast.layers._tracking import Entry, Trackable
+from autocast.layers._types import ConstraintLike, InitializerLike, RegularizerLike
 
 _COUNTERS: dict[str, "itertools.count[int]"] = collections.defaultdict(itertools.count)
 _WEIGHT_OPTIONS: dict[str, Any] = {
@@ -119,20 +121,23 @@ class BaseLayer(Trackable):
 
     @property
     def name(self) -> str:
+        """The name in errors and summaries, with which the weights' names begin."""
         return self._name
 
     @property
     def dtype_policy(self) -> Policy:
+        """The policy, which is fixed when the layer is made."""
         return self._policy
 
     @property
     def compute_dtype(self) -> DType:
-        """The policy's, or during an audit the audit's."""
+        """The policy's, or during an audit the audit's. A narrow one is a `Format`."""
         dtype, observer = self._policy.compute_dtype, OBSERVER.get()
         return public_dtype(as_dtype(observer.dtype)) if observer and is_floating(dtype) else dtype
 
     @property
     def variable_dtype(self) -> DType:
+        """The policy's, in which weights are made. `dtype` is another name for it."""
         return self._policy.variable_dtype
 
     dtype = variable_dtype
@@ -143,20 +148,47 @@ class BaseLayer(Trackable):
         self,
         name: str | None = None,
         shape: Sequence[int] = (),
-        dtype: Any = None,
-        initializer: Any = None,
-        regularizer: Any = None,
+        dtype: npt.DTypeLike | None = None,
+        initializer: InitializerLike | None = None,
+        regularizer: RegularizerLike = None,
         trainable: bool | None = None,
-        constraint: Any = None,
+        constraint: ConstraintLike = None,
         *,
         autocast: bool = True,
         experimental_autocast: bool = True,
-        synchronization: str = "auto",
-        aggregation: str = "none",
+        synchronization: Literal["auto", "on_write", "on_read"] = "auto",
+        aggregation: Literal["none", "sum", "mean", "only_first_replica"] = "none",
     ) -> Variable:
-        """Make a variable, by default in the variable dtype with Glorot's uniform values.
+        """Make a variable that belongs to this layer.
 
-        Under a mixed policy a float weight is an `AutoCastVariable`, unless `autocast` is false.
+        Parameters
+        ----------
+        name
+            The variable is named ``layer.name``, a dot, and this.
+        shape, dtype
+            By default a single value, in the variable dtype.
+        initializer
+            A function ``(shape, dtype)`` or its name. By default floats get "glorot_uniform", and
+            others zeros.
+        regularizer
+            A function of the weight, or its name. It is computed in float32 and added to `losses`.
+        constraint
+            A function that an optimizer applies to the weight after each step, or its name.
+        autocast, experimental_autocast
+            If either is false, the weight always reads as it is stored.
+        trainable, synchronization, aggregation
+            As for `Variable`.
+
+        Returns
+        -------
+        An `AutoCastVariable` for a float weight under a mixed policy, and otherwise a `Variable`.
+
+        Raises
+        ------
+        ValueError
+            If a length is None, or the initializer gives another shape.
+        RuntimeError
+            If the subclass has not yet called ``super().__init__()``.
         """
         self._require_initialised()
         name = "weight" if name is None else _arguments.label("a weight's name", name)
@@ -197,7 +229,9 @@ class BaseLayer(Trackable):
                     self._added.losses.append(functools.partial(penalty, regularizer, variable))
         return variable
 
-    def _add_role(self, role: str, shape: Sequence[Any], name: str = "", **options: Any) -> Any:
+    def _add_role(
+        self, role: str, shape: Sequence[Any], name: str = "", **options: Any
+    ) -> Variable:
         """Make a weight with the initializer, regularizer and constraint given for its role."""
         chosen = {option: getattr(self, f"{role}_{option}") for option in _WEIGHT_OPTIONS}
         return self.add_weight(name or role, shape, **chosen | options)
@@ -214,7 +248,13 @@ class BaseLayer(Trackable):
         return list(listing.entries.values())
 
     def count_params(self) -> int:
-        """Return how many values the `weights` hold."""
+        """Return how many values the `weights` hold.
+
+        Raises
+        ------
+        ValueError
+            If the layer is not built.
+        """
         self._require_built("count its parameters")
         return sum(variable.size for variable in self.weights)
 
@@ -229,22 +269,33 @@ class BaseLayer(Trackable):
             )
 
     def get_weights(self) -> list[NDArray]:
-        """Return a copy of each weight's master."""
+        """Return a copy of each weight's master, in the order and the layout of Keras's."""
         weights = self.weights
         with setting(TRACER, None):
             return claiming(weights, lambda: [v.numpy() for v in weights], writes=False)
 
-    def set_weights(self, weights: Sequence[Any]) -> None:
-        """Assign a list like that of `get_weights`: all of it, or none."""
-        variables, weights = self.weights, list(weights)
-        if len(weights) != len(variables):
-            self._require_built(f"take {len(weights)} weights")
+    def set_weights(self, weights: Iterable[npt.ArrayLike]) -> None:
+        """Assign to all the weights, or on an error to none.
+
+        Parameters
+        ----------
+        weights
+            Arrays like those of `get_weights`, here or in Keras. Narrow ones are widened.
+
+        Raises
+        ------
+        ValueError
+            If their number or a shape is wrong, as when the layer is not built yet.
+        """
+        variables, given = self.weights, list(weights)
+        if len(given) != len(variables):
+            self._require_built(f"take {len(given)} weights")
             raise ValueError(
-                f"{self.name!r} has {len(variables)} weights, got {len(weights)}: pass arrays of "
+                f"{self.name!r} has {len(variables)} weights, got {len(given)}: pass arrays of "
                 f"shapes {[variable.shape for variable in variables]}"
             )
         with CASTING_OFF:
-            arrays = [widen(read(weight)) for weight in weights]
+            arrays = [widen(read(weight)) for weight in given]
         pairs = [
             (v, replacement(x, dtype_of(v), v.name)) for v, x in zip(variables, arrays, strict=True)
         ]
@@ -266,11 +317,14 @@ class BaseLayer(Trackable):
 
     # Losses
 
-    def add_loss(self, loss: Any) -> None:
-        """Add a term to `losses`.
+    def add_loss(self, loss: npt.ArrayLike | Callable[[], npt.ArrayLike]) -> None:
+        """Add a term to `losses`, which `fit` adds to the loss.
 
-        A single value stays until the layer's next call. A function with no arguments that is added
-        outside a call stays for good.
+        Parameters
+        ----------
+        loss
+            A single value, which stays until the layer's next call. Or a function with no
+            arguments, which runs with casting off, and stays for good if added outside a call.
         """
         self._require_initialised()
         if callable(loss) and CALL.get() is None:

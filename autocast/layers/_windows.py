@@ -1,11 +1,17 @@
 """What the layers over 1, 2 or 3 spatial axes share: their arguments."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from autocast import _arguments
 from autocast.layers._layer import Layer
+from autocast.layers._types import DataFormat, Integers, LayerOptions
 from autocast.nn._windows import Sides, Windows
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 
 class Spatial(Layer):
@@ -13,7 +19,7 @@ class Spatial(Layer):
 
     rank: int
 
-    def __init__(self, data_format: str | None = None, **options: Any) -> None:
+    def __init__(self, data_format: DataFormat = None, **options: Unpack[LayerOptions]) -> None:
         super().__init__(**options)
         if data_format not in (None, "channels_last"):
             raise ValueError(
@@ -41,7 +47,7 @@ class Spatial(Layer):
 
 class Windowed(Spatial):
     def _set_windows(
-        self, size: Sides, strides: Any, dilation: Any, padding: str, paddings: Sequence[str]
+        self, size: Sides, strides: Integers, dilation: Any, padding: str, paddings: Sequence[str]
     ) -> None:
         self.strides = self._sides("strides", strides)
         self.dilation_rate = self._sides("dilation_rate", dilation)

@@ -1,15 +1,18 @@
 """Functions ``(shape, dtype)`` that give a weight its first value. Layers also take their names.
 
-A random one draws from NumPy's global state, unless it has a `seed`: then each call gives the same.
+Calling one returns an array of that shape, by default in float32. A random one draws from NumPy's
+global state, so that `np.random.seed` makes a run repeat. With a `seed`, each call gives the same.
+An argument that is out of range, or not finite, is a ValueError.
 """
 
 from __future__ import annotations  # so that np.random is not imported
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
+import numpy.typing as npt
 
 from autocast import _arguments
 from autocast._numerics.dispatch.array import wrap
@@ -40,7 +43,7 @@ _TRUNCATED_STDDEV = 0.87962566103423978  # of a standard normal variable within 
 
 
 class _Initializer:
-    def __call__(self, shape: Sequence[int], dtype: Any = None) -> NDArray:
+    def __call__(self, shape: Sequence[int], dtype: npt.DTypeLike | None = None) -> NDArray:
         values = self._values(tuple(shape))
         array = initial_array(values, "float32" if dtype is None else dtype, "an initial value")
         return wrap(array)  # type: ignore[no-any-return]
@@ -50,9 +53,9 @@ class _Initializer:
 
 
 class Constant(_Initializer):
-    """A number, or an array that broadcasts to the shape."""
+    """`value` everywhere: a number, or an array that broadcasts to the shape."""
 
-    def __init__(self, value: Any = 0) -> None:
+    def __init__(self, value: npt.ArrayLike = 0) -> None:
         self.value = value
 
     def _values(self, shape: _Shape) -> NDArray:
@@ -74,7 +77,7 @@ class Ones(Constant):
 
 
 class Identity(_Initializer):
-    """`gain` on the diagonal of a matrix, and zeros elsewhere."""
+    """`gain` on the diagonal of a matrix, and zeros elsewhere. Another rank is a ValueError."""
 
     def __init__(self, gain: float = 1.0) -> None:
         self.gain = _arguments.number("gain", gain)
@@ -113,7 +116,7 @@ class RandomUniform(_Random):
 
 
 class RandomNormal(_Random):
-    """Normal values."""
+    """Normal values, with this `mean` and the standard deviation `stddev`."""
 
     def __init__(self, mean: float = 0.0, stddev: float = 0.05, seed: int | None = None) -> None:
         super().__init__(seed)
@@ -132,7 +135,10 @@ class TruncatedNormal(RandomNormal):
 
 
 class Orthogonal(_Random):
-    """Orthonormal rows or columns, with all axes but the last taken as one."""
+    """Orthonormal rows or columns times `gain`, with all axes but the last taken as one.
+
+    A shape with fewer than two axes is a ValueError.
+    """
 
     def __init__(self, gain: float = 1.0, seed: int | None = None) -> None:
         super().__init__(seed)
@@ -150,13 +156,28 @@ class Orthogonal(_Random):
 
 
 class VarianceScaling(_Random):
-    """Values of variance ``scale / n``, where n counts a kernel's inputs, outputs or their mean."""
+    """Values of mean 0 and variance ``scale / n``.
+
+    Parameters
+    ----------
+    scale
+        A positive number.
+    mode
+        Whether n counts a kernel's inputs, its outputs, or their mean. Those are its last two axes,
+        each times all the axes before them.
+    distribution
+        "normal" is "truncated_normal", which is cut off at two deviations and then scaled back up.
+    seed
+        Makes each call give the same.
+    """
 
     def __init__(
         self,
         scale: float = 1.0,
-        mode: str = "fan_in",
-        distribution: str = "truncated_normal",
+        mode: Literal["fan_in", "fan_out", "fan_avg"] = "fan_in",
+        distribution: Literal[
+            "truncated_normal", "normal", "untruncated_normal", "uniform"
+        ] = "truncated_normal",
         seed: int | None = None,
     ) -> None:
         super().__init__(seed)
@@ -177,7 +198,7 @@ class VarianceScaling(_Random):
 
 
 class _Preset(VarianceScaling):
-    _settings: tuple[float, str, str]
+    _settings: tuple[float, Any, Any]
 
     def __init__(self, seed: int | None = None) -> None:
         super().__init__(*self._settings, seed)
