@@ -26,14 +26,6 @@ OutputMode = Literal["int", _Rows]
 
 
 class Encoder(Layer):
-    """Inputs are lists, or arrays of numbers, str, bytes or objects, and are never cast.
-
-    `output_mode` says how their categories are given. "int" gives their numbers, as int64 unless
-    the layer has an integer ``dtype``. "one_hot" gives a row for each value of a vector or a
-    column. "multi_hot" and "count" give a row for each sample, which is the last axis. `sparse`
-    must be false.
-    """
-
     _needs_exact_inputs = True
     _modes: tuple[str, ...] = ("int", "one_hot", "multi_hot", "count")
 
@@ -80,7 +72,10 @@ class CategoryEncoding(Encoder):
     num_tokens
         The values run from 0 to ``num_tokens - 1``. It must be given.
     output_mode
-        Any but "int".
+        "one_hot" gives a row for each value of a vector or a column. "multi_hot" and "count" give
+        a row for each sample, which is the last axis.
+    sparse
+        It must be false.
     **options
         As for `Layer`.
     """
@@ -130,6 +125,9 @@ class Discretization(Encoder):
         Give this in their place, and call `adapt`.
     epsilon
         Makes no difference, since `adapt` finds exact quantiles.
+    output_mode, sparse
+        "int" gives the bins' numbers, as int64 unless the layer has an integer ``dtype``. The rest
+        is as for `CategoryEncoding`.
     **options
         As for `Layer`.
 
@@ -226,7 +224,7 @@ class Discretization(Encoder):
 class Hashing(Encoder):
     """Puts strings, and integers as decimal text, into the bins that Keras does.
 
-    In a call, any other value is a TypeError.
+    It takes lists, and arrays of integers, str, bytes or objects. Any other value is a TypeError.
 
     Parameters
     ----------
@@ -237,6 +235,9 @@ class Hashing(Encoder):
     salt
         One or two integers, as a key for SipHash-2-4. Without it, the hash is FarmHash's
         Fingerprint64.
+    output_mode, sparse
+        "int" gives the bins' numbers, as int64 unless the layer has an integer ``dtype``. The rest
+        is as for `CategoryEncoding`.
     **options
         As for `Layer`.
 

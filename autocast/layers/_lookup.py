@@ -51,8 +51,9 @@ class _IndexLookup(Encoder, Generic[_Token]):
         As for `set_vocabulary`; or else call `adapt`.
     invert
         Take numbers to tokens.
-    output_mode
-        "int", "one_hot", "multi_hot", "count", or "tf_idf": the counts times `idf_weights`.
+    output_mode, sparse
+        "int" gives the numbers, as int64 unless the layer has an integer ``dtype``. "tf_idf" gives
+        the counts times `idf_weights`. The rest is as for `CategoryEncoding`.
     pad_to_max_tokens
         Give rows of `max_tokens` values, however small the vocabulary.
     **options
@@ -342,9 +343,10 @@ class _Vocabulary:
 
 
 class StringLookup(_IndexLookup[str]):
-    """Numbers strings. Bytes, and a vocabulary file, are read in `encoding`.
+    """Numbers the strings in a list, or in an array of str, bytes or objects.
 
-    Several slots for unknown tokens need pyfarmhash, and are an ImportError without it.
+    Bytes, and a vocabulary file, are read in `encoding`. Several slots for unknown tokens need
+    pyfarmhash, and are an ImportError without it.
     """
 
     def __init__(
