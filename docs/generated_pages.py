@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import itertools
 import pkgutil
 import re
 import sys
@@ -32,6 +33,19 @@ def own_bases(cls):
     return [x for x in cls.__mro__ if x not in elsewhere and x.__module__.startswith("autocast")]
 
 
+def join_shared_entries(docstring):
+    """Keep arguments that share an entry together. Apart, each would get the first one's type."""
+    for section in docstring.parsed if docstring else ():
+        if isinstance(section, griffe.DocstringSectionParameters):
+            groups = [[*x] for _, x in itertools.groupby(section.value, lambda x: x.description)]
+            section.value = [
+                griffe.DocstringParameter(
+                    ", ".join(x.name for x in group), description=group[0].description
+                )
+                for group in groups
+            ]
+
+
 class Docstrings(griffe.Extension):
     def on_class(self, *, cls, **_):
         """Add the docstrings of the private bases that take a class's arguments."""
@@ -39,7 +53,13 @@ class Docstrings(griffe.Extension):
         if cls.docstring and found in CLASSES:
             bases = [x for x in own_bases(found)[1:] if "__init__" in vars(x) and x.__doc__]
             texts = [cls.docstring.value, *map(inspect.getdoc, bases)]
-            cls.docstring.value = "\n\n".join(sorted(texts, key=lambda text: "-----" in text))
+            parts = [re.split(r"\n\n(?=.+\n-----)", text, maxsplit=1) for text in texts]
+            ordered = [x[0] for x in parts] + [x[1] for x in parts if x[1:]]
+            cls.docstring.value = "\n\n".join(ordered)
+        join_shared_entries(cls.docstring)
+
+    def on_function(self, *, func, **_):
+        join_shared_entries(func.docstring)
 
     def on_instance(self, *, obj, **_):
         """Fence the examples that have no heading."""

@@ -39,7 +39,7 @@ def largest_nearby(values, axis):
 
 
 def stated_bound(x, values, axis):
-    """The bound of docs/quantization.md, and float32's own."""
+    """The bound in QuantizedArray's docstring, and float32's own."""
     rounding = 2.0**-20 * np.abs(x) @ np.abs(values)
     if axis == 0:
         return rounding + 2.0**-14 * largest_nearby(x, 1) @ np.abs(values)
