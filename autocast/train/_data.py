@@ -42,6 +42,15 @@ def unpacked(batch: Any) -> Batch:
     return x, y, weights
 
 
+def packed(x: Any, y: Any, weights: Any) -> Any:
+    """Return a batch without the parts that it lacks, as `unpacked` takes it."""
+    if weights is not None:
+        return x, y, weights
+    if y is not None:
+        return x, y
+    return (x,) if isinstance(x, tuple | list) else x
+
+
 def _rows(batch: Batch, rows: Any) -> Batch:
     return _nest.map_leaves(lambda x: None if x is None else x[rows], batch)  # type: ignore[no-any-return]
 

@@ -14,6 +14,7 @@ from autocast.train import summary
 from autocast.train._data import Batch
 from autocast.train._progress import Progress
 from autocast.train.callbacks import Callback
+from autocast.train.callbacks._checkpoint import in_order
 
 
 class Loop:
@@ -31,10 +32,11 @@ class Loop:
         for callback in self.callbacks:
             if not isinstance(callback, Callback):
                 raise TypeError(f"expected a callback, got {callback!r:.60}: subclass Callback")
+        self.callbacks = in_order(self.callbacks)
         if verbose not in ("auto", 0, 1, 2):
             raise ValueError(f"verbose must be 0, 1 (a bar), 2 (a line) or 'auto', got {verbose!r}")
         self.has_users_callbacks = any(
-            type(callback).__module__ != Callback.__module__ for callback in self.callbacks
+            not type(callback).__module__.startswith("autocast.") for callback in self.callbacks
         )
         self._model, self._strategy = model, strategy
         self._params = params | {"verbose": 1 if verbose == "auto" else int(verbose)}

@@ -4,26 +4,38 @@ import contextlib
 import functools
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, final
 
 import numpy as np
 
 from autocast import _arguments, _nest
 from autocast._checkpoint.model_files import file_at
 from autocast._context import STRATEGY, setting
+from autocast._nest import Nest
 from autocast._numerics.dispatch.operands import is_narrow
+from autocast._numerics.formats import NDArray
 from autocast._variables.variable import Variable
 from autocast.distribute._strategies import _default_strategy
 from autocast.distribute._strategy import Strategy
 from autocast.layers import _shapes
 from autocast.layers._layer import Layer
-from autocast.train import _data, _optimizers, _overview, _running, _skips, _targets, _weights_file
+from autocast.train import (
+    _data,
+    _optimizers,
+    _overview,
+    _running,
+    _skips,
+    _steps,
+    _targets,
+    _weights_file,
+)
 from autocast.train._loop import Loop
 from autocast.train._objective import Objective
 from autocast.train._optimizer import Optimizer
 from autocast.train._saved_optimizer import SavedOptimizer
 from autocast.train._scaled_optimizer import LossScaleOptimizer
-from autocast.train.callbacks import Callback, History, _Run
+from autocast.train.callbacks import Callback, History
+from autocast.train.callbacks._base import Run
 
 _Path = str | os.PathLike[str]
 
@@ -48,7 +60,7 @@ class Model(Layer):
         self._objective: Objective | None = None
         self._steps_per_execution = 1
         self._shuffler = _data.Shuffler()
-        self._saved_optimizer: SavedOptimizer | None = None  # It waits here for `compile`.
+        self._waiting: dict[str, SavedOptimizer] = {}  # what was loaded before its optimizer came
         self._loaded_from: str | None = None
 
     def call(self, inputs: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -123,11 +135,11 @@ class Model(Layer):
         Only `weighted_metrics` take the sample weights. Callbacks are called, and summaries
         recorded, once in `steps_per_execution` steps.
         """
-        for name in ("train_step", "test_step", "predict_step", "compute_loss", "compute_metrics"):
-            if hasattr(self, name):
+        for name in ("predict_step", "compute_loss", "compute_metrics"):
+            if getattr(type(self), name, None) is not getattr(Model, name, None):
                 raise NotImplementedError(
-                    f"{type(self).__name__} defines {name}, which would not be called: write your "
-                    "own loop with value_and_grad, and rename it"
+                    f"{type(self).__name__} defines {name}, which would not be called: rename it, "
+                    "and call it from a train_step, test_step or call of your own"
                 )
         strategy = self._current_strategy()
         optimizer = _arguments.named("optimizer", optimizer, _optimizers.BY_NAME)
@@ -142,11 +154,9 @@ class Model(Layer):
         for metric in objective.given_metrics:
             if strategy._as_current or metric._strategy:
                 _require_made_under(strategy, f"metric {metric.name!r}", metric._strategy)
-        if (saved := self._saved_optimizer) is not None and saved.fits(optimizer):
-            saved.restore(optimizer, [], keeps_new_rate=True)
-            self._saved_optimizer = None
         self.optimizer, self._objective, self._steps_per_execution = optimizer, objective, steps
         self._strategy = strategy._as_current
+        _weights_file.restore_waiting(self, self._waiting)
         self._add_loss_scale()
 
     def _add_loss_scale(self) -> None:
@@ -156,20 +166,98 @@ class Model(Layer):
             is_wrapped = isinstance(scaling, LossScaleOptimizer)
             self.optimizer = scaling if is_wrapped else LossScaleOptimizer(self.optimizer)
 
-    def _compiled(self) -> tuple[Objective, Strategy]:
+    def _require_compiled(self) -> Objective:
         if self._objective is None:
             raise RuntimeError(
                 f"{self.name!r} is not compiled: call compile(optimizer, loss) first"
             )
-        strategy = self._current_strategy()
+        return self._objective
+
+    def _compiled(self) -> tuple[Objective, Strategy]:
+        objective, strategy = self._require_compiled(), self._current_strategy()
         _require_made_under(strategy, "compiled model", self._strategy)
         self._add_loss_scale()  # Layers may have been added since `compile`.
-        return self._objective, strategy
+        return objective, strategy
 
     @property
     def metrics_names(self) -> list[str]:
         """The names of what `evaluate` returns, once a batch has been seen."""
         return ["loss", *self._objective.trackers()] if self._objective else []
+
+    # Steps
+
+    def train_step(self, data: Any) -> dict[str, Any]:
+        """Train on one batch. `fit` calls this on each replica, and a subclass may override it.
+
+        An override takes its steps as a loop of your own would. With `value_and_grad`, pass the
+        loss through `get_scaled_loss` and the gradients through `get_unscaled_gradients`. Gradients
+        are summed over the replicas, so use `compute_loss`, or divide a sum of losses by the rows
+        of the whole batch.
+
+        Metrics in the model's attributes are reset before each epoch, and in a step their `result`
+        is that of all replicas. Optimizers there are saved by `save_weights`. If a step is skipped,
+        what an override has written to variables stays; only this method undoes its forward pass.
+
+        Parameters
+        ----------
+        data
+            The replica's share of ``x``, ``(x, y)`` or ``(x, y, sample_weight)``, as `fit` was
+            given it. It may have no rows. `class_weight` arrives within `sample_weight`.
+
+        Returns
+        -------
+        Logs by name, which join or replace those of `compute_loss`. An epoch's are those of its
+        last step, so keep an average in a metric. A number that differs between replicas is
+        averaged, weighted by their rows.
+
+        Raises
+        ------
+        RuntimeError
+            If the model is not compiled.
+        """
+        self._require_compiled()
+        _steps.descend(self, *_data.unpacked(data))
+        return _steps.compiled_logs(self)
+
+    def test_step(self, data: Any) -> dict[str, Any]:
+        """Measure one batch, for `evaluate` and validation. A subclass may override it.
+
+        Its argument, its result and its errors are those of `train_step`.
+        """
+        _steps.measure(self, *_data.unpacked(data))
+        return _steps.compiled_logs(self)
+
+    @final
+    def compute_loss(
+        self, x: Nest = None, y: Nest = None, y_pred: Nest = None, sample_weight: Nest = None
+    ) -> NDArray:
+        """Compute the compiled loss, and add the batch to the logs and the compiled metrics.
+
+        Call it once in a `train_step` or `test_step` of your own, on every replica.
+
+        Parameters
+        ----------
+        x, y, sample_weight
+            The step's `data`. `x` may be left out, unless there are several replicas and a layer
+            has called `add_loss`.
+        y_pred
+            The outputs of the model's latest call.
+
+        Returns
+        -------
+        The loss of the whole batch, with the model's `losses`, in float32 or wider. Its gradient is
+        this replica's part of the whole.
+
+        Raises
+        ------
+        RuntimeError
+            If the model is not compiled.
+        ValueError
+            If it has no loss, or the targets do not match the outputs.
+        """
+        if y_pred is None:
+            raise TypeError("compute_loss needs the outputs: call compute_loss(x, y, y_pred)")
+        return _steps.whole_loss(self, x, y, sample_weight, y_pred)
 
     # Running
 
@@ -213,8 +301,8 @@ class Model(Layer):
         """
         objective, strategy = self._compiled()
         first = _arguments.integer("initial_epoch", initial_epoch, 0)
-        if self._saved_optimizer is not None and first:
-            self._saved_optimizer.require_fit(self.optimizer)
+        for prefix, saved in self._waiting.items() if first else ():
+            saved.require_fit(_weights_file.optimizers_of(self).get(prefix))
         todo = range(first, _arguments.integer("epochs", epochs, 0))
         data, held_out = (x, y, sample_weight), _data.validation_of(validation_data)
         if validation_split and held_out is None:
@@ -233,7 +321,8 @@ class Model(Layer):
             size = validation_batch_size or (None if _data.is_dataset(held_out[0]) else batch_size)
             validation = self._make_batches(held_out, size, validation_steps, "validation_steps")
             validation.require(len(validated))
-            if y is not None and not _data.is_dataset(held_out[0]) and held_out[1] is None:
+            lacks_targets = not _data.is_dataset(held_out[0]) and held_out[1] is None
+            if y is not None and lacks_targets and not _steps.is_overridden(self, "test_step"):
                 raise ValueError("validation_data has no targets: pass (x, y)")
 
         def logs_of_file(path: str, is_validation: bool) -> dict[str, Any]:
@@ -248,28 +337,24 @@ class Model(Layer):
         self.history, self.stop_training, logs = History(), False, {}
         loop.callbacks.append(self.history)
         skips = _skips.Skips(self, loop)
-
-        def step(batch: _data.Batch) -> None:
-            skips.note(_running.train_step(self, loop, objective, class_weight, batch), batch)
-
         with _running.own_objective(self, objective) as objective, loop:
-            run = _Run(first, bool(validated) or loop.has_users_callbacks, objective, logs_of_file)
+            steps = _steps.Steps(self, loop.run, objective, "train_step", class_weight)
+            step = functools.partial(skips.watch, steps.train)
+            _weights_file.restore_waiting(self, self._waiting)
+            may_validate = bool(validated) or loop.has_users_callbacks
+            run = Run(first, may_validate, objective, loop.callbacks, logs_of_file)
             for callback in loop.callbacks:
                 callback._begin_fit(run)
-            self._saved_optimizer = None
+            self._waiting = {}
             loop.call("train_begin", {})
             for epoch in todo:
-                objective.reset()
+                steps.reset()
                 loop.call("epoch_begin", epoch, {})
                 per_execution = self._steps_per_execution
-                if not loop.epoch(
-                    "train", batches.epoch(True), step, objective.logs, per_execution
-                ):
+                if not loop.epoch("train", batches.epoch(True), step, steps.logs, per_execution):
                     break
-                _running.share_statistics(
-                    self,
-                )
-                skips.note_loss((logs := objective.logs())["loss"])
+                _running.share_statistics(self)
+                skips.note_loss((logs := steps.logs()).get("loss", 0))
                 self._skipped_validation = bool(validated) and epoch not in validated
                 if epoch in validated:
                     results = _running.run_test(self, loop, objective, validation)
@@ -302,7 +387,8 @@ class Model(Layer):
         loop = Loop(self, strategy, callbacks, verbose, epochs=1, steps=batches.steps)
         with _running.own_objective(self, objective) as own, loop:
             logs = _running.run_test(self, loop, own, batches)
-        return logs if return_dict else list(logs.values()) if len(logs) > 1 else logs["loss"]
+        values = list(logs.values())
+        return logs if return_dict else values[0] if len(values) == 1 else values
 
     def predict(
         self,
@@ -348,7 +434,10 @@ class Model(Layer):
         With `include_optimizer`, it also has the optimizer's state, the loss scale and the random
         state: all that is needed to resume.
         """
-        if not any(layer._tables() for _, layer in self._walk()):
+        # A step of the model's own may call its layers, and never the model itself.
+        has_own_step = _steps.is_overridden(self, "train_step")
+        is_built = has_own_step and self.layers and all(x._is_complete() for x in self.layers)
+        if not (is_built or any(layer._tables() for _, layer in self._walk())):
             self._require_built("save its weights")
         strategy = self._compiled()[1] if include_optimizer else self._current_strategy()
         with setting(STRATEGY, strategy._as_current):
@@ -362,7 +451,7 @@ class Model(Layer):
         """
         path = _arguments.path("filepath", filepath)
         self._add_loss_scale()
-        self._saved_optimizer = _weights_file.read(self, path, include_optimizer)
+        self._waiting = _weights_file.read(self, path, include_optimizer)
         self._loaded_from = os.path.realpath(file_at(path))
 
 

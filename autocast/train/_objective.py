@@ -63,6 +63,7 @@ class Objective:
         self._added = metrics.Mean("added_losses")
         self._outputs: list[Output] = []
         self._is_named = False
+        self.has_logs = False  # whether it has seen a batch since `reset`
         self._checked = 0  # the most added losses that were not zero when they were checked
 
     def _prepare(self, outputs: Any) -> None:
@@ -98,7 +99,8 @@ class Objective:
         if not self._outputs:
             once("the making of metrics", lambda: self._prepare(outputs))
         replica: Any = get_replica_context()
-        rows, added = len(_nest.leaves(x)[0]), model.losses
+        self.has_logs = True
+        rows, added = len(_nest.leaves(outputs if x is None else x)[0]), model.losses
         # A term that is zero cannot be checked until a later step. Each replica reads the count
         # before the all-reduce, and they all write the same after it.
         checked, nonzero = self._checked, 0
@@ -121,6 +123,11 @@ class Objective:
                 totals = iter(replica.all_reduce("sum", counts).tolist())
             all_rows, nonzero = next(totals), next(totals)
         if nonzero > checked:
+            if x is None:
+                raise ValueError(
+                    "replicas need the inputs to check the values given to add_loss: pass x to "
+                    "compute_loss"
+                )
             _added_losses.require_means(model, x, len(added))
             self._checked = nonzero
         with CASTING_OFF:
@@ -156,14 +163,17 @@ class Objective:
         logs = {"loss": float(self._added.result()) + sum(parts)}
         for name, metric in self.trackers().items():
             result = metric.result()
-            logs |= _nest.map_leaves(_plain, result if isinstance(result, dict) else {name: result})
+            logs |= _nest.map_leaves(
+                as_logged, result if isinstance(result, dict) else {name: result}
+            )
         return logs
 
     def reset(self) -> None:
+        self.has_logs = False
         own = [self._added, *(output.tracker for output in self._outputs)]
         for metric in (*own, *(self.trackers().values() if self._outputs else self.given_metrics)):
             metric.reset_state()
 
 
-def _plain(result: Any) -> Any:
+def as_logged(result: Any) -> Any:
     return float(result) if np.ndim(result) == 0 else np.array(widen(as_plain(result)))

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, ClassVar, Literal, TypedDict
+from typing import Any, ClassVar, Literal, NamedTuple, TypedDict
 
 import numpy as np
 import numpy.typing as npt
@@ -38,6 +38,14 @@ def flag(name: str, value: Any) -> bool:
     if value not in (True, False):
         raise TypeError(f"{name} must be True or False, got {value!r:.60}")
     return bool(value)
+
+
+class Plateau(NamedTuple):
+    """What a `ReduceLROnPlateau` has seen. It belongs to the rate, and so is saved with that."""
+
+    best: float
+    wait: int
+    cooldown_counter: int
 
 
 class CommonOptions(TypedDict, total=False):
@@ -123,6 +131,7 @@ class Optimizer(BaseOptimizer):
         self.learning_rate = learning_rate
         # `load_weights` tells a resumed run from a new one by this.
         self._first_rate = "schedule" if callable(learning_rate) else repr(self.learning_rate)
+        self._plateaus: dict[str, Plateau] = {}
         self._scaling = BaseLossScale()
         self._slots, self._undecayed = SlotTable(), SlotTable()
         self._undecayed_names: list[re.Pattern[str]] = []

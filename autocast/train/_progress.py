@@ -6,7 +6,7 @@ from typing import Any
 
 from autocast._bars import bar_class
 from autocast.train._scaled_optimizer import LossScaleOptimizer
-from autocast.train.callbacks import Callback, _numbers_in
+from autocast.train.callbacks._base import Callback, numbers_in
 
 
 class Progress(Callback):
@@ -20,7 +20,7 @@ class Progress(Callback):
         stack.callback(lambda: None if self._bar is None else self._bar.close())
 
     def _describe(self, logs: Any) -> str:
-        parts = [f"{name}={x:.4g}" for name, x in _numbers_in(logs).items()]
+        parts = [f"{name}={x:.4g}" for name, x in numbers_in(logs).items()]
         if self._is_training:
             optimizer = self.model.optimizer
             if is_scaled := isinstance(optimizer, LossScaleOptimizer):

@@ -1,59 +1,19 @@
-"""Runs a model's steps and epochs, each whole in the eyes of other threads and of callbacks."""
+"""Runs a model's epochs, with each step whole in the eyes of other threads and of callbacks."""
 
 import contextlib
 import copy
-import functools
 from collections.abc import Iterator
 from typing import Any
 
-from autocast._autodiff.gradients import trainable_but, without_warnings
 from autocast._variables.transactions import claiming
-from autocast._variables.undoing import UndoLog, writes_undone
+from autocast._variables.undoing import writes_undone
 from autocast.distribute._strategy_variables import SyncOnReadVariable
-from autocast.train import _data, _weights_file
+from autocast.train import _data, _steps, _weights_file
 from autocast.train._loop import Loop
 from autocast.train._objective import Objective
 
 # This has the ids of the objectives and metrics that are keeping a run's logs.
 _IN_USE: dict[int, object] = {}
-
-
-def train_step(model: Any, loop: Loop, objective: Objective, class_weight: Any, batch: Any) -> bool:
-    """Take a step, and return whether it was applied.
-
-    If it was not, or has failed, what its forward pass wrote is undone: moving statistics,
-    recurrent states and the counts of random draws.
-    """
-    writes = UndoLog()
-
-    def on_share(x: Any, y: Any, weights: Any) -> None:
-        if class_weight is not None:
-            weights = _data.class_weighted(y, weights, class_weight)
-
-        def loss() -> Any:
-            with writes.recording():
-                outputs = model(x, training=True)
-            return objective.loss(x, y, weights, outputs, model)
-
-        # The trainable weights cannot be listed yet, because this step may build more of them.
-        watches = trainable_but(model.non_trainable_weights)
-        with without_warnings():  # What is not finite shows as a skipped step.
-            model.optimizer._minimize(loss, watches, lambda: model.trainable_weights)
-
-    def step() -> bool:
-        before = model.optimizer.iterations
-        try:
-            loop.run(on_share, batch)
-        finally:
-            if not (applied := model.optimizer.iterations != before):
-                writes.undo()
-        return bool(applied)
-
-    was_built = model._is_complete()
-    applied = claiming(model._all_state(), step, writes=True)
-    if not was_built:  # Building may have added layers.
-        model._add_loss_scale()
-    return applied
 
 
 @contextlib.contextmanager
@@ -106,14 +66,11 @@ def read_only_epoch(
 def run_test(
     model: Any, loop: Loop, objective: Objective, batches: _data.Batches
 ) -> dict[str, Any]:
-    def on_share(x: Any, y: Any, weights: Any) -> None:
-        objective.loss(x, y, weights, model(x, training=False), model)
-
-    objective.reset()
+    steps = _steps.Steps(model, loop.run, objective, "test_step")
+    steps.reset()
     loop.call("test_begin", {})
-    step = functools.partial(loop.run, on_share)
-    read_only_epoch(model, loop, "test", batches, step, objective.logs)
-    loop.call("test_end", logs := objective.logs())
+    read_only_epoch(model, loop, "test", batches, steps.run, steps.logs)
+    loop.call("test_end", logs := steps.logs())
     return logs
 
 

@@ -127,3 +127,7 @@ class LossScaleOptimizer(BaseLossScale, BaseOptimizer):
     def _descend(self, trace: Trace, loss: Any, variables: list[Variable]) -> bool:
         self._pairing.require_unscaled(loss)
         return self._scaled_step(self._backward(trace, loss, variables, self._scale))
+
+
+def inner(optimizer: Optimizer | LossScaleOptimizer) -> Optimizer:
+    return optimizer.inner_optimizer if isinstance(optimizer, LossScaleOptimizer) else optimizer

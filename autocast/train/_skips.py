@@ -1,6 +1,7 @@
 """Keeps `fit` from returning as if it had trained, when its steps were skipped for good."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -25,9 +26,13 @@ class Skips:
         self._model, self._loop = model, loop
         self._skipped, self._has_applied, self._is_loss_finite = 0, False, True
 
-    def note(self, applied: bool, batch: Batch) -> None:
-        self._has_applied |= applied
-        if not applied:
+    def watch(self, step: Callable[[Batch], None], batch: Batch) -> None:
+        """Call `step`. A model's own may apply none and skip none, as when it adds up gradients."""
+        optimizer = self._model.optimizer
+        applied, skipped = optimizer.iterations, optimizer.skipped_steps
+        step(batch)
+        self._has_applied |= optimizer.iterations != applied
+        if optimizer.skipped_steps != skipped:
             self._skipped += 1
             self._refuse_large_inputs(batch)
 
@@ -62,6 +67,8 @@ class Skips:
             claiming(model._all_state(), forward, writes=True)
         except FloatingPointError:
             return True
+        except NotImplementedError:  # A model with a step of its own need not have a `call`.
+            pass
         return False
 
     def require_progress(self) -> None:

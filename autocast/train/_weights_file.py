@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Iterable
 from contextvars import ContextVar
 from typing import Any
@@ -17,11 +18,14 @@ from autocast._variables.transactions import assign_together, claiming
 from autocast._variables.variable import Variable
 from autocast.layers._layer import Layer
 from autocast.layers._random import RandomStream
-from autocast.train import _saved_optimizer
+from autocast.train import _saved_optimizer, _steps
+from autocast.train._base_optimizer import BaseOptimizer
 from autocast.train._saved_optimizer import SavedOptimizer
+from autocast.train._scaled_optimizer import inner
 
 VERSION = 1
 _VERSION_KEY = "autocast_weights_version"
+_OTHER_OPTIMIZER = re.compile(r"(optimizers\..+\.)optimizer")  # a key of the metadata
 
 # This is more metadata for the file, which `ModelCheckpoint` passes through `save_weights`.
 NOTES: ContextVar[dict[str, str] | None] = context_variable("file_notes", None)
@@ -45,6 +49,17 @@ def _progress(model: Any) -> dict[str, Variable]:
     return streams | {"data.passes": model._shuffler.passes}
 
 
+def optimizers_of(model: Any) -> dict[str, Any]:
+    """Return the compiled optimizer and any that a `train_step` may use, by prefix in the file."""
+    found = [] if model.optimizer is None else [("", model.optimizer)]
+    for prefix, layer in model._walk() if _steps.is_overridden(model, "train_step") else ():
+        found += [(f"optimizers.{prefix}{path}.", x) for path, x in layer._members(BaseOptimizer)]
+    distinct: dict[int, tuple[str, Any]] = {}
+    for prefix, optimizer in found:
+        distinct.setdefault(id(inner(optimizer)), (prefix, optimizer))
+    return dict(distinct.values())
+
+
 def write(model: Any, path: str | os.PathLike[str], include_optimizer: bool) -> None:
     metadata = {_VERSION_KEY: str(VERSION), **(NOTES.get() or {})}
 
@@ -52,9 +67,11 @@ def write(model: Any, path: str | os.PathLike[str], include_optimizer: bool) -> 
         weights = _weights(model)
         variables = {f"weights.{name}": variable for name, variable in weights.items()}
         if include_optimizer:
-            state, notes = _saved_optimizer.contents(model.optimizer, weights)
-            variables |= _progress(model) | state
-            metadata.update(notes)
+            variables |= _progress(model)
+            for prefix, optimizer in optimizers_of(model).items():
+                state, notes = _saved_optimizer.contents(optimizer, weights, prefix)
+                variables |= state
+                metadata.update(notes)
         with CASTING_OFF:
             arrays = {name: variable.read_value() for name, variable in variables.items()}
         for prefix, layer in model._walk():
@@ -108,8 +125,8 @@ def _read_tables(
 
 def read(
     model: Any, path: str | os.PathLike[str], include_optimizer: bool | None
-) -> SavedOptimizer | None:
-    """Restore the model. Return the file's optimizer, if the model has none yet to restore."""
+) -> dict[str, SavedOptimizer]:
+    """Restore the model. Return those of the file's optimizers that it lacks so far, by prefix."""
     with model_files.open_checkpoint(path) as file, contextlib.ExitStack() as undo:
         _check_version(path, file.metadata)
         _read_tables(model, file, path, undo)
@@ -128,15 +145,29 @@ def read(
                 variables[name] = variable
         pairs = read_into(file, path, variables, partial=True)
         _check_counters(path, variables, (array for _, array in pairs))
-        saved = SavedOptimizer(file, path, weights) if include_optimizer else None
+        others = [x[1] for key in file.metadata if (x := _OTHER_OPTIMIZER.fullmatch(key))]
+        prefixes, own = ["", *others] if include_optimizer else [], optimizers_of(model)
+        saved = {prefix: SavedOptimizer(file, path, weights, prefix) for prefix in prefixes}
+        ready = [(saved.pop(prefix), own[prefix]) for prefix in prefixes if prefix in own]
+        for state, optimizer in ready:
+            state.require_fit(optimizer)
 
         def assign() -> None:
             with uninterrupted():
-                if saved is None or model.optimizer is None:
+                # The weights alone may yet refuse their values, so they go with the first.
+                for i, (state, optimizer) in enumerate(ready):
+                    state.restore(optimizer, [] if i else pairs)
+                if not ready:
                     assign_together(pairs)
-                else:
-                    saved.restore(model.optimizer, pairs)
                 undo.pop_all()
 
         claiming(model._all_state(), assign, writes=True)
-        return saved if model.optimizer is None else None
+        return saved
+
+
+def restore_waiting(model: Any, waiting: dict[str, SavedOptimizer]) -> None:
+    """Give each state that `read` has left over to the model's optimizer that fits it, if any."""
+    for prefix, optimizer in optimizers_of(model).items() if waiting else ():
+        if prefix in waiting and waiting[prefix].fits(optimizer):
+            waiting[prefix].restore(optimizer, [], keeps_new_rate=True)
+            del waiting[prefix]

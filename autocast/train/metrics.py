@@ -1,5 +1,7 @@
 """Metrics, which add up over batches and over replicas. Totals are float64, results float32."""
 
+import functools
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -7,10 +9,11 @@ import numpy as np
 
 from autocast import _arguments, _nest
 from autocast._autodiff.traced import values_of
-from autocast._context import STRATEGY, TRACER, errstate, setting
+from autocast._context import STRATEGY, TRACER, context_variable, errstate, setting
 from autocast._numerics.formats import FLOAT64, NDArray, as_dtype, public_dtype
 from autocast._variables.scope import CASTING_OFF
 from autocast._variables.variable import Variable
+from autocast.distribute._replica import REPLICA
 from autocast.distribute._strategies import get_strategy
 from autocast.layers import activations, initializers
 from autocast.layers._notes import mask_of, notes_of
@@ -47,6 +50,20 @@ __all__ = [
     "Sum",
     "TopKCategoricalAccuracy",
 ]
+
+
+# It is set in a model's own step, whose logs must be those of all replicas.
+_IN_OWN_STEP = context_variable("in_own_step", False)
+
+
+def _of_all_replicas(result: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(result)
+    def method(*args: Any, **kwargs: Any) -> Any:
+        if (replica := REPLICA.get()) is None or not _IN_OWN_STEP.get():
+            return result(*args, **kwargs)
+        return replica._rendezvous("a metric's result", None, lambda _: result(*args, **kwargs))
+
+    return method
 
 
 def _ratio(top: Any, bottom: Any) -> Any:
@@ -119,6 +136,8 @@ class Metric:
         super().__init_subclass__(**options)
         if "reset_states" in vars(cls):
             raise TypeError(f"{cls.__name__}.reset_states would not be called: name it reset_state")
+        if inspect.isfunction(result := vars(cls).get("result")):
+            cls.result = _of_all_replicas(result)  # type: ignore[method-assign]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Update, and return the result so far."""

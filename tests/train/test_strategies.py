@@ -8,6 +8,7 @@ import os
 import numpy as np
 import pytest
 from finite_differences import assert_slopes
+from own_parts import Gan
 from support import BF16, as_array, assert_same, scope, wrapper
 
 import autocast
@@ -493,3 +494,23 @@ def test_a_narrow_variable_is_aggregated_in_its_own_dtype(strategy, synchronizat
     expected = as_array(np.array([1, 2]) * strategy.num_replicas_in_sync, BF16)
     assert_same(v.numpy(), expected)
     assert_same(v[1], expected[1])
+
+
+@on_two
+def test_an_own_step_with_a_log_and_a_plateau(strategy, path):
+    x, y = np.random.default_rng(0).normal(size=(2, 5, 2))
+
+    def run(*logger):
+        np.random.seed(0)  # noqa: NPY002
+        (model := Gan()).compile(SGD(0.1), SGD(0.1))
+        plateau = train.callbacks.ReduceLROnPlateau("critic_loss", 0.5, 1, min_delta=99)
+        return model.fit(x, y, 4, 3, 0, [plateau, *logger]).history["critic_loss"]
+
+    expected = run()
+    with strategy.scope():
+        run(train.callbacks.CSVLogger(path, append=True))
+        with pytest.raises(OSError, match=r"exists|directory"):  # Every rank gets rank 0's error.
+            run(train.callbacks.CSVLogger(os.path.join(path, "log")))
+    table = np.loadtxt(path, delimiter=",", skiprows=1)
+    rates = [0.001, 0.001, 0.0005]
+    np.testing.assert_allclose(table.T, [range(3), expected, rates], rtol=1e-5)
