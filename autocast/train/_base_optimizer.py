@@ -2,9 +2,10 @@
 
 import contextlib
 from collections.abc import Callable, Iterable
-from typing import Any, Literal, overload
+from typing import Any, Literal, TypeVar, overload
 
 import numpy as np
+import numpy.typing as npt
 
 from autocast._autodiff.gradients import (
     Trace,
@@ -19,6 +20,8 @@ from autocast._autodiff.gradients import (
 from autocast._autodiff.traced import value_of, values_of
 from autocast._context import STRATEGY, TRACER, errstate, setting
 from autocast._interrupts import uninterrupted
+from autocast._nest import Nest
+from autocast._numerics.formats import NDArray
 from autocast._variables.scope import CASTING_OFF
 from autocast._variables.transactions import claiming
 from autocast._variables.variable import Variable
@@ -27,6 +30,8 @@ from autocast.distribute._strategy_variables import WRITES_IN_SYNC
 from autocast.train import _gradients
 from autocast.train._gradients import Pairs
 from autocast.train._loss_scale import BaseLossScale
+
+T = TypeVar("T")
 
 
 class BaseOptimizer:
@@ -61,18 +66,19 @@ class BaseOptimizer:
         """How many steps so far were not finite, and so were not applied."""
         return self._scaling._count("skipped_steps")
 
-    def get_scaled_loss(self, loss: Any) -> Any:
+    def get_scaled_loss(self, loss: T) -> T:
         """Return `loss`. With this, one training loop suits optimizers with and without a scale."""
         return loss
 
-    def get_unscaled_gradients(self, grads: Any) -> Any:
-        """Return `grads`."""
+    def get_unscaled_gradients(self, grads: Nest) -> Nest:
+        """Return `grads`, for the same reason."""
         return grads
 
-    def apply_gradients(self, grads_and_vars: Any, variables: Any = None) -> bool:
-        """Take one step, and return whether it was applied.
+    def apply_gradients(self, grads_and_vars: Nest, variables: Nest = None) -> bool:
+        """Take one step from gradients.
 
-        A step that is not finite, or would make the weights or the state so, changes neither.
+        A step that is not finite, or would make the weights or the state so, changes neither, and
+        counts in `skipped_steps`. Entries that were infinite before, as in a mask, stay so.
         Inside `Strategy.run`, every replica calls this, and the gradients are summed.
 
         Parameters
@@ -83,10 +89,19 @@ class BaseOptimizer:
         variables
             A nest with the same paths as the gradients. One that is not trainable is left alone.
 
+        Returns
+        -------
+        Whether the step was applied.
+
         Raises
         ------
         FloatingPointError
             At the hundredth skipped step in a row, unless a loss scale can still fall.
+        ValueError
+            If the gradients' paths or shapes differ from the variables', if no trainable variable
+            has a gradient, or in a strategy's scope but outside its `run`.
+        RuntimeError
+            For a `LossScaleOptimizer`, if the step's scalings and unscalings do not pair up.
         """
         if variables is not None:
             grads_and_vars = _gradients.matched(grads_and_vars, variables)
@@ -132,41 +147,54 @@ class BaseOptimizer:
     @overload
     def minimize(
         self,
-        loss_fn: Callable[[], Any],
-        variables: Any = ...,
+        loss_fn: Callable[[], npt.ArrayLike],
+        variables: Nest = ...,
         *,
-        var_list: Any = ...,
+        var_list: Nest = ...,
         has_aux: Literal[False] = ...,
     ) -> bool: ...
     @overload
     def minimize(
         self,
-        loss_fn: Callable[[], Any],
-        variables: Any = ...,
+        loss_fn: Callable[[], tuple[npt.ArrayLike, T]],
+        variables: Nest = ...,
         *,
-        var_list: Any = ...,
+        var_list: Nest = ...,
         has_aux: Literal[True],
-    ) -> tuple[bool, Any, Any]: ...
+    ) -> tuple[bool, NDArray, T]: ...
     def minimize(
         self,
         loss_fn: Callable[[], Any],
-        variables: Any = None,
+        variables: Nest = None,
         *,
-        var_list: Any = None,
+        var_list: Nest = None,
         has_aux: bool = False,
     ) -> Any:
-        """Take one step down the gradient of ``loss_fn()``, and return whether it was applied.
+        """Take one step down the gradient of a function, as `apply_gradients` would.
 
         If any gradient is float16 or float8, the loss is scaled. Without a `LossScaleOptimizer`,
         an overflow then halves the scale, and the backward pass is repeated.
 
         Parameters
         ----------
+        loss_fn
+            It takes no arguments, and returns a single float that is not scaled.
         variables, var_list
             A nest of variables, or a function that returns one after `loss_fn` has run. The second
             name is Keras's.
         has_aux
-            `loss_fn` returns ``(loss, aux)``, and the result is ``(applied, loss, aux)``.
+            `loss_fn` returns ``(loss, aux)``.
+
+        Returns
+        -------
+        Whether the step was applied; or with `has_aux`, ``(applied, loss, aux)``.
+
+        Raises
+        ------
+        TypeError
+            If the loss is no float, or the nest has arrays in place of variables.
+        ValueError, FloatingPointError
+            As `apply_gradients` does. A loss of several values is a ValueError too.
         """
         if not callable(loss_fn):
             raise TypeError(f"expected a function that returns the loss, got {loss_fn!r:.60}")

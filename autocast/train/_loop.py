@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from autocast import _nest
@@ -24,7 +24,7 @@ class Loop:
         self,
         model: Any,
         strategy: Strategy,
-        callbacks: Sequence[Callback] | Callback | None,
+        callbacks: Iterable[Callback] | Callback | None,
         verbose: Any,
         **params: Any,
     ) -> None:

@@ -3,12 +3,12 @@
 import functools
 import threading
 from collections.abc import Iterator, MappingView
-from typing import Any
 
 import numpy as np
 
 from autocast import _arguments, _nest
 from autocast._interrupts import uninterrupted
+from autocast._nest import Nest
 from autocast._variables.state import StateVariable
 from autocast._variables.transactions import claiming
 from autocast._variables.variable import Variable
@@ -34,6 +34,11 @@ class BaseLossScale:
     min_scale
         The floor of a dynamic scale: 1 by default, or `initial_scale` if that is lower. The
         hundredth skipped step in a row at the floor, or at a fixed scale, is a FloatingPointError.
+
+    Raises
+    ------
+    ValueError
+        If a fixed scale lacks `initial_scale`, or has a setting of a dynamic one.
     """
 
     def __init__(
@@ -73,10 +78,12 @@ class BaseLossScale:
 
     @property
     def dynamic(self) -> bool:
+        """Whether the scale moves."""
         return self._dynamic
 
     @property
     def initial_scale(self) -> float:
+        """The scale that it was made with."""
         return self._initial_scale
 
     @property
@@ -88,10 +95,12 @@ class BaseLossScale:
 
     @property
     def min_scale(self) -> float:
+        """The floor of the scale."""
         return float(self._state["min_scale"])
 
     @property
     def dynamic_growth_steps(self) -> int | None:
+        """How many good steps in a row double the scale, or None if it is fixed."""
         return self._count("growth_steps") if self._dynamic else None
 
     @property
@@ -162,13 +171,22 @@ def not_training(steps: str, culprit: str, scale: float | None) -> FloatingPoint
 class LossScale(BaseLossScale):
     """The scale of `LossScaleOptimizer` by itself, for a loop that updates its weights by hand.
 
-    Multiply the loss, or the first gradient of the backward pass, by `loss_scale`.
+    Multiply the loss, or the first gradient of the backward pass, by `loss_scale`, and pass the
+    results to `unscale_and_update`. ``w -= step`` then updates the master.
 
-    >>> scaling = LossScale(initial_scale=1024)
-    >>> [scaling.unscale_and_update(np.float16([x])) for x in (512, np.inf)]
-    [array([0.5], dtype=float32), None]
-    >>> float(scaling.loss_scale), scaling.skipped_steps
-    (512.0, 1)
+    Examples
+    --------
+    >>> w, memory = autocast.as_variables(np.zeros(2)), np.zeros(2, np.float32)
+    >>> x, y = autocast.cast([np.array([[1.0, 2], [3, -1]]), np.array([5.0, 1])], "float16")
+    >>> scaling = LossScale()
+    >>> with autocast.enable_auto_cast_variables("float16"), np.errstate(all="ignore"):
+    ...     for _ in range(100):
+    ...         gradient = scaling.unscale_and_update(x.T @ ((x @ w - y) * scaling.loss_scale))
+    ...         if gradient is not None:
+    ...             memory += gradient**2
+    ...             w -= gradient / np.sqrt(memory)
+    >>> w.numpy().round(2), scaling.skipped_steps
+    (array([1., 2.], dtype=float32), 3)
     """
 
     @functools.cached_property
@@ -182,11 +200,26 @@ class LossScale(BaseLossScale):
         scale = self._shown[threading.get_ident()] = self._scale
         return np.float32(scale)
 
-    def unscale_and_update(self, grads: Any) -> Any:
-        """Return a nest of gradients divided by the scale, or None if the step is to be skipped.
+    def unscale_and_update(self, grads: Nest) -> Nest:
+        """Divide a step's gradients by the scale, check them, and move the scale.
 
-        It also moves the scale, so call it once for each step, with all the gradients, and before
-        any clipping.
+        Call it once for each step, and before any clipping, which would hide an overflow.
+
+        Parameters
+        ----------
+        grads
+            A nest of all the step's gradients.
+
+        Returns
+        -------
+        The nest in float32 or wider, or None if the step is to be skipped.
+
+        Raises
+        ------
+        ValueError
+            If there is no gradient, or this is one of several replicas.
+        FloatingPointError
+            At the hundredth skipped step in a row, unless the scale can still fall.
         """
         if (replica := REPLICA.get()) is not None and replica.num_replicas_in_sync > 1:
             raise ValueError(

@@ -1,12 +1,15 @@
 """`Model`: its public methods, and the checks of their arguments."""
 
+from __future__ import annotations
+
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, final
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, final, overload
 
 import numpy as np
+import numpy.typing as npt
 
 from autocast import _arguments, _nest
 from autocast._checkpoint.model_files import file_at
@@ -14,6 +17,7 @@ from autocast._context import STRATEGY, setting
 from autocast._nest import Nest
 from autocast._numerics.dispatch.operands import is_narrow
 from autocast._numerics.formats import NDArray
+from autocast._variables.policy import Policy
 from autocast._variables.variable import Variable
 from autocast.distribute._strategies import _default_strategy
 from autocast.distribute._strategy import Strategy
@@ -36,25 +40,57 @@ from autocast.train._saved_optimizer import SavedOptimizer
 from autocast.train._scaled_optimizer import LossScaleOptimizer
 from autocast.train.callbacks import Callback, History
 from autocast.train.callbacks._base import Run
+from autocast.train.losses import Loss
+from autocast.train.metrics import Metric
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 _Path = str | os.PathLike[str]
+_Verbose = Literal["auto", 0, 1, 2] | bool
+_Callbacks = Iterable[Callback] | Callback | None
+_Loss = str | Loss | type[Loss] | Callable[[NDArray, NDArray], npt.ArrayLike]
+_Metric = _Loss | Metric | type[Metric]
+_Losses = _Loss | Sequence[_Loss | None] | Mapping[str, _Loss | None] | None
+_OfOutput = _Metric | Sequence[_Metric] | None
+_Metrics = _OfOutput | Sequence[_OfOutput] | Mapping[str, _OfOutput]
+
+
+class _LayerOptions(TypedDict, total=False):
+    trainable: bool
+    name: str | None
+    dtype: Policy | npt.DTypeLike | None
+    autocast: bool
+    activity_regularizer: str | Callable[[NDArray], npt.ArrayLike] | None
+    weights: Sequence[npt.ArrayLike] | None
+    input_shape: Sequence[int | None] | None
+    batch_size: int | None
+    batch_input_shape: Sequence[int | None] | None
 
 
 class Model(Layer):
     """A layer that can be compiled, trained and saved. A subclass writes `call`.
 
-    It runs under the strategy in whose scope it was made, or else compiled. The methods have the
-    arguments of Keras's. `x` is an array, a list or dict of them for several inputs, or an iterable
-    of batches, each ``x``, ``(x, y)`` or ``(x, y, sample_weight)``.
+    It runs under the strategy in whose scope it was made, or else compiled. It takes the keywords
+    of `layers.Layer`.
+
+    Attributes
+    ----------
+    optimizer
+        The one that was compiled, within a `LossScaleOptimizer` if one was added.
+    history
+        What the latest `fit` returned.
+    stop_training
+        A callback sets it to end `fit`.
     """
 
     __module__ = "autocast.train"
     _lists_children_first = True
     _rounds_outputs = False
 
-    def __init__(self, **options: Any) -> None:
+    def __init__(self, **options: Unpack[_LayerOptions]) -> None:
         super().__init__(**options)
-        self.optimizer: Any = None
+        self.optimizer: Optimizer | LossScaleOptimizer | Any = None  # It is None until `compile`.
         self.history: History | None = None
         self.stop_training = self._skipped_validation = False
         self._objective: Objective | None = None
@@ -88,7 +124,18 @@ class Model(Layer):
         return list({id(layer): layer for _, layer in self._members(Layer)}.values())
 
     def get_layer(self, name: str | None = None, index: int | None = None) -> Layer:
-        """Return one of `layers`, by its name or by its place."""
+        """Return one of `layers`.
+
+        Parameters
+        ----------
+        name, index
+            Its name or its place. Give one of them.
+
+        Raises
+        ------
+        ValueError, IndexError
+            If there is no layer of that name, or at that place.
+        """
         if (name is None) == (index is None):
             raise ValueError("get_layer takes a name or an index: give one of them")
         named = {layer.name: layer for layer in self.layers}
@@ -96,8 +143,19 @@ class Model(Layer):
             raise ValueError(f"there is no layer named {name!r}: use one of {list(named)}")
         return named[str(name)] if index is None else self.layers[index]
 
-    def summary(self, *, print_fn: Callable[[str], Any] | None = None) -> None:
-        """Print each layer's output shape, policy and size. This runs the model on zeros."""
+    def summary(self, *, print_fn: Callable[[str], object] | None = None) -> None:
+        """Print each layer's output shape, policy and size. This runs the model on zeros.
+
+        Parameters
+        ----------
+        print_fn
+            It is called with each line, in place of `print`.
+
+        Raises
+        ------
+        ValueError
+            If the model is not built.
+        """
         self._require_built("print a summary")
 
         def any_batch(spec: Any) -> Any:
@@ -121,19 +179,41 @@ class Model(Layer):
 
     def compile(
         self,
-        optimizer: Any = "rmsprop",
-        loss: Any = None,
-        metrics: Any = None,
-        loss_weights: Any = None,
-        weighted_metrics: Any = None,
+        optimizer: str | Optimizer | LossScaleOptimizer | type[Optimizer] = "rmsprop",
+        loss: _Losses = None,
+        metrics: _Metrics = None,
+        loss_weights: float | Sequence[float | None] | Mapping[str, float | None] | None = None,
+        weighted_metrics: _Metrics = None,
         *,
         steps_per_execution: int | None = None,
     ) -> None:
-        """Choose how to train. If any layer computes in float16, the optimizer gets a loss scale.
+        """Choose how to train.
 
-        For several outputs, `loss`, `loss_weights` and the metrics may be lists or dicts like them.
-        Only `weighted_metrics` take the sample weights. Callbacks are called, and summaries
-        recorded, once in `steps_per_execution` steps.
+        Parameters
+        ----------
+        optimizer
+            An optimizer, or the name of a built-in one. If any layer computes in float16, it gets a
+            loss scale.
+        loss
+            A `Loss`, the name of a function in `losses`, "mse", "mae", "kld" or "bce", or a
+            function like `Loss.call`. For several outputs, it may be a list or a dict like them,
+            and so may the next three.
+        metrics, weighted_metrics
+            Metrics, losses, functions, or names such as "accuracy" and "auc". Only the second kind
+            get the sample weights. Both follow the loss of their output: they leave out its
+            `ignore_class`, and take the outputs for logits if it does.
+        loss_weights
+            The factor of each output's loss.
+        steps_per_execution
+            Batch hooks are called, and summaries recorded, once in this many steps.
+
+        Raises
+        ------
+        ValueError
+            If a name is unknown, or a layer or a metric was made under another strategy.
+        NotImplementedError
+            If the class defines `predict_step`, `compute_loss` or `compute_metrics`, which Keras
+            would call.
         """
         for name in ("predict_step", "compute_loss", "compute_metrics"):
             if getattr(type(self), name, None) is not getattr(Model, name, None):
@@ -181,7 +261,7 @@ class Model(Layer):
 
     @property
     def metrics_names(self) -> list[str]:
-        """The names of what `evaluate` returns, once a batch has been seen."""
+        """The names of the loss and the compiled metrics, once a batch has been seen."""
         return ["loss", *self._objective.trackers()] if self._objective else []
 
     # Steps
@@ -196,7 +276,8 @@ class Model(Layer):
 
         Metrics in the model's attributes are reset before each epoch, and in a step their `result`
         is that of all replicas. Optimizers there are saved by `save_weights`. If a step is skipped,
-        what an override has written to variables stays; only this method undoes its forward pass.
+        what an override has written to variables stays; `fit` undoes only this method's
+        forward pass.
 
         Parameters
         ----------
@@ -275,17 +356,17 @@ class Model(Layer):
 
     def fit(
         self,
-        x: Any = None,
-        y: Any = None,
+        x: Nest = None,
+        y: Nest = None,
         batch_size: int | None = None,
         epochs: int = 1,
-        verbose: int | str = "auto",
-        callbacks: Sequence[Callback] | None = None,
+        verbose: _Verbose = "auto",
+        callbacks: _Callbacks = None,
         validation_split: float = 0.0,
-        validation_data: Any = None,
+        validation_data: Nest = None,
         shuffle: bool = True,
         class_weight: Mapping[int, float] | None = None,
-        sample_weight: Any = None,
+        sample_weight: Nest = None,
         initial_epoch: int = 0,
         steps_per_epoch: int | None = None,
         validation_steps: int | None = None,
@@ -294,10 +375,51 @@ class Model(Layer):
         *,
         seed: int = 0,
     ) -> History:
-        """Train from `initial_epoch` until `epochs`, and return the `History`.
+        """Train, by calling `train_step` on each batch.
 
-        `batch_size`, 32 by default, is that of all replicas together. Arrays are shuffled for each
-        pass, by `seed` and the number of passes that the model has made; batches are not.
+        Parameters
+        ----------
+        x, y, sample_weight
+            Arrays with a row for each sample, in a list or a dict for several inputs or outputs.
+            Or `x` alone, as an iterable of batches: ``x``, ``(x, y)`` or ``(x, y, sample_weight)``.
+        batch_size
+            The rows of a step, on all replicas together. It is 32 by default.
+        initial_epoch, epochs
+            The run covers ``range(initial_epoch, epochs)``.
+        verbose
+            1 or "auto" for a progress bar, 2 for a line per epoch, and 0 for nothing.
+        callbacks
+            They are called in order, but see `ModelCheckpoint`.
+        validation_data, validation_split
+            ``(x, y)``, ``(x, y, sample_weight)`` or batches to evaluate after an epoch; or else the
+            share of the last rows to hold out for that. Its logs have names that start with "val_".
+        shuffle, seed
+            Arrays are shuffled for each pass, by `seed` and the number of passes that the model has
+            made, so a run repeats. Batches are not shuffled.
+        class_weight
+            A factor of the sample weights for each class.
+        steps_per_epoch
+            With it, an epoch goes on where the last one stopped, and data that can start again
+            does. Without it, endless data is read until you interrupt it.
+        validation_steps, validation_batch_size
+            As `steps` and `batch_size` are for `evaluate`. The second defaults to `batch_size`.
+        validation_freq
+            Validate once in this many epochs, or after those that it lists, counted from 1.
+
+        Returns
+        -------
+        The logs of each epoch.
+
+        Raises
+        ------
+        RuntimeError
+            If the model is not compiled.
+        ValueError
+            If the data is empty, does not match the outputs, or is an iterator that would have to
+            be read twice.
+        FloatingPointError
+            If an input overflows float16, or 100 steps in a row are skipped at the lowest loss
+            scale. Also if ten or more are skipped and none applied, and no lower scale would help.
         """
         objective, strategy = self._compiled()
         first = _arguments.integer("initial_epoch", initial_epoch, 0)
@@ -368,19 +490,65 @@ class Model(Layer):
         skips.require_progress()
         return self.history
 
+    @overload
     def evaluate(
         self,
-        x: Any = None,
-        y: Any = None,
+        x: Nest = ...,
+        y: Nest = ...,
+        batch_size: int | None = ...,
+        verbose: _Verbose = ...,
+        sample_weight: Nest = ...,
+        steps: int | None = ...,
+        callbacks: _Callbacks = ...,
+        *,
+        return_dict: Literal[True],
+    ) -> dict[str, Any]: ...
+    @overload
+    def evaluate(
+        self,
+        x: Nest = ...,
+        y: Nest = ...,
+        batch_size: int | None = ...,
+        verbose: _Verbose = ...,
+        sample_weight: Nest = ...,
+        steps: int | None = ...,
+        callbacks: _Callbacks = ...,
+        *,
+        return_dict: bool = ...,
+    ) -> Any: ...
+    def evaluate(
+        self,
+        x: Nest = None,
+        y: Nest = None,
         batch_size: int | None = None,
-        verbose: int | str = "auto",
-        sample_weight: Any = None,
+        verbose: _Verbose = "auto",
+        sample_weight: Nest = None,
         steps: int | None = None,
-        callbacks: Sequence[Callback] | None = None,
+        callbacks: _Callbacks = None,
         *,
         return_dict: bool = False,
     ) -> Any:
-        """Return the loss; with metrics, a list of it and them; or on request a dict."""
+        """Measure the loss and the metrics, by calling `test_step` on each batch.
+
+        Parameters
+        ----------
+        x, y, batch_size, verbose, sample_weight, callbacks
+            As for `fit`.
+        steps
+            How many batches to read. With arrays and no `batch_size`, all the rows are divided
+            among that many.
+        return_dict
+            Return the logs by name.
+
+        Returns
+        -------
+        The loss; or with metrics, a list of it and them; or the dict.
+
+        Raises
+        ------
+        RuntimeError, ValueError
+            As `fit` does.
+        """
         objective, strategy = self._compiled()
         batches = self._make_batches((x, y, sample_weight), batch_size, steps)
         batches.require(1)
@@ -392,15 +560,28 @@ class Model(Layer):
 
     def predict(
         self,
-        x: Any,
+        x: Nest,
         batch_size: int | None = None,
-        verbose: int | str = "auto",
+        verbose: _Verbose = "auto",
         steps: int | None = None,
-        callbacks: Sequence[Callback] | None = None,
-    ) -> Any:
-        """Return the outputs for all of `x`, with narrow ones in float32.
+        callbacks: _Callbacks = None,
+    ) -> Nest:
+        """Compute the outputs, batch by batch. The model need not be compiled.
 
-        A final softmax or sigmoid is not rounded at all, so that close scores keep their order.
+        Parameters
+        ----------
+        x, batch_size, verbose, steps, callbacks
+            As for `evaluate`.
+
+        Returns
+        -------
+        The outputs for all rows, with narrow ones in float32. A final softmax or sigmoid is not
+        rounded at all, so that close scores keep their order.
+
+        Raises
+        ------
+        ValueError
+            If an iterable gives no batches.
         """
         strategy = self._current_strategy()
         batches = self._make_batches((x, None, None), batch_size, steps)
@@ -431,8 +612,20 @@ class Model(Layer):
     def save_weights(self, filepath: _Path, *, include_optimizer: bool = False) -> None:
         """Write the masters to a safetensors file, whatever its suffix.
 
-        With `include_optimizer`, it also has the optimizer's state, the loss scale and the random
-        state: all that is needed to resume.
+        Parameters
+        ----------
+        include_optimizer
+            Also write what resuming needs: each optimizer's state, rate and loss scale, the counts
+            of `ReduceLROnPlateau`, and the random state of layers and of shuffling.
+
+        Raises
+        ------
+        ValueError
+            If the model is not built.
+        RuntimeError
+            With `include_optimizer`, if it is not compiled.
+        OSError
+            If the write fails. An earlier file is then left whole.
         """
         # A step of the model's own may call its layers, and never the model itself.
         has_own_step = _steps.is_overridden(self, "train_step")
@@ -446,8 +639,21 @@ class Model(Layer):
     def load_weights(self, filepath: _Path, *, include_optimizer: bool | None = None) -> None:
         """Read a file of `save_weights`, from any policy or strategy: all of it, or nothing.
 
-        By default the training state is restored too, if the file has it. A model that is not
-        compiled keeps it for `compile`.
+        A compiled model's optimizer gets the file's state and rate, though a new schedule stays.
+        If the model is not compiled, the state waits for the first optimizer of its kind. That one
+        gets the file's rate too, unless it has another than the saved run began with. An optimizer
+        of another kind then starts afresh, and is a ValueError in a `fit` with `initial_epoch`.
+
+        Parameters
+        ----------
+        include_optimizer
+            Whether to restore the training state. By default it is, if the file has it.
+
+        Raises
+        ------
+        ValueError
+            If the model is not built, or the file is damaged or of another model. Also if the
+            state is asked for but missing, or is of another kind of optimizer than the model's.
         """
         path = _arguments.path("filepath", filepath)
         self._add_loss_scale()

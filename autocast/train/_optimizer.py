@@ -30,6 +30,11 @@ Check = Callable[[str, Any], Any]  # It takes a setting's name and value, and re
 _CLIPS = ("clipvalue", "clipnorm", "global_clipnorm")
 
 
+def is_built_in(method: object) -> bool:
+    """Go by where a method was written, since `functools.wraps` copies its ``__module__``."""
+    return str(getattr(method, "__globals__", {}).get("__name__")).startswith("autocast.")
+
+
 def within(interval: str) -> Check:
     return lambda name, value: _arguments.number(name, value, interval)
 
@@ -269,7 +274,8 @@ class Optimizer(BaseOptimizer):
         """The count of steps, and the slots made so far.
 
         The list can be saved, and restored after `build`. But it lacks the learning rate, and the
-        scale that `minimize` finds, so prefer `state`.
+        scale that `minimize` finds, so prefer `state`. Keep the weights in the same nest, or
+        restore them first, so that each gets its own slots.
         """
         return [self._iterations, *(x for _, slots in self._slots for x in slots.values())]
 
@@ -380,8 +386,8 @@ class Optimizer(BaseOptimizer):
         slots, decays = self._slots.get(variable), self._decays(variable)
         # The built-in formulas are made of ufuncs alone, and so can be fused. With no slots they
         # are zero wherever the gradient is, and so can be given a few rows.
-        is_built_in = getattr(self.compute_step, "__module__", "").startswith("autocast.")
-        compute: Callable[..., Any] = self.compute_step if is_built_in else self._users_step
+        is_ours = is_built_in(self.compute_step)
+        compute: Callable[..., Any] = self.compute_step if is_ours else self._users_step
 
         def formula(g: NDArray, w: NDArray, *state: NDArray) -> list[NDArray]:
             values = dict(zip(initial, state, strict=True))
@@ -397,10 +403,10 @@ class Optimizer(BaseOptimizer):
             slots[name].read_value() if name in slots else filled(variable, value)
             for name, value in initial.items()
         ]
-        if isinstance(gradient, IndexedSlices) and (initial or decays or not is_built_in):
+        if isinstance(gradient, IndexedSlices) and (initial or decays or not is_ours):
             gradient = np.asarray(gradient)
         seeds = [self.seed, self.iterations] if self.rounding == "stochastic" else None
-        return _updating.propose(variable, gradient, state, formula, seeds, is_built_in)
+        return _updating.propose(variable, gradient, state, formula, seeds, is_ours)
 
     def _update(self, pairs: Pairs) -> Variable | None:
         rate, given = self.learning_rate, [pair for pair in pairs if pair[0] is not None]

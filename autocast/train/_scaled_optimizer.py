@@ -1,12 +1,16 @@
 """`LossScaleOptimizer`."""
 
 import contextlib
-from typing import Any
+from collections.abc import Callable
+from typing import Any, ParamSpec, overload
 
 import numpy as np
+import numpy.typing as npt
 
 from autocast._autodiff.gradients import Trace, without_warnings
 from autocast._context import errstate
+from autocast._nest import Nest
+from autocast._numerics.formats import NDArray
 from autocast._variables.scope import CASTING_OFF
 from autocast._variables.variable import Variable
 from autocast.layers._precision import widened
@@ -16,13 +20,22 @@ from autocast.train._loss_scale import BaseLossScale
 from autocast.train._optimizer import Optimizer
 from autocast.train._pairing import Pairing
 
+P = ParamSpec("P")
+
 
 class LossScaleOptimizer(BaseLossScale, BaseOptimizer):
     """Wraps an optimizer, so that small float16 gradients do not vanish.
 
     The loss is multiplied by a scale, and the gradients are divided by it in float32. A step whose
-    gradients overflow is skipped, and halves the scale.
+    gradients overflow is skipped, and halves the scale. Other attributes, such as `iterations`,
+    `learning_rate` and `state`, are those of `inner_optimizer`.
+
+    Wrapping anything but an `Optimizer` is a TypeError, and wrapping one twice is a ValueError.
     """
+
+    # `__getattr__` gives these. They are declared for type checkers.
+    iterations: int
+    state: Callable[[Nest], dict[str, Any]]
 
     def __init__(
         self,
@@ -64,6 +77,7 @@ class LossScaleOptimizer(BaseLossScale, BaseOptimizer):
 
     @property
     def inner_optimizer(self) -> Optimizer:
+        """The optimizer that it wraps."""
         return self._inner
 
     @property
@@ -89,6 +103,10 @@ class LossScaleOptimizer(BaseLossScale, BaseOptimizer):
     def _errstate(self) -> contextlib.AbstractContextManager[Any]:
         return errstate(all="ignore")  # An overflow shows as a skipped step, not as a warning.
 
+    @overload  # type: ignore[override]
+    def get_scaled_loss(self, loss: npt.ArrayLike) -> NDArray: ...
+    @overload
+    def get_scaled_loss(self, loss: Callable[P, npt.ArrayLike]) -> Callable[P, NDArray]: ...
     def get_scaled_loss(self, loss: Any) -> Any:
         """Return `loss` times the scale, in float32; or for a function, a function of that.
 
@@ -102,7 +120,7 @@ class LossScaleOptimizer(BaseLossScale, BaseOptimizer):
         with CASTING_OFF, without_warnings():
             return self._pairing.scale(loss, self._scale, lambda x: widened(loss) * np.float32(x))
 
-    def get_unscaled_gradients(self, grads: Any) -> Any:
+    def get_unscaled_gradients(self, grads: Nest) -> Nest:
         """Return a nest of gradients divided by the scale, in float32 or wider.
 
         Raises

@@ -25,7 +25,11 @@ def _only_moves(layer: Layer) -> bool:
 class Sequential(Model):
     """A model that calls its layers one after another, each in its own policy.
 
-    If the first is an `InputLayer`, or has an ``input_shape``, the weights are made at once.
+    Parameters
+    ----------
+    layers
+        They are added as by `add`. If the first is an `InputLayer`, or has an ``input_shape``, the
+        weights are made at once.
     """
 
     __module__ = "autocast.train"
@@ -37,7 +41,16 @@ class Sequential(Model):
         self._extend([layers] if isinstance(layers, Layer) else list(layers or ()))
 
     def add(self, layer: Layer) -> None:
-        """Append a layer, and build it if the input's shape is known."""
+        """Append a layer, and build it if the input's shape is known.
+
+        Raises
+        ------
+        TypeError
+            If it is no `Layer`.
+        ValueError
+            If it is an `InputLayer` after another layer, or cannot take the last one's output. The
+            model is then left as it was.
+        """
         self._extend([layer])
 
     def _extend(self, layers: list[Layer]) -> None:

@@ -18,12 +18,13 @@ from autocast._variables.undoing import UndoLog
 from autocast.distribute._replica import REPLICA
 from autocast.train import _data, metrics
 from autocast.train._objective import Objective, as_logged
+from autocast.train._optimizer import is_built_in
 
 _RUNNING: ContextVar["Steps | None"] = context_variable("steps", None)
 
 
 def is_overridden(model: Any, step: str) -> bool:
-    return not getattr(getattr(model, step), "__module__", "").startswith("autocast.")
+    return not is_built_in(getattr(model, step))
 
 
 class Steps:

@@ -38,11 +38,15 @@ class OptionalSummariesFunction:
     """Offers a function as `with_summaries` and as `without_summaries`.
 
     The first runs under the caller's recording condition, and the second with recording off. The
-    object itself cannot be called: a subclass adds a ``__call__`` that chooses between them. It
-    also decorates methods.
+    object itself cannot be called: a subclass adds a ``__call__`` that chooses between them.
 
-    `input_signature` has a ``(shape, dtype)``, or an object with those attributes, for each
-    argument besides ``self``. A call that does not match is a TypeError.
+    Parameters
+    ----------
+    function
+        A function or a method.
+    input_signature
+        A ``(shape, dtype)``, or an object with those attributes, for each argument besides
+        ``self``. A call that does not match is a TypeError.
     """
 
     def __init__(

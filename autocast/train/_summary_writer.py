@@ -7,9 +7,12 @@ import socket
 import struct
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
+
+import numpy as np
+import numpy.typing as npt
 
 from autocast import _arguments
 from autocast._autodiff.traced import value_of
@@ -18,7 +21,11 @@ from autocast._numerics.dispatch.operands import as_plain
 from autocast._numerics.dispatch.value import read
 from autocast._numerics.formats import FORMATS
 from autocast._variables.scope import CASTING_OFF
+from autocast._variables.variable import Variable
 from autocast.distribute._replica import is_first
+
+_Count = int | np.integer[Any] | Variable
+_Step = _Count | Callable[[], _Count] | None
 
 _DEFAULT: ContextVar[tuple["SummaryWriter | None", Any]] = context_variable(
     "summary_writer", (None, None)
@@ -75,10 +82,13 @@ class SummaryWriter:
             raise
 
     @contextlib.contextmanager
-    def as_default(self, step: Any = None) -> Iterator["SummaryWriter"]:
+    def as_default(self, step: _Step = None) -> Iterator["SummaryWriter"]:
         """Return a context in which `scalar` writes here.
 
-        `step` is the default step: an integer, a variable, or a function that returns one.
+        Parameters
+        ----------
+        step
+            The default step: an integer, a variable, or a function that returns one.
         """
         with setting(_DEFAULT, (self, step)):
             yield self
@@ -89,6 +99,7 @@ class SummaryWriter:
             os.fsync(self._file)
 
     def close(self) -> None:
+        """Flush and close the file. A later write is a ValueError."""
         self.flush()
         self._is_closed = True
         if self._file is not None:
@@ -96,14 +107,36 @@ class SummaryWriter:
 
 
 def create_file_writer(logdir: str | os.PathLike[str]) -> SummaryWriter:
-    """Return a writer of a new event file in `logdir`, which is made if it is missing."""
+    """Start a new event file.
+
+    Parameters
+    ----------
+    logdir
+        A local folder, which is made if it is missing.
+
+    Returns
+    -------
+    The writer. `scalar` uses it within its `as_default`.
+
+    Raises
+    ------
+    ImportError
+        If tensorboardX is not installed.
+    ValueError
+        If `logdir` is a URL.
+    """
     return SummaryWriter(logdir)
 
 
-def record_if(condition: Any) -> contextlib.AbstractContextManager[None]:
-    """Return a context in which summaries are recorded only if `condition` holds.
+def record_if(
+    condition: bool | np.bool_ | Variable | Callable[[], object],
+) -> contextlib.AbstractContextManager[None]:
+    """Return a context in which summaries are recorded only if a condition holds.
 
-    A function is asked again at every write. The innermost context wins.
+    Parameters
+    ----------
+    condition
+        A function is asked again at every write. The innermost context's condition alone counts.
     """
     return setting(_CONDITION, condition)
 
@@ -116,8 +149,27 @@ def should_record_summaries() -> bool:
     return bool(condition() if callable(condition) else condition) and is_first()
 
 
-def scalar(name: str, data: Any, step: Any = None) -> bool:
-    """Record a single number as float32, if summaries are recorded now. Return whether it was."""
+def scalar(name: str, data: npt.ArrayLike, step: _Step = None) -> bool:
+    """Record a number as float32, if `should_record_summaries`.
+
+    Parameters
+    ----------
+    name
+        Its tag in TensorBoard.
+    data
+        A single value, which may be traced.
+    step
+        As for `SummaryWriter.as_default`, whose step is the default.
+
+    Returns
+    -------
+    Whether it was recorded.
+
+    Raises
+    ------
+    ValueError
+        If there is a default writer, and `data` is not a single number or there is no step.
+    """
     writer, default = _DEFAULT.get()
     if writer is None:
         return False
@@ -126,13 +178,13 @@ def scalar(name: str, data: Any, step: Any = None) -> bool:
         raise ValueError(f"the summary {name!r} has no step: pass step=, or as_default(step=...)")
     # Every rank reads the values, even if it records nothing, because a read may be a collective.
     with CASTING_OFF:
-        value, step = as_plain(value_of(read(data))), read(step() if callable(step) else step)
+        value, count = as_plain(value_of(read(data))), read(step() if callable(step) else step)
     if value.size != 1 or not (value.dtype.type in FORMATS or value.dtype.kind in "biu"):
         raise ValueError(
             f"the summary {name!r} must be a single number, got {data!r:.60}: record its mean, or "
             "each number under a name of its own"
         )
-    step = _arguments.integer("step", step, -(2**63), 2**63 - 1)
+    step = _arguments.integer("step", count, -(2**63), 2**63 - 1)
     if records := should_record_summaries():
         writer._write(_arguments.label("a summary's name", name), float(value.item()), step)
     return records

@@ -105,7 +105,7 @@ def _fitted(y_true: Any, shape: tuple[int, ...]) -> Any:
     return y_true.reshape(shape) if fits else None
 
 
-def paired(y_true: Any, y_pred: Any) -> tuple[Any, Any]:
+def paired(y_true: Any, y_pred: Any) -> tuple[NDArray, NDArray]:
     """Return targets and predictions in one shape, with at least one axis, and one wide dtype."""
     y_true, y_pred = as_value(y_true), predictions(y_pred)
     if y_pred.ndim == 0:

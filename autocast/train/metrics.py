@@ -1,4 +1,7 @@
-"""Metrics, which add up over batches and over replicas. Totals are float64, results float32."""
+"""Metrics, which add up over batches and over replicas. Totals are float64, results float32.
+
+Each takes a `name` as `Metric` does, and checks the shapes of its targets as the losses do.
+"""
 
 import functools
 import inspect
@@ -6,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import numpy.typing as npt
 
 from autocast import _arguments, _nest
 from autocast._autodiff.traced import values_of
@@ -75,9 +79,15 @@ def _threshold(name: str, value: float | None) -> float | None:
 
 
 class Metric:
-    """A subclass makes its state with `add_weight`, and writes `update_state` and `result`.
+    """The base class of metrics. A subclass writes `update_state` and `result`.
 
-    Make it in the scope of the strategy that it is to be used under.
+    It makes its state with `add_weight`. Make a metric in the scope of the strategy that it is to
+    be used under.
+
+    Parameters
+    ----------
+    name
+        Its name in the logs. By default it is the class's, in snake case.
     """
 
     _rises: bool | None = None  # whether the value rises as the model improves, if that is known
@@ -88,14 +98,31 @@ class Metric:
         self._state: list[tuple[Variable, NDArray]] = []
 
     def add_weight(
-        self, name: str, shape: Sequence[int] = (), initializer: Any = "zeros", dtype: Any = None
+        self,
+        name: str,
+        shape: Sequence[int] = (),
+        initializer: str | Callable[..., npt.ArrayLike] = "zeros",
+        dtype: npt.DTypeLike | None = None,
     ) -> Variable:
-        """Make a variable that each replica adds to, and that reads as their sum."""
-        dtype = FLOAT64 if dtype is None else public_dtype(as_dtype(dtype))
-        first = initializers._get(initializer)(shape, dtype)
+        """Make a variable that each replica adds to, and that reads as their sum.
+
+        Parameters
+        ----------
+        initializer
+            The name of an initializer, or a function of the shape and the dtype. `reset_state`
+            brings its values back.
+        dtype
+            float64 by default.
+
+        Returns
+        -------
+        The variable, which is now among `variables`.
+        """
+        chosen = FLOAT64 if dtype is None else public_dtype(as_dtype(dtype))
+        first = initializers._get(initializer)(shape, chosen)
         variable = Variable(
             np.zeros_like(first),
-            dtype=dtype,
+            dtype=chosen,
             name=f"{self.name}.{name}",
             synchronization="on_read",
             aggregation="sum",
@@ -118,11 +145,23 @@ class Metric:
         return [x for x in _nest.leaves(vars(self)) if isinstance(x, Metric)]
 
     def update_state(self, *args: Any, **kwargs: Any) -> None:
-        """Add a batch. `fit` passes ``y_true`` and ``y_pred``, and any ``sample_weight``."""
+        """Add a batch.
+
+        Parameters
+        ----------
+        *args, **kwargs
+            `y_true`, `y_pred` and an optional `sample_weight`, with a weight for each sample or
+            each step of a sequence. `Mean` and `Sum` take `values` in place of the first two.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define update_state")
 
     def result(self) -> Any:
-        """Return the value for all batches since the last `reset_state`."""
+        """Return the value for all batches since the last `reset_state`.
+
+        A subclass may also return an array, or a dict of logs. In `Strategy.run` it is one
+        replica's own, but in a model's `train_step` or `test_step` it is that of all replicas, so
+        all must ask for it.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define result")
 
     def reset_state(self) -> None:
@@ -151,10 +190,12 @@ class _Total(Metric):
         # The first item sums the values, and the second sums their weights.
         self._totals = self.add_weight("totals", (2,))
 
-    def update_state(self, values: Any, sample_weight: Any = None) -> None:
+    def update_state(
+        self, values: npt.ArrayLike, sample_weight: npt.ArrayLike | None = None
+    ) -> None:
         with setting(TRACER, None):
-            values, weights = in_dtype(values_of(values), FLOAT64), values_of(sample_weight)
-            terms = (weighted(x, weights).sum() for x in (values, np.ones(values.shape)))
+            wide, weights = in_dtype(values_of(values), FLOAT64), values_of(sample_weight)
+            terms = (weighted(x, weights).sum() for x in (wide, np.ones(wide.shape)))
             self._totals.assign_add([*terms])
 
 
@@ -179,9 +220,19 @@ class _Measured(NamedTuple):
 
 
 class MeanMetricWrapper(Mean):
-    """The mean of ``fn(y_true, y_pred, **options)``, which gives a value for each sample."""
+    """The mean of a function's values.
 
-    def __init__(self, fn: Callable[..., Any], name: str | None = None, **options: Any) -> None:
+    Parameters
+    ----------
+    fn
+        It is called as ``fn(y_true, y_pred, **options)``, and returns what `Loss.call` does.
+    name
+        By default it is the function's.
+    """
+
+    def __init__(
+        self, fn: Callable[..., npt.ArrayLike], name: str | None = None, **options: Any
+    ) -> None:
         super().__init__(name or getattr(fn, "__name__", None))
         self._function, self._options = fn, options
         self._rises = next((rises for known, rises in _RISES if fn is known), None)
@@ -207,7 +258,12 @@ class MeanMetricWrapper(Mean):
             weights = np.max(weights, steps, initial=0) if steps else weights
         return _Measured(values, weights, False)
 
-    def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:  # type: ignore[override]
+    def update_state(  # type: ignore[override]
+        self,
+        y_true: npt.ArrayLike,
+        y_pred: npt.ArrayLike,
+        sample_weight: npt.ArrayLike | None = None,
+    ) -> None:
         super().update_state(*self._measure(y_true, y_pred, sample_weight)[:2])
 
 
@@ -273,7 +329,11 @@ class RootMeanSquaredError(MeanSquaredError):
 class BinaryAccuracy(_Preset):
     """How often ``y_pred > threshold`` equals the target.
 
-    The default `threshold` is 0.5, or 0 beside a compiled loss that takes logits.
+    Parameters
+    ----------
+    threshold
+        It is compared with the outputs as they are. By default it is 0.5, or 0 beside a compiled
+        loss that takes logits, as `Hinge` does.
     """
 
     _preset = _hits.binary
@@ -284,9 +344,15 @@ class BinaryAccuracy(_Preset):
 
 
 class TopKCategoricalAccuracy(_Preset):
-    """How often the class of a one-hot target is among the `k` highest scores.
+    """How often the class of a one-hot target is among the highest scores.
 
-    Classes that tie share the places that they take, here and in the other accuracies.
+    Classes that tie share the places that they take, here and in the other accuracies. A model that
+    gives 100 classes one score has a top-5 accuracy of 0.05.
+
+    Parameters
+    ----------
+    k
+        How many of the highest scores count.
     """
 
     _preset = _hits.categorical
@@ -321,7 +387,12 @@ class _Confusion(Metric):
         # The weights of true negatives, false positives, false negatives and true positives.
         self._counts = self.add_weight("counts", (4,))
 
-    def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
+    def update_state(
+        self,
+        y_true: npt.ArrayLike,
+        y_pred: npt.ArrayLike,
+        sample_weight: npt.ArrayLike | None = None,
+    ) -> None:
         truths, guesses, weights = _binary_samples(
             lambda y: _hits.guesses(y, self._threshold), y_true, y_pred, sample_weight
         )
@@ -329,9 +400,12 @@ class _Confusion(Metric):
 
 
 class Precision(_Confusion):
-    """The share of the scores above `thresholds`, a single number, whose targets are true.
+    """The share of the scores above a threshold whose targets are true.
 
-    The default threshold is 0.5, or 0 beside a compiled loss that takes logits.
+    Parameters
+    ----------
+    thresholds
+        A single number, as `BinaryAccuracy`'s `threshold` is.
     """
 
     def result(self) -> np.float32:
@@ -348,11 +422,17 @@ class Recall(_Confusion):
 
 
 class AUC(Metric):
-    """The area under the ROC curve.
+    """The area under the ROC curve. A score of NaN counts as the worst.
 
-    It is exact for up to ``2 * num_thresholds`` different scores. With more, the thresholds are at
-    their quantiles, and the error is below about ``1 / num_thresholds``. `from_logits` is not
-    needed beside a compiled loss that takes logits. A score of NaN counts as the worst.
+    It uses only the order of the scores, so they may be tiny or crowd anywhere.
+
+    Parameters
+    ----------
+    num_thresholds
+        The area is exact for up to twice this many different scores on each replica. With more, it
+        keeps this many quantiles, and its error is below about ``1 / num_thresholds``.
+    from_logits
+        The scores are logits. It is not needed beside a compiled loss that takes logits.
     """
 
     _rises = True
@@ -376,7 +456,12 @@ class AUC(Metric):
         with errstate(divide="ignore"):
             return np.log(p) - np.log1p(-p)
 
-    def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
+    def update_state(
+        self,
+        y_true: npt.ArrayLike,
+        y_pred: npt.ArrayLike,
+        sample_weight: npt.ArrayLike | None = None,
+    ) -> None:
         _ranking.add(self._tables, *_binary_samples(self._log_odds, y_true, y_pred, sample_weight))
 
     def result(self) -> np.float32:

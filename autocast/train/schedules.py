@@ -147,6 +147,16 @@ class CosineDecayRestarts(_Checked):
 
 @dataclasses.dataclass(eq=False)
 class _Periodic(_Checked):
+    """The rate falls from `initial_learning_rate`, at a pace that `decay_rate` sets.
+
+    Parameters
+    ----------
+    decay_steps
+        The length of a period.
+    staircase
+        Count whole periods only, so that the rate falls in jumps.
+    """
+
     initial_learning_rate: float
     decay_steps: float
     decay_rate: float
@@ -158,26 +168,14 @@ class _Periodic(_Checked):
 
 
 class ExponentialDecay(_Periodic):
-    """``initial_learning_rate * decay_rate ** (step / decay_steps)``.
-
-    Parameters
-    ----------
-    staircase
-        Round ``step / decay_steps`` down, so that the rate falls in jumps.
-    """
+    """``initial_learning_rate * decay_rate ** (step / decay_steps)``."""
 
     def __call__(self, step: int) -> float:
         return self.initial_learning_rate * math.pow(self.decay_rate, self._periods(step))
 
 
 class InverseTimeDecay(_Periodic):
-    """``initial_learning_rate / (1 + decay_rate * step / decay_steps)``.
-
-    Parameters
-    ----------
-    staircase
-        Round ``step / decay_steps`` down, so that the rate falls in jumps.
-    """
+    """``initial_learning_rate / (1 + decay_rate * step / decay_steps)``."""
 
     def __call__(self, step: int) -> float:
         return self.initial_learning_rate / (1 + self.decay_rate * self._periods(step))

@@ -1,5 +1,7 @@
 """Models that override `train_step` and `test_step`."""
 
+import functools
+
 import numpy as np
 import pytest
 from own_parts import Accumulating, Gan
@@ -28,6 +30,7 @@ def scaled():
 
 
 def stepping(step):
+    step = functools.wraps(Sequential.train_step)(step)  # It must not pass for the built-in one.
     return type("Stepping", (Sequential,), {"train_step": step, "test_step": step})
 
 
@@ -79,6 +82,19 @@ def test_two_accumulated_batches_equal_one_of_twice_the_size(strategy, policy, t
     assert model.optimizer.iterations == 6
     np.testing.assert_allclose(flat(model.trainable_weights), flat(other.weights), atol=tolerance)
     assert logs == {name: pytest.approx(x, abs=tolerance) for name, x in expected.items()}
+
+
+def test_a_run_resumes_amid_an_accumulation(tmp_path):
+    def fitted(model, **options):
+        model.fit(X, Y, 3, verbose=0, **options)  # An epoch has three batches.
+        return flat(model.weights)
+
+    fitted(model := made(Accumulating, policy="mixed_float16"))
+    model.save_weights(tmp_path / "run", include_optimizer=True)
+    (resumed := made(Accumulating, policy="mixed_float16")).load_weights(tmp_path / "run")
+    expected = fitted(made(Accumulating, policy="mixed_float16"), epochs=4)
+    assert_same(fitted(resumed, initial_epoch=1, epochs=4), expected)
+    assert resumed.optimizer.iterations >= 3
 
 
 def test_an_accumulator_that_has_overflowed_stays_cleared():

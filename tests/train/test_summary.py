@@ -8,6 +8,7 @@ import sys
 
 import numpy as np
 import pytest
+from own_parts import Gan
 from support import run_python
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
@@ -227,3 +228,11 @@ def test_the_advice_of_each_error_works(tmp_path):
             wrong()
         assert mended()
     assert events(tmp_path / "open") == [("a", 0, 2)] * 4
+
+
+def test_steps_are_counted_by_a_models_own_optimizers(tmp_path):
+    (model := Gan()).compile(train.SGD(), train.SGD())
+    board = train.callbacks.TensorBoard(tmp_path, update_freq=2)
+    model.fit(np.ones((5, 2)), np.ones((5, 2)), 1, verbose=0, callbacks=[board])
+    found = events(tmp_path / "train")
+    assert [step for tag, step, _ in found if tag == "batch_critic_loss"] == [0, 2, 4]

@@ -12,12 +12,18 @@ Mode = Literal["auto", "min", "max"]
 
 
 class Monitor(Callback):
-    """It follows one value in the logs.
+    """The value to follow is chosen in the same way for all such callbacks.
 
-    `monitor` is that value's name, and `mode` says whether its "min" or its "max" is best. With
-    "auto", the metric of that name says so, or else a word in the name such as "loss" or "f1". If
-    neither does, or the logs lack the name, `fit` raises a ValueError. Epochs that
-    `validation_freq` leaves out are passed over. With `verbose`, it prints what it does.
+    Parameters
+    ----------
+    monitor
+        Its name in the logs. If they lack it, `fit` raises a ValueError; but an epoch that
+        `validation_freq` leaves out is passed over.
+    mode
+        Whether its "min" or its "max" is best. With "auto", the metric of that name says so, or
+        else a word in the name such as "loss" or "f1". If neither does, that is a ValueError too.
+    verbose
+        Print what the callback does.
     """
 
     def __init__(self, monitor: str, mode: Mode, verbose: int) -> None:

@@ -8,6 +8,7 @@ from autocast import _arguments
 from autocast.train import summary
 from autocast.train._scaled_optimizer import LossScaleOptimizer
 from autocast.train._summary_writer import import_tensorboardx
+from autocast.train._weights_file import optimizers_of
 from autocast.train.callbacks._base import Callback, Logs, frequency, numbers_in
 
 
@@ -56,8 +57,8 @@ class TensorBoard(Callback):
                     summary.scalar(prefix + key, value)
 
     def _steps_taken(self) -> int:
-        optimizer = self.model.optimizer
-        return optimizer.iterations + optimizer.skipped_steps  # type: ignore[no-any-return]
+        # A model's own step may use other optimizers than the one that was compiled.
+        return max(int(x.iterations + x.skipped_steps) for x in optimizers_of(self.model).values())
 
     def on_train_begin(self, logs: Logs = None) -> None:
         self._is_training, self._step, self._due = True, self._steps_taken(), False
