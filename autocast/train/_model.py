@@ -1,54 +1,102 @@
 """`Model`: its public methods, and the checks of their arguments."""
 
+from __future__ import annotations
+
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, final, overload
 
 import numpy as np
+import numpy.typing as npt
 
 from autocast import _arguments, _nest
 from autocast._checkpoint.model_files import file_at
 from autocast._context import STRATEGY, setting
+from autocast._nest import Nest
 from autocast._numerics.dispatch.operands import is_narrow
+from autocast._numerics.formats import NDArray
+from autocast._variables.policy import Policy
 from autocast._variables.variable import Variable
 from autocast.distribute._strategies import _default_strategy
 from autocast.distribute._strategy import Strategy
 from autocast.layers import _shapes
 from autocast.layers._layer import Layer
-from autocast.train import _data, _optimizers, _overview, _running, _skips, _targets, _weights_file
+from autocast.train import (
+    _data,
+    _optimizers,
+    _overview,
+    _running,
+    _skips,
+    _steps,
+    _targets,
+    _weights_file,
+)
 from autocast.train._loop import Loop
 from autocast.train._objective import Objective
 from autocast.train._optimizer import Optimizer
 from autocast.train._saved_optimizer import SavedOptimizer
 from autocast.train._scaled_optimizer import LossScaleOptimizer
-from autocast.train.callbacks import Callback, History, _Run
+from autocast.train.callbacks import Callback, History
+from autocast.train.callbacks._base import Run
+from autocast.train.losses import Loss
+from autocast.train.metrics import Metric
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 _Path = str | os.PathLike[str]
+_Verbose = Literal["auto", 0, 1, 2] | bool
+_Callbacks = Iterable[Callback] | Callback | None
+_Loss = str | Loss | type[Loss] | Callable[[NDArray, NDArray], npt.ArrayLike]
+_Metric = _Loss | Metric | type[Metric]
+_Losses = _Loss | Sequence[_Loss | None] | Mapping[str, _Loss | None] | None
+_OfOutput = _Metric | Sequence[_Metric] | None
+_Metrics = _OfOutput | Sequence[_OfOutput] | Mapping[str, _OfOutput]
+
+
+class _LayerOptions(TypedDict, total=False):
+    trainable: bool
+    name: str | None
+    dtype: Policy | npt.DTypeLike | None
+    autocast: bool
+    activity_regularizer: str | Callable[[NDArray], npt.ArrayLike] | None
+    weights: Sequence[npt.ArrayLike] | None
+    input_shape: Sequence[int | None] | None
+    batch_size: int | None
+    batch_input_shape: Sequence[int | None] | None
 
 
 class Model(Layer):
     """A layer that can be compiled, trained and saved. A subclass writes `call`.
 
-    It runs under the strategy in whose scope it was made, or else compiled. The methods have the
-    arguments of Keras's. `x` is an array, a list or dict of them for several inputs, or an iterable
-    of batches, each ``x``, ``(x, y)`` or ``(x, y, sample_weight)``.
+    It runs under the strategy in whose scope it was made, or else compiled. It takes the keywords
+    of `layers.Layer`.
+
+    Attributes
+    ----------
+    optimizer
+        The one that was compiled, within a `LossScaleOptimizer` if one was added.
+    history
+        What the latest `fit` returned.
+    stop_training
+        A callback sets it to end `fit`.
     """
 
     __module__ = "autocast.train"
     _lists_children_first = True
     _rounds_outputs = False
 
-    def __init__(self, **options: Any) -> None:
+    def __init__(self, **options: Unpack[_LayerOptions]) -> None:
         super().__init__(**options)
-        self.optimizer: Any = None
+        self.optimizer: Optimizer | LossScaleOptimizer | Any = None  # It is None until `compile`.
         self.history: History | None = None
         self.stop_training = self._skipped_validation = False
         self._objective: Objective | None = None
         self._steps_per_execution = 1
         self._shuffler = _data.Shuffler()
-        self._saved_optimizer: SavedOptimizer | None = None  # It waits here for `compile`.
+        self._waiting: dict[str, SavedOptimizer] = {}  # what was loaded before its optimizer came
         self._loaded_from: str | None = None
 
     def call(self, inputs: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -76,7 +124,18 @@ class Model(Layer):
         return list({id(layer): layer for _, layer in self._members(Layer)}.values())
 
     def get_layer(self, name: str | None = None, index: int | None = None) -> Layer:
-        """Return one of `layers`, by its name or by its place."""
+        """Return one of `layers`.
+
+        Parameters
+        ----------
+        name, index
+            Its name or its place. Give one of them.
+
+        Raises
+        ------
+        ValueError, IndexError
+            If there is no layer of that name, or at that place.
+        """
         if (name is None) == (index is None):
             raise ValueError("get_layer takes a name or an index: give one of them")
         named = {layer.name: layer for layer in self.layers}
@@ -84,8 +143,19 @@ class Model(Layer):
             raise ValueError(f"there is no layer named {name!r}: use one of {list(named)}")
         return named[str(name)] if index is None else self.layers[index]
 
-    def summary(self, *, print_fn: Callable[[str], Any] | None = None) -> None:
-        """Print each layer's output shape, policy and size. This runs the model on zeros."""
+    def summary(self, *, print_fn: Callable[[str], object] | None = None) -> None:
+        """Print each layer's output shape, policy and size. This runs the model on zeros.
+
+        Parameters
+        ----------
+        print_fn
+            It is called with each line, in place of `print`.
+
+        Raises
+        ------
+        ValueError
+            If the model is not built.
+        """
         self._require_built("print a summary")
 
         def any_batch(spec: Any) -> Any:
@@ -109,25 +179,47 @@ class Model(Layer):
 
     def compile(
         self,
-        optimizer: Any = "rmsprop",
-        loss: Any = None,
-        metrics: Any = None,
-        loss_weights: Any = None,
-        weighted_metrics: Any = None,
+        optimizer: str | Optimizer | LossScaleOptimizer | type[Optimizer] = "rmsprop",
+        loss: _Losses = None,
+        metrics: _Metrics = None,
+        loss_weights: float | Sequence[float | None] | Mapping[str, float | None] | None = None,
+        weighted_metrics: _Metrics = None,
         *,
         steps_per_execution: int | None = None,
     ) -> None:
-        """Choose how to train. If any layer computes in float16, the optimizer gets a loss scale.
+        """Choose how to train.
 
-        For several outputs, `loss`, `loss_weights` and the metrics may be lists or dicts like them.
-        Only `weighted_metrics` take the sample weights. Callbacks are called, and summaries
-        recorded, once in `steps_per_execution` steps.
+        Parameters
+        ----------
+        optimizer
+            An optimizer, or the name of a built-in one. If any layer computes in float16, it gets a
+            loss scale.
+        loss
+            A `Loss`, the name of a function in `losses`, "mse", "mae", "kld" or "bce", or a
+            function like `Loss.call`. For several outputs, it may be a list or a dict like them,
+            and so may the next three.
+        metrics, weighted_metrics
+            Metrics, losses, functions, or names such as "accuracy" and "auc". Only the second kind
+            get the sample weights. Both follow the loss of their output: they leave out its
+            `ignore_class`, and take the outputs for logits if it does.
+        loss_weights
+            The factor of each output's loss.
+        steps_per_execution
+            Batch hooks are called, and summaries recorded, once in this many steps.
+
+        Raises
+        ------
+        ValueError
+            If a name is unknown, or a layer or a metric was made under another strategy.
+        NotImplementedError
+            If the class defines `predict_step`, `compute_loss` or `compute_metrics`, which Keras
+            would call.
         """
-        for name in ("train_step", "test_step", "predict_step", "compute_loss", "compute_metrics"):
-            if hasattr(self, name):
+        for name in ("predict_step", "compute_loss", "compute_metrics"):
+            if getattr(type(self), name, None) is not getattr(Model, name, None):
                 raise NotImplementedError(
-                    f"{type(self).__name__} defines {name}, which would not be called: write your "
-                    "own loop with value_and_grad, and rename it"
+                    f"{type(self).__name__} defines {name}, which would not be called: rename it, "
+                    "and call it from a train_step, test_step or call of your own"
                 )
         strategy = self._current_strategy()
         optimizer = _arguments.named("optimizer", optimizer, _optimizers.BY_NAME)
@@ -142,11 +234,9 @@ class Model(Layer):
         for metric in objective.given_metrics:
             if strategy._as_current or metric._strategy:
                 _require_made_under(strategy, f"metric {metric.name!r}", metric._strategy)
-        if (saved := self._saved_optimizer) is not None and saved.fits(optimizer):
-            saved.restore(optimizer, [], keeps_new_rate=True)
-            self._saved_optimizer = None
         self.optimizer, self._objective, self._steps_per_execution = optimizer, objective, steps
         self._strategy = strategy._as_current
+        _weights_file.restore_waiting(self, self._waiting)
         self._add_loss_scale()
 
     def _add_loss_scale(self) -> None:
@@ -156,20 +246,99 @@ class Model(Layer):
             is_wrapped = isinstance(scaling, LossScaleOptimizer)
             self.optimizer = scaling if is_wrapped else LossScaleOptimizer(self.optimizer)
 
-    def _compiled(self) -> tuple[Objective, Strategy]:
+    def _require_compiled(self) -> Objective:
         if self._objective is None:
             raise RuntimeError(
                 f"{self.name!r} is not compiled: call compile(optimizer, loss) first"
             )
-        strategy = self._current_strategy()
+        return self._objective
+
+    def _compiled(self) -> tuple[Objective, Strategy]:
+        objective, strategy = self._require_compiled(), self._current_strategy()
         _require_made_under(strategy, "compiled model", self._strategy)
         self._add_loss_scale()  # Layers may have been added since `compile`.
-        return self._objective, strategy
+        return objective, strategy
 
     @property
     def metrics_names(self) -> list[str]:
-        """The names of what `evaluate` returns, once a batch has been seen."""
+        """The names of the loss and the compiled metrics, once a batch has been seen."""
         return ["loss", *self._objective.trackers()] if self._objective else []
+
+    # Steps
+
+    def train_step(self, data: Any) -> dict[str, Any]:
+        """Train on one batch. `fit` calls this on each replica, and a subclass may override it.
+
+        An override takes its steps as a loop of your own would. With `value_and_grad`, pass the
+        loss through `get_scaled_loss` and the gradients through `get_unscaled_gradients`. Gradients
+        are summed over the replicas, so use `compute_loss`, or divide a sum of losses by the rows
+        of the whole batch.
+
+        Metrics in the model's attributes are reset before each epoch, and in a step their `result`
+        is that of all replicas. Optimizers there are saved by `save_weights`. If a step is skipped,
+        what an override has written to variables stays; `fit` undoes only this method's
+        forward pass.
+
+        Parameters
+        ----------
+        data
+            The replica's share of ``x``, ``(x, y)`` or ``(x, y, sample_weight)``, as `fit` was
+            given it. It may have no rows. `class_weight` arrives within `sample_weight`.
+
+        Returns
+        -------
+        Logs by name, which join or replace those of `compute_loss`. An epoch's are those of its
+        last step, so keep an average in a metric. A number that differs between replicas is
+        averaged, weighted by their rows.
+
+        Raises
+        ------
+        RuntimeError
+            If the model is not compiled.
+        """
+        self._require_compiled()
+        _steps.descend(self, *_data.unpacked(data))
+        return _steps.compiled_logs(self)
+
+    def test_step(self, data: Any) -> dict[str, Any]:
+        """Measure one batch, for `evaluate` and validation. A subclass may override it.
+
+        Its argument, its result and its errors are those of `train_step`.
+        """
+        _steps.measure(self, *_data.unpacked(data))
+        return _steps.compiled_logs(self)
+
+    @final
+    def compute_loss(
+        self, x: Nest = None, y: Nest = None, y_pred: Nest = None, sample_weight: Nest = None
+    ) -> NDArray:
+        """Compute the compiled loss, and add the batch to the logs and the compiled metrics.
+
+        Call it once in a `train_step` or `test_step` of your own, on every replica.
+
+        Parameters
+        ----------
+        x, y, sample_weight
+            The step's `data`. `x` may be left out, unless there are several replicas and a layer
+            has called `add_loss`.
+        y_pred
+            The outputs of the model's latest call.
+
+        Returns
+        -------
+        The loss of the whole batch, with the model's `losses`, in float32 or wider. Its gradient is
+        this replica's part of the whole.
+
+        Raises
+        ------
+        RuntimeError
+            If the model is not compiled.
+        ValueError
+            If it has no loss, or the targets do not match the outputs.
+        """
+        if y_pred is None:
+            raise TypeError("compute_loss needs the outputs: call compute_loss(x, y, y_pred)")
+        return _steps.whole_loss(self, x, y, sample_weight, y_pred)
 
     # Running
 
@@ -187,17 +356,17 @@ class Model(Layer):
 
     def fit(
         self,
-        x: Any = None,
-        y: Any = None,
+        x: Nest = None,
+        y: Nest = None,
         batch_size: int | None = None,
         epochs: int = 1,
-        verbose: int | str = "auto",
-        callbacks: Sequence[Callback] | None = None,
+        verbose: _Verbose = "auto",
+        callbacks: _Callbacks = None,
         validation_split: float = 0.0,
-        validation_data: Any = None,
+        validation_data: Nest = None,
         shuffle: bool = True,
         class_weight: Mapping[int, float] | None = None,
-        sample_weight: Any = None,
+        sample_weight: Nest = None,
         initial_epoch: int = 0,
         steps_per_epoch: int | None = None,
         validation_steps: int | None = None,
@@ -206,15 +375,56 @@ class Model(Layer):
         *,
         seed: int = 0,
     ) -> History:
-        """Train from `initial_epoch` until `epochs`, and return the `History`.
+        """Train, by calling `train_step` on each batch.
 
-        `batch_size`, 32 by default, is that of all replicas together. Arrays are shuffled for each
-        pass, by `seed` and the number of passes that the model has made; batches are not.
+        Parameters
+        ----------
+        x, y, sample_weight
+            Arrays with a row for each sample, in a list or a dict for several inputs or outputs.
+            Or `x` alone, as an iterable of batches: ``x``, ``(x, y)`` or ``(x, y, sample_weight)``.
+        batch_size
+            The rows of a step, on all replicas together. It is 32 by default.
+        initial_epoch, epochs
+            The run covers ``range(initial_epoch, epochs)``.
+        verbose
+            1 or "auto" for a progress bar, 2 for a line per epoch, and 0 for nothing.
+        callbacks
+            They are called in order, but see `ModelCheckpoint`.
+        validation_data, validation_split
+            ``(x, y)``, ``(x, y, sample_weight)`` or batches to evaluate after an epoch; or else the
+            share of the last rows to hold out for that. Its logs have names that start with "val_".
+        shuffle, seed
+            Arrays are shuffled for each pass, by `seed` and the number of passes that the model has
+            made, so a run repeats. Batches are not shuffled.
+        class_weight
+            A factor of the sample weights for each class.
+        steps_per_epoch
+            With it, an epoch goes on where the last one stopped, and data that can start again
+            does. Without it, endless data is read until you interrupt it.
+        validation_steps, validation_batch_size
+            As `steps` and `batch_size` are for `evaluate`. The second defaults to `batch_size`.
+        validation_freq
+            Validate once in this many epochs, or after those that it lists, counted from 1.
+
+        Returns
+        -------
+        The logs of each epoch.
+
+        Raises
+        ------
+        RuntimeError
+            If the model is not compiled.
+        ValueError
+            If the data is empty, does not match the outputs, or is an iterator that would have to
+            be read twice.
+        FloatingPointError
+            If an input overflows float16, or 100 steps in a row are skipped at the lowest loss
+            scale. Also if ten or more are skipped and none applied, and no lower scale would help.
         """
         objective, strategy = self._compiled()
         first = _arguments.integer("initial_epoch", initial_epoch, 0)
-        if self._saved_optimizer is not None and first:
-            self._saved_optimizer.require_fit(self.optimizer)
+        for prefix, saved in self._waiting.items() if first else ():
+            saved.require_fit(_weights_file.optimizers_of(self).get(prefix))
         todo = range(first, _arguments.integer("epochs", epochs, 0))
         data, held_out = (x, y, sample_weight), _data.validation_of(validation_data)
         if validation_split and held_out is None:
@@ -233,7 +443,8 @@ class Model(Layer):
             size = validation_batch_size or (None if _data.is_dataset(held_out[0]) else batch_size)
             validation = self._make_batches(held_out, size, validation_steps, "validation_steps")
             validation.require(len(validated))
-            if y is not None and not _data.is_dataset(held_out[0]) and held_out[1] is None:
+            lacks_targets = not _data.is_dataset(held_out[0]) and held_out[1] is None
+            if y is not None and lacks_targets and not _steps.is_overridden(self, "test_step"):
                 raise ValueError("validation_data has no targets: pass (x, y)")
 
         def logs_of_file(path: str, is_validation: bool) -> dict[str, Any]:
@@ -248,28 +459,24 @@ class Model(Layer):
         self.history, self.stop_training, logs = History(), False, {}
         loop.callbacks.append(self.history)
         skips = _skips.Skips(self, loop)
-
-        def step(batch: _data.Batch) -> None:
-            skips.note(_running.train_step(self, loop, objective, class_weight, batch), batch)
-
         with _running.own_objective(self, objective) as objective, loop:
-            run = _Run(first, bool(validated) or loop.has_users_callbacks, objective, logs_of_file)
+            steps = _steps.Steps(self, loop.run, objective, "train_step", class_weight)
+            step = functools.partial(skips.watch, steps.train)
+            _weights_file.restore_waiting(self, self._waiting)
+            may_validate = bool(validated) or loop.has_users_callbacks
+            run = Run(first, may_validate, objective, loop.callbacks, logs_of_file)
             for callback in loop.callbacks:
                 callback._begin_fit(run)
-            self._saved_optimizer = None
+            self._waiting = {}
             loop.call("train_begin", {})
             for epoch in todo:
-                objective.reset()
+                steps.reset()
                 loop.call("epoch_begin", epoch, {})
                 per_execution = self._steps_per_execution
-                if not loop.epoch(
-                    "train", batches.epoch(True), step, objective.logs, per_execution
-                ):
+                if not loop.epoch("train", batches.epoch(True), step, steps.logs, per_execution):
                     break
-                _running.share_statistics(
-                    self,
-                )
-                skips.note_loss((logs := objective.logs())["loss"])
+                _running.share_statistics(self)
+                skips.note_loss((logs := steps.logs()).get("loss", 0))
                 self._skipped_validation = bool(validated) and epoch not in validated
                 if epoch in validated:
                     results = _running.run_test(self, loop, objective, validation)
@@ -283,38 +490,98 @@ class Model(Layer):
         skips.require_progress()
         return self.history
 
+    @overload
     def evaluate(
         self,
-        x: Any = None,
-        y: Any = None,
+        x: Nest = ...,
+        y: Nest = ...,
+        batch_size: int | None = ...,
+        verbose: _Verbose = ...,
+        sample_weight: Nest = ...,
+        steps: int | None = ...,
+        callbacks: _Callbacks = ...,
+        *,
+        return_dict: Literal[True],
+    ) -> dict[str, Any]: ...
+    @overload
+    def evaluate(
+        self,
+        x: Nest = ...,
+        y: Nest = ...,
+        batch_size: int | None = ...,
+        verbose: _Verbose = ...,
+        sample_weight: Nest = ...,
+        steps: int | None = ...,
+        callbacks: _Callbacks = ...,
+        *,
+        return_dict: bool = ...,
+    ) -> Any: ...
+    def evaluate(
+        self,
+        x: Nest = None,
+        y: Nest = None,
         batch_size: int | None = None,
-        verbose: int | str = "auto",
-        sample_weight: Any = None,
+        verbose: _Verbose = "auto",
+        sample_weight: Nest = None,
         steps: int | None = None,
-        callbacks: Sequence[Callback] | None = None,
+        callbacks: _Callbacks = None,
         *,
         return_dict: bool = False,
     ) -> Any:
-        """Return the loss; with metrics, a list of it and them; or on request a dict."""
+        """Measure the loss and the metrics, by calling `test_step` on each batch.
+
+        Parameters
+        ----------
+        x, y, batch_size, verbose, sample_weight, callbacks
+            As for `fit`.
+        steps
+            How many batches to read. With arrays and no `batch_size`, all the rows are divided
+            among that many.
+        return_dict
+            Return the logs by name.
+
+        Returns
+        -------
+        The loss; or with metrics, a list of it and them; or the dict.
+
+        Raises
+        ------
+        RuntimeError, ValueError
+            As `fit` does.
+        """
         objective, strategy = self._compiled()
         batches = self._make_batches((x, y, sample_weight), batch_size, steps)
         batches.require(1)
         loop = Loop(self, strategy, callbacks, verbose, epochs=1, steps=batches.steps)
         with _running.own_objective(self, objective) as own, loop:
             logs = _running.run_test(self, loop, own, batches)
-        return logs if return_dict else list(logs.values()) if len(logs) > 1 else logs["loss"]
+        values = list(logs.values())
+        return logs if return_dict else values[0] if len(values) == 1 else values
 
     def predict(
         self,
-        x: Any,
+        x: Nest,
         batch_size: int | None = None,
-        verbose: int | str = "auto",
+        verbose: _Verbose = "auto",
         steps: int | None = None,
-        callbacks: Sequence[Callback] | None = None,
-    ) -> Any:
-        """Return the outputs for all of `x`, with narrow ones in float32.
+        callbacks: _Callbacks = None,
+    ) -> Nest:
+        """Compute the outputs, batch by batch. The model need not be compiled.
 
-        A final softmax or sigmoid is not rounded at all, so that close scores keep their order.
+        Parameters
+        ----------
+        x, batch_size, verbose, steps, callbacks
+            As for `evaluate`.
+
+        Returns
+        -------
+        The outputs for all rows, with narrow ones in float32. A final softmax or sigmoid is not
+        rounded at all, so that close scores keep their order.
+
+        Raises
+        ------
+        ValueError
+            If an iterable gives no batches.
         """
         strategy = self._current_strategy()
         batches = self._make_batches((x, None, None), batch_size, steps)
@@ -345,10 +612,25 @@ class Model(Layer):
     def save_weights(self, filepath: _Path, *, include_optimizer: bool = False) -> None:
         """Write the masters to a safetensors file, whatever its suffix.
 
-        With `include_optimizer`, it also has the optimizer's state, the loss scale and the random
-        state: all that is needed to resume.
+        Parameters
+        ----------
+        include_optimizer
+            Also write what resuming needs: each optimizer's state, rate and loss scale, the counts
+            of `ReduceLROnPlateau`, and the random state of layers and of shuffling.
+
+        Raises
+        ------
+        ValueError
+            If the model is not built.
+        RuntimeError
+            With `include_optimizer`, if it is not compiled.
+        OSError
+            If the write fails. An earlier file is then left whole.
         """
-        if not any(layer._tables() for _, layer in self._walk()):
+        # A step of the model's own may call its layers, and never the model itself.
+        has_own_step = _steps.is_overridden(self, "train_step")
+        is_built = has_own_step and self.layers and all(x._is_complete() for x in self.layers)
+        if not (is_built or any(layer._tables() for _, layer in self._walk())):
             self._require_built("save its weights")
         strategy = self._compiled()[1] if include_optimizer else self._current_strategy()
         with setting(STRATEGY, strategy._as_current):
@@ -357,12 +639,25 @@ class Model(Layer):
     def load_weights(self, filepath: _Path, *, include_optimizer: bool | None = None) -> None:
         """Read a file of `save_weights`, from any policy or strategy: all of it, or nothing.
 
-        By default the training state is restored too, if the file has it. A model that is not
-        compiled keeps it for `compile`.
+        A compiled model's optimizer gets the file's state and rate, though a new schedule stays.
+        If the model is not compiled, the state waits for the first optimizer of its kind. That one
+        gets the file's rate too, unless it has another than the saved run began with. An optimizer
+        of another kind then starts afresh, and is a ValueError in a `fit` with `initial_epoch`.
+
+        Parameters
+        ----------
+        include_optimizer
+            Whether to restore the training state. By default it is, if the file has it.
+
+        Raises
+        ------
+        ValueError
+            If the model is not built, or the file is damaged or of another model. Also if the
+            state is asked for but missing, or is of another kind of optimizer than the model's.
         """
         path = _arguments.path("filepath", filepath)
         self._add_loss_scale()
-        self._saved_optimizer = _weights_file.read(self, path, include_optimizer)
+        self._waiting = _weights_file.read(self, path, include_optimizer)
         self._loaded_from = os.path.realpath(file_at(path))
 
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, ClassVar, Literal, TypedDict
+from typing import Any, ClassVar, Literal, NamedTuple, TypedDict
 
 import numpy as np
 import numpy.typing as npt
@@ -30,6 +30,11 @@ Check = Callable[[str, Any], Any]  # It takes a setting's name and value, and re
 _CLIPS = ("clipvalue", "clipnorm", "global_clipnorm")
 
 
+def is_built_in(method: object) -> bool:
+    """Go by where a method was written, since `functools.wraps` copies its ``__module__``."""
+    return str(getattr(method, "__globals__", {}).get("__name__")).startswith("autocast.")
+
+
 def within(interval: str) -> Check:
     return lambda name, value: _arguments.number(name, value, interval)
 
@@ -38,6 +43,14 @@ def flag(name: str, value: Any) -> bool:
     if value not in (True, False):
         raise TypeError(f"{name} must be True or False, got {value!r:.60}")
     return bool(value)
+
+
+class Plateau(NamedTuple):
+    """What a `ReduceLROnPlateau` has seen. It belongs to the rate, and so is saved with that."""
+
+    best: float
+    wait: int
+    cooldown_counter: int
 
 
 class CommonOptions(TypedDict, total=False):
@@ -123,6 +136,7 @@ class Optimizer(BaseOptimizer):
         self.learning_rate = learning_rate
         # `load_weights` tells a resumed run from a new one by this.
         self._first_rate = "schedule" if callable(learning_rate) else repr(self.learning_rate)
+        self._plateaus: dict[str, Plateau] = {}
         self._scaling = BaseLossScale()
         self._slots, self._undecayed = SlotTable(), SlotTable()
         self._undecayed_names: list[re.Pattern[str]] = []
@@ -260,7 +274,8 @@ class Optimizer(BaseOptimizer):
         """The count of steps, and the slots made so far.
 
         The list can be saved, and restored after `build`. But it lacks the learning rate, and the
-        scale that `minimize` finds, so prefer `state`.
+        scale that `minimize` finds, so prefer `state`. Keep the weights in the same nest, or
+        restore them first, so that each gets its own slots.
         """
         return [self._iterations, *(x for _, slots in self._slots for x in slots.values())]
 
@@ -371,8 +386,8 @@ class Optimizer(BaseOptimizer):
         slots, decays = self._slots.get(variable), self._decays(variable)
         # The built-in formulas are made of ufuncs alone, and so can be fused. With no slots they
         # are zero wherever the gradient is, and so can be given a few rows.
-        is_built_in = getattr(self.compute_step, "__module__", "").startswith("autocast.")
-        compute: Callable[..., Any] = self.compute_step if is_built_in else self._users_step
+        is_ours = is_built_in(self.compute_step)
+        compute: Callable[..., Any] = self.compute_step if is_ours else self._users_step
 
         def formula(g: NDArray, w: NDArray, *state: NDArray) -> list[NDArray]:
             values = dict(zip(initial, state, strict=True))
@@ -388,10 +403,10 @@ class Optimizer(BaseOptimizer):
             slots[name].read_value() if name in slots else filled(variable, value)
             for name, value in initial.items()
         ]
-        if isinstance(gradient, IndexedSlices) and (initial or decays or not is_built_in):
+        if isinstance(gradient, IndexedSlices) and (initial or decays or not is_ours):
             gradient = np.asarray(gradient)
         seeds = [self.seed, self.iterations] if self.rounding == "stochastic" else None
-        return _updating.propose(variable, gradient, state, formula, seeds, is_built_in)
+        return _updating.propose(variable, gradient, state, formula, seeds, is_ours)
 
     def _update(self, pairs: Pairs) -> Variable | None:
         rate, given = self.learning_rate, [pair for pair in pairs if pair[0] is not None]
