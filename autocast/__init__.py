@@ -38,7 +38,7 @@ from autocast._variables.variable import Variable
 from autocast._variables.wrap_weights import wrap_weights
 from autocast._variables.wrapper import AutoCastVariable
 
-__version__ = "0.2.0.dev0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Array",

@@ -75,7 +75,8 @@ def entry(module, name, value):
     if isinstance(value, type) and value is not autocast.Array:
         members = {x: None for base in own_bases(value)[::-1] for x in vars(base)}
         inherited = {x for base in CLASSES & {*value.__mro__[1:]} for x in dir(base)}
-        members = [x for x in members if x[0] != "_" and x not in {*inherited, "rank"}]
+        inherited |= {"rank", *getattr(value, "__dataclass_fields__", ())}
+        members = [x for x in members if x[0] != "_" and x not in inherited]
         if issubclass(value, Value):  # whose docstring speaks for all of ndarray's methods
             members = [x for x in members if x in vars(value) or not hasattr(Value, x)]
     options = {"members": members, "inherited_members": members}

@@ -167,8 +167,8 @@ class Variable(Viewable):
         name: str | None = None,
         trainable: bool | None = None,
         constraint: Callable[[NDArray], npt.ArrayLike] | None = None,
-        synchronization: str = "auto",
-        aggregation: str = "none",
+        synchronization: Synchronization = "auto",
+        aggregation: Aggregation = "none",
     ) -> None:
         if initial_value is None:
             raise ValueError("a Variable needs an initial value: pass an array or a number")

@@ -16,7 +16,7 @@ from autocast._numerics.formats import NDArray
 from autocast._variables.distributed import DistributedVariable
 from autocast._variables.storage import Storage, commit
 from autocast._variables.updates import Update
-from autocast._variables.variable import Variable
+from autocast._variables.variable import Aggregation, Variable
 from autocast.distribute import _aggregation
 from autocast.distribute._collectives import describe
 from autocast.distribute._group import ReplicaGroup, group_of
@@ -38,7 +38,7 @@ class VariableOptions(TypedDict, total=False):
     trainable: bool | None
     constraint: Callable[[NDArray], npt.ArrayLike] | None
     synchronization: Literal["auto", "on_write", "on_read"]
-    aggregation: Literal["none", "sum", "mean", "only_first_replica"]
+    aggregation: Aggregation
 
 
 class _StrategyVariable(DistributedVariable):

@@ -24,7 +24,7 @@ from autocast._variables.policy import Policy, global_policy
 from autocast._variables.scope import CASTING_OFF
 from autocast._variables.transactions import assign_together, claiming
 from autocast._variables.values import replacement
-from autocast._variables.variable import Variable
+from autocast._variables.variable import Aggregation, Variable
 from autocast._variables.wrapper import unwrap
 from autocast.layers import _shapes, _strays, constraints, initializers, regularizers
 from autocast.layers._frames import CALL
@@ -157,7 +157,7 @@ class BaseLayer(Trackable):
         autocast: bool = True,
         experimental_autocast: bool = True,
         synchronization: Literal["auto", "on_write", "on_read"] = "auto",
-        aggregation: Literal["none", "sum", "mean", "only_first_replica"] = "none",
+        aggregation: Aggregation = "none",
     ) -> Variable:
         """Make a variable that belongs to this layer.
 

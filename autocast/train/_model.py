@@ -6,7 +6,7 @@ import contextlib
 import functools
 import os
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, TypedDict, final, overload
+from typing import TYPE_CHECKING, Any, Literal, final, overload
 
 import numpy as np
 import numpy.typing as npt
@@ -17,12 +17,12 @@ from autocast._context import STRATEGY, setting
 from autocast._nest import Nest
 from autocast._numerics.dispatch.operands import is_narrow
 from autocast._numerics.formats import NDArray
-from autocast._variables.policy import Policy
 from autocast._variables.variable import Variable
 from autocast.distribute._strategies import _default_strategy
 from autocast.distribute._strategy import Strategy
 from autocast.layers import _shapes
 from autocast.layers._layer import Layer
+from autocast.layers._types import LayerOptions
 from autocast.train import (
     _data,
     _optimizers,
@@ -56,18 +56,6 @@ _OfOutput = _Metric | Sequence[_Metric] | None
 _Metrics = _OfOutput | Sequence[_OfOutput] | Mapping[str, _OfOutput]
 
 
-class _LayerOptions(TypedDict, total=False):
-    trainable: bool
-    name: str | None
-    dtype: Policy | npt.DTypeLike | None
-    autocast: bool
-    activity_regularizer: str | Callable[[NDArray], npt.ArrayLike] | None
-    weights: Sequence[npt.ArrayLike] | None
-    input_shape: Sequence[int | None] | None
-    batch_size: int | None
-    batch_input_shape: Sequence[int | None] | None
-
-
 class Model(Layer):
     """A layer that can be compiled, trained and saved. A subclass writes `call`.
 
@@ -88,7 +76,7 @@ class Model(Layer):
     _lists_children_first = True
     _rounds_outputs = False
 
-    def __init__(self, **options: Unpack[_LayerOptions]) -> None:
+    def __init__(self, **options: Unpack[LayerOptions]) -> None:
         super().__init__(**options)
         self.optimizer: Optimizer | LossScaleOptimizer | Any = None  # It is None until `compile`.
         self.history: History | None = None
