@@ -47,7 +47,6 @@ def in_torch(dtype, weights=None, checkpoints=False, *, tokens):
         for name, pair in model.adapters.items()
     }
     trained = [x for pair in adapters.values() for x in pair]
-    # Keras's epsilon is added before the correction for the start at zero, and torch's after.
     optimizer = torch.optim.AdamW(trained, RATE, eps=1e-7, weight_decay=0.01)
     warmup, schedules = STEPS // 10, torch.optim.lr_scheduler
     stages = [
@@ -143,7 +142,7 @@ def main():
         steps = {
             side: functools.partial(make(tokens=tokens), batch) for side, make in SIDES.items()
         }
-        seconds = timing.medians(steps, 9 if tokens < 256 else 5, repeats_all=True)
+        seconds = timing.medians(steps, 25 if tokens < 256 else 5, repeats_all=True)
         for side in SIDES:
             with multiprocessing.get_context("spawn").Pool(1) as pool:
                 peaks = [report.cell([x], report.BYTES) for x in pool.apply(_peaks, (side, batch))]
@@ -152,8 +151,8 @@ def main():
 
     report.print_titles([f"{STEPS} steps", "Last ten losses", "Furthest from torch's float32"])
     expected = {x: losses(functools.partial(in_torch, "float32", x)) for x in (None, "q4_0")}
-    for side, make in SIDES.items():
-        found = losses(make)
+    for side in (side for side in SIDES if side.endswith(("16", "q4_0"))):
+        found = losses(SIDES[side])
         furthest = np.abs(found - expected["q4_0" if "q4_0" in side else None]).max()
         report.print_cells([side, f"{found[-10:].mean():.4f}", f"{furthest:.4f}"])
 

@@ -96,10 +96,15 @@ def on_config(config):
     ]
 
 
+def from_root(name):
+    text = (ROOT / name).read_text("utf-8")
+    return text.replace("](docs/", "](").replace("](CHANGELOG", "](changelog")
+
+
 def on_files(files, config):
     pages = {
-        "index.md": (ROOT / "README.md").read_text("utf-8").replace("](docs/", "]("),
-        "changelog.md": (ROOT / "CHANGELOG.md").read_text("utf-8").replace("](docs/", "]("),
+        "index.md": from_root("README.md"),
+        "changelog.md": from_root("CHANGELOG.md"),
         **{f"api/{module}.md": reference(module) for module in MODULES},
         **{
             f"examples/{path.stem}.md": f"# {path.name}\n\n```python\n{path.read_text('utf-8')}```"

@@ -13,7 +13,7 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 import numpy as np
-from gpt2 import find_model, formats_for, load_model
+from gpt2 import find_model, load_model
 
 import autocast
 from autocast import nn, train
@@ -135,7 +135,7 @@ def make_parser():
 def prepare(options):
     """Return the model, the tokens to train on, and a batch that is held out."""
     text = options.text.read_text("utf-8-sig") if options.text else "".join(topics.values())
-    formats = options.weights and formats_for(options.weights, embeddings="q8_0")
+    formats = options.weights and {"*.c_*.weight": options.weights}  # all but the embeddings
     weights, config, tokenizer = load_model(find_model(options.model), options.dtype, formats)
     ids, length = np.array(tokenizer.encode(text).ids), options.tokens + 1
     if options.tokens > (most := min(config["n_positions"], len(ids) // 2 - 1)):

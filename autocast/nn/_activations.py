@@ -13,7 +13,7 @@ from autocast._context import errstate
 from autocast._numerics.formats import NDArray
 from autocast._numerics.kernels.backend import native
 from autocast.nn import _gaussian
-from autocast.nn._fused import Fused, Wanted, floats, fused, has_kernel
+from autocast.nn._fused import Fused, Result, Wanted, floats, fused, has_kernel
 
 Gate = Callable[[NDArray], tuple[NDArray, NDArray]]  # gives a function's values, and its slopes
 
@@ -65,7 +65,7 @@ _OF_GELU = _activation("gelu", _times_x(lambda x: (_gaussian.cdf(x), _gaussian.p
 _OF_GELU_BY_TANH = _activation("gelu_by_tanh", _times_x(_sigmoid_of_cubic))
 
 
-def sigmoid(x: ArrayLike) -> NDArray:
+def sigmoid(x: ArrayLike) -> Result:
     """Return ``1 / (1 + exp(-x))``, in x's dtype. No step overflows.
 
     Raises
@@ -76,7 +76,7 @@ def sigmoid(x: ArrayLike) -> NDArray:
     return _OF_SIGMOID(floats("x", x))
 
 
-def silu(x: ArrayLike) -> NDArray:
+def silu(x: ArrayLike) -> Result:
     """Return ``x * sigmoid(x)``, in x's dtype. It is 0 at -inf.
 
     Raises
@@ -87,7 +87,7 @@ def silu(x: ArrayLike) -> NDArray:
     return _OF_SILU(floats("x", x))
 
 
-def gelu(x: ArrayLike, approximate: bool = True) -> NDArray:
+def gelu(x: ArrayLike, approximate: bool = True) -> Result:
     """Return `x` times the normal distribution function of `x`, in x's dtype. It is 0 at -inf.
 
     Parameters

@@ -20,6 +20,7 @@ from autocast._numerics.dispatch.value import Value
 from autocast._numerics.formats import FLOAT32, FLOAT64, NDArray
 from autocast._numerics.kernels.backend import native
 from autocast.nn._fused import (
+    Result,
     Wanted,
     floats,
     fused,
@@ -135,7 +136,7 @@ def dot_product_attention(
     query_seq_lengths: ArrayLike | None = None,
     key_value_seq_lengths: ArrayLike | None = None,
     local_window_size: int | tuple[int, int] | None = None,
-) -> NDArray:
+) -> Result:
     """Return ``softmax(scale * query @ key.T + bias) @ value`` for each head.
 
     The scores are float32, and only those of a block of queries are held at once. A query that sees

@@ -12,7 +12,7 @@ from autocast._numerics.dispatch.array import wrap
 from autocast._numerics.dispatch.rounding import round_to
 from autocast._numerics.formats import FLOAT32, DType, NDArray
 from autocast.nn._correlation import Correlation
-from autocast.nn._fused import Wanted, floats, fused, optional
+from autocast.nn._fused import Result, Wanted, floats, fused, optional
 from autocast.nn._windows import Sides, Windows
 
 
@@ -83,7 +83,7 @@ def conv(
     padding: int | Sequence[int] | Literal["valid", "same"] = 0,
     dilation: int | Sequence[int] = 1,
     groups: int = 1,
-) -> NDArray:
+) -> Result:
     """Return the cross-correlation over one, two or three axes, as torch's `conv2d` and its kin do.
 
     Parameters

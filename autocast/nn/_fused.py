@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 
 from autocast import _nest
 from autocast._autodiff.recording import Pairs, keep_plain, rounded_dtype, rule_for, shared
@@ -23,7 +24,10 @@ from autocast._numerics.dispatch.value import Function, Value
 from autocast._numerics.formats import FLOAT32, FORMATS, DType, NDArray
 from autocast._numerics.kernels.backend import NATIVE, native
 
-Fused = Callable[..., NDArray]
+# An Array passes for float32, and NumPy's stubs make float64 of arithmetic on an unknown dtype. So
+# this is what a type checker is told of all results, though float64 operands give float64.
+Result = npt.NDArray[np.float32]
+Fused = Callable[..., Result]
 # What each operand's gradient may be rounded to, or None where none is wanted.
 Wanted = Sequence[DType | None]
 

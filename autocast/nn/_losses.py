@@ -16,7 +16,7 @@ from autocast._numerics.dispatch.value import Readable, Value, read
 from autocast._numerics.formats import FORMATS, NARROW, NDArray
 from autocast._numerics.kernels.backend import native
 from autocast._variables.scope import CASTING_OFF
-from autocast.nn._fused import Wanted, floats, fused, has_kernel
+from autocast.nn._fused import Result, Wanted, floats, fused, has_kernel
 from autocast.nn._softmax import OF_LOG_SOFTMAX, log_shares_of, shares_of
 
 # The operation gives a loss for each row of logits. A label of -1 is ignored.
@@ -79,7 +79,7 @@ def cross_entropy(
     ignore_index: int = -100,
     reduction: Literal["mean", "sum", "none"] = "mean",
     label_smoothing: float = 0.0,
-) -> NDArray:
+) -> Result:
     """Return the cross-entropy of logits and their targets, in float32, or float64 for such logits.
 
     Parameters
@@ -152,5 +152,5 @@ def cross_entropy(
             # A class that has no share adds nothing, even if its logit is -inf.
             losses = -np.sum(np.where((shares == 0) & np.isneginf(logs), 0, logs) * shares, -1)
             count = losses.size
-        total: NDArray = losses if kind == "none" else losses.sum()
+        total: Result = losses if kind == "none" else losses.sum()
         return total / count if kind == "mean" and count != 0 else total

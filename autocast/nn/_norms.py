@@ -13,7 +13,7 @@ from autocast._numerics.dispatch.operands import dtype_of
 from autocast._numerics.dispatch.value import read
 from autocast._numerics.formats import FLOAT32, FLOAT64, NDArray
 from autocast._numerics.kernels.backend import native
-from autocast.nn._fused import Fused, Wanted, floats, fused, has_kernel, optional
+from autocast.nn._fused import Fused, Result, Wanted, floats, fused, has_kernel, optional
 
 
 def _norm(name: str, centres: bool) -> Fused:
@@ -62,7 +62,7 @@ def _norm(name: str, centres: bool) -> Fused:
 _OF_LAYER_NORM, _OF_RMS_NORM = _norm("layer_norm", centres=True), _norm("rms_norm", centres=False)
 
 
-def _normalised(operation: Fused, x: Any, shape: Any, weight: Any, bias: Any, eps: Any) -> NDArray:
+def _normalised(operation: Fused, x: Any, shape: Any, weight: Any, bias: Any, eps: Any) -> Result:
     x, weight, bias = floats("input", x), optional("weight", weight), optional("bias", bias)
     if type(shape) is not tuple or x.shape[-len(shape) :] != shape:
         shape = _arguments.integers("normalized_shape", shape, 0)
@@ -85,7 +85,7 @@ def layer_norm(
     weight: ArrayLike | None = None,
     bias: ArrayLike | None = None,
     eps: float = 1e-5,
-) -> NDArray:
+) -> Result:
     """Return ``(input - mean) / sqrt(variance + eps) * weight + bias``. No step overflows.
 
     Parameters
@@ -113,7 +113,7 @@ def rms_norm(
     normalized_shape: int | Sequence[int],
     weight: ArrayLike | None = None,
     eps: float | None = None,
-) -> NDArray:
+) -> Result:
     """Return ``input / sqrt(mean(input**2) + eps) * weight``. No step overflows.
 
     It has the arguments, the result and the errors of `layer_norm`. By default `eps` is the machine

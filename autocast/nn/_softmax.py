@@ -18,7 +18,7 @@ from autocast._numerics.dispatch.operands import dtype_of
 from autocast._numerics.dispatch.value import Function, read
 from autocast._numerics.formats import FLOAT32, FLOAT64, NARROW, NDArray
 from autocast._numerics.kernels.backend import native
-from autocast.nn._fused import Fused, Wanted, floats, fused, has_kernel, mask_for
+from autocast.nn._fused import Fused, Result, Wanted, floats, fused, has_kernel, mask_for
 
 Axis = int | Sequence[int] | None
 Axes = tuple[int, ...]
@@ -107,7 +107,7 @@ def _axes_of(axis: Axis, ndim: int) -> Axes:
     return tuple(sorted(normalize_axis_tuple(range(ndim) if axis is None else axis, ndim)))
 
 
-def along(operation: Fused, x: Any, axis: Axis, where: Any, **settings: Any) -> NDArray:
+def along(operation: Fused, x: Any, axis: Axis, where: Any, **settings: Any) -> Result:
     """Do one of the operations above along any axes."""
     where = None if where is None else mask_for("where", where, x.shape)
     if type(axis) is int and axis == -1 and x.ndim:
@@ -121,7 +121,7 @@ def along(operation: Fused, x: Any, axis: Axis, where: Any, **settings: Any) -> 
     return result if operation is _OF_LOGSUMEXP else np.moveaxis(result, ends, axes)
 
 
-def softmax(x: ArrayLike, axis: Axis = -1, where: ArrayLike | None = None) -> NDArray:
+def softmax(x: ArrayLike, axis: Axis = -1, where: ArrayLike | None = None) -> Result:
     """Return ``exp(x) / sum(exp(x), axis)``, in x's dtype. No step overflows.
 
     Parameters
@@ -144,7 +144,7 @@ def softmax(x: ArrayLike, axis: Axis = -1, where: ArrayLike | None = None) -> ND
     return along(OF_SOFTMAX, floats("x", x), axis, where)
 
 
-def log_softmax(x: ArrayLike, axis: Axis = -1, where: ArrayLike | None = None) -> NDArray:
+def log_softmax(x: ArrayLike, axis: Axis = -1, where: ArrayLike | None = None) -> Result:
     """Return the logarithm of `softmax`, in x's dtype. Places that do not count are -inf.
 
     It has the arguments and the errors of `softmax`.
@@ -175,7 +175,7 @@ def logsumexp(
     keepdims: bool = ...,
     return_sign: Literal[False] = ...,
     where: ArrayLike | None = ...,
-) -> NDArray: ...
+) -> Result: ...
 @overload
 def logsumexp(
     a: ArrayLike,
@@ -185,7 +185,7 @@ def logsumexp(
     *,
     return_sign: Literal[True],
     where: ArrayLike | None = ...,
-) -> tuple[NDArray, NDArray]: ...
+) -> tuple[Result, Result]: ...
 @overload
 def logsumexp(
     a: ArrayLike,
@@ -194,7 +194,7 @@ def logsumexp(
     keepdims: bool = ...,
     return_sign: bool = ...,
     where: ArrayLike | None = ...,
-) -> NDArray | tuple[NDArray, NDArray]: ...
+) -> Result | tuple[Result, Result]: ...
 def logsumexp(
     a: ArrayLike,
     axis: Axis = None,
@@ -202,7 +202,7 @@ def logsumexp(
     keepdims: bool = False,
     return_sign: bool = False,
     where: ArrayLike | None = None,
-) -> NDArray | tuple[NDArray, NDArray]:
+) -> Result | tuple[Result, Result]:
     """Return ``log(sum(b * exp(a), axis))``, in a's dtype. No step overflows.
 
     Parameters

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,8 +27,8 @@ from autocast._numerics.dispatch.labels import (
     of_matmul,
     of_tensordot,
 )
-from autocast._numerics.dispatch.operands import as_plain
-from autocast._numerics.dispatch.products import contract, is_bfloat16, matmul
+from autocast._numerics.dispatch.operands import as_plain, dtype_of
+from autocast._numerics.dispatch.products import contract, is_bfloat16, matmul, may_round
 from autocast._numerics.dispatch.quantized import QuantizedArray
 from autocast._numerics.formats import DType, NDArray
 from autocast._variables.updates import Shape
@@ -40,15 +40,27 @@ def _rows(array: NDArray) -> NDArray:
     return array.reshape(math.prod(array.shape[:-1]), array.shape[-1])
 
 
-def _times(a: NDArray, b: NDArray, g: NDArray, shape: Shape, dtype: DType) -> NDArray:
-    """Return ``a @ b``, the part of `g` that goes to an operand of this `shape` and `dtype`."""
+class _Operand(NamedTuple):
+    shape: Shape
+    dtype: DType
+    rounds: bool  # whether its gradient, as a product in this scope, may round a plain factor
+
+
+def _described(x: Any) -> _Operand:
+    return _Operand(x.shape, x.dtype, may_round(dtype_of(x)))
+
+
+def _times(a: NDArray, b: NDArray, g: NDArray, operand: _Operand) -> NDArray:
+    """Return ``a @ b``, the part of `g` that goes to an `operand`."""
+    shape, dtype, rounds = operand
     final = rounded_dtype(dtype, is_whole=shape[:-2] in ((), g.shape[:-2]))
     is_folded = b.ndim == 2 < a.ndim  # into one large product, in place of one for each batch
     left: Any = _rows(a) if is_folded else a
     if QuantizedArray in (type(left), type(b)):
         part = quantized_products.matmul("the gradient", left, b, accumulator_of(g.dtype), final)
     else:
-        part = matmul("the gradient", left, b, accumulator_of(g.dtype), final, is_bfloat16(g))
+        rounds = rounds or is_bfloat16(g)
+        part = matmul("the gradient", left, b, accumulator_of(g.dtype), final, rounds)
     return part.reshape(*a.shape[:-1], b.shape[-1]) if is_folded else part
 
 
@@ -58,18 +70,20 @@ def _as_matrices(g: NDArray, left: Shape, right: Shape) -> NDArray:
     return g[..., None, :] if len(left) == 1 else g
 
 
-def _by_left(b: NDArray, shape: Shape, dtype: DType, g: NDArray) -> NDArray:
+def _by_left(b: NDArray, operand: _Operand, g: NDArray) -> NDArray:
+    shape = operand.shape
     g, b = _as_matrices(g, shape, b.shape), b[:, None] if b.ndim == 1 else b
     is_shared = len(shape) <= 2 < g.ndim  # by all batches, which are then summed inside the product
     factors = (_rows(g.mT).T, _rows(b.mT)) if is_shared else (g, b.mT)
-    part = _times(*factors, g, shape, dtype)
+    part = _times(*factors, g, operand)
     return part[0] if len(shape) == 1 else part
 
 
-def _by_right(a: NDArray, shape: Shape, dtype: DType, g: NDArray) -> NDArray:
+def _by_right(a: NDArray, operand: _Operand, g: NDArray) -> NDArray:
+    shape = operand.shape
     g, a = _as_matrices(g, a.shape, shape), a[None] if a.ndim == 1 else a
     factors = (_rows(a).T, _rows(g)) if len(shape) <= 2 else (a.mT, g)
-    part = _times(*factors, g, shape, dtype)
+    part = _times(*factors, g, operand)
     return part[:, 0] if len(shape) == 1 else part
 
 
@@ -81,9 +95,9 @@ def _matmul(a: Any, b: Any, dtype: Any = None, casting: Any = None) -> Pairs:
         yield from _sum_of_products((a, b), *labels)
         return
     if is_live(a):
-        yield a, functools.partial(_by_left, keep_plain(b), a.shape, a.dtype)
+        yield a, functools.partial(_by_left, keep_plain(b), _described(a))
     if is_live(b):
-        yield b, functools.partial(_by_right, keep_plain(a), b.shape, b.dtype)
+        yield b, functools.partial(_by_right, keep_plain(a), _described(b))
 
 
 def _contracted(g: NDArray, others: Sequence[Any], terms: Sequence[Labels], result: Labels) -> Any:

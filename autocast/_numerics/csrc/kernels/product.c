@@ -221,9 +221,11 @@ static void plan_packed(Product *job)
     job->height = job->m <= PACKED_ROWS ? job->m : even_part(job->m, tallest, isa->tile_rows);
     const ptrdiff_t widest = (C_VALUES / greater(job->height, 64) - 16) / SLACK * SLACK;
     job->width = even_part(job->n, widest, SLACK);
-    choose_slabs(job, 4, 2048);
     const double products = (double)job->batch * (double)job->m * (double)job->n * (double)job->k;
-    shrink_tiles(job, products < 1e9 ? 8 : 16, 96);
+    const ptrdiff_t wanted = products < 1e9 ? 8 : 16;
+    /* Slabs pack nothing twice, as smaller tiles do, but their sums have to be added. */
+    choose_slabs(job, job->k < 8192 ? 4 : wanted, 2048);
+    shrink_tiles(job, wanted, 96);
     if (products >= 16 * PARALLEL_PRODUCTS)
         shrink_tiles(job, 4, SLACK);
 }
