@@ -124,12 +124,28 @@ class Journal(Protocol):
     def admits_write(self, variable: Any) -> bool:
         """Note a write to `variable`, and return whether it is to be made."""
 
+    def recalled(self, key: object, action: Callable[[], T]) -> T:
+        """Return ``action()``, or in a repeat what that gave the first time."""
+
+    def original(self, value: Any) -> Any:
+        """Return the argument of the first run that `value` stands for, or else `value`."""
+
 
 JOURNAL: ContextVar[Journal | None] = context_variable("journal", None)
 
 
 def is_repeating() -> bool:
     return (journal := JOURNAL.get()) is not None and journal.is_repeat
+
+
+def recalled(key: object, action: Callable[[], T]) -> T:
+    """As `Journal.recalled`. Actions with one `key` must come in the same order in both runs."""
+    return action() if (journal := JOURNAL.get()) is None else journal.recalled(key, action)
+
+
+def original(value: Any) -> Any:
+    """As `Journal.original`, for code that knows values by their identity."""
+    return value if (journal := JOURNAL.get()) is None else journal.original(value)
 
 
 @unwinding

@@ -22,6 +22,27 @@ SEQUENCES = (list, tuple, collections.deque)
 _SKIPPED = frozenset({type(None), bool, int, float, complex, str, bytes, *weakref.ProxyTypes})
 
 
+class Wrapper:
+    """Has the attributes of the object that it wraps, so a walk finds them by the same paths."""
+
+    __slots__ = ("__weakref__", "__wrapped__")
+
+    def __init__(self, wrapped: Any) -> None:
+        object.__setattr__(self, "__wrapped__", wrapped)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):  # Protocols, such as that of copying, are not to be borrowed.
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return getattr(self.__wrapped__, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.__wrapped__, name, value)
+
+
+def unwrapped(x: Any) -> Any:
+    return unwrapped(x.__wrapped__) if issubclass(type(x), Wrapper) else x
+
+
 @dataclasses.dataclass(slots=True)
 class Attributes:
     """Indexes attributes that are in no writeable dict, past any `__setattr__` of their class."""
@@ -124,7 +145,7 @@ def walk(
     pending: collections.deque[Place] = collections.deque()
 
     def enter(owner: Any, parent: Place | None) -> None:
-        if id(owner) not in opened:
+        if id(owner := unwrapped(owner)) not in opened:
             opened[id(owner)] = owner
             places = [
                 Place(parent, owner, index, key, value, store)

@@ -11,122 +11,129 @@ import contextlib
 import contextvars
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
-from autocast import _nest
+from autocast._autodiff.arguments import Arguments
 from autocast._autodiff.gradients import Trace, without_warnings
-from autocast._autodiff.tape import RECOMPUTATION, Pullback
+from autocast._autodiff.tape import ALWAYS_COPIED, RECOMPUTATION, Pullback
 from autocast._autodiff.threads import trace_served
-from autocast._autodiff.traced import Traced, is_live
 from autocast._context import JOURNAL, OBSERVER, TRACER, setting
-from autocast._numerics.dispatch.operands import as_plain, plain
+from autocast._numerics.dispatch.operands import as_plain
 from autocast._numerics.dispatch.quantized import QuantizedArray
 from autocast._numerics.kernels.frozen import checksum, is_frozen
+from autocast._objects import Wrapper
 from autocast._variables.journal import FirstRun, Repeat
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_Step = tuple[str, int, Any]  # an operation's name, its number of pullbacks, and its result's marks
-_COPIED = 1 << 16  # bytes
+_Step = tuple[str, int, int]  # an operation's name, its number of pullbacks, and a fingerprint
 
 
-def _marks(value: Any) -> Any:
-    """Return what tells a value from another, all but surely."""
+def _fingerprint(value: Any) -> object:
+    """Return what tells an operand or a setting from another, all but surely."""
     if type(value) is QuantizedArray:
-        return value.shape
-    array = as_plain(value)
-    return array.dtype, array.shape, is_frozen(array) or checksum(array)
+        return value.shape, value.axis, checksum(value.to_blocks())
+    if isinstance(value, np.ndarray) and not (array := as_plain(value)).dtype.hasobject:
+        # A small array may be a copy, in another layout.
+        is_small = array.nbytes <= ALWAYS_COPIED
+        return array.dtype, array.shape, array.tobytes() if is_small else checksum(array)
+    return repr(value) if isinstance(value, int | float | np.generic | list | slice) else None
 
 
-def _preserved(leaf: Any) -> Callable[[contextlib.ExitStack], Any]:
-    """Return a function that gives an argument as it is now, until the stack is unwound.
+class _Run:
+    """Sums up each operation, so that two runs can be compared.
 
-    It gives the same object where it can, because layers know a value's mask by its identity.
+    Results alone would not do. With weights of zero, any operands give the same result.
     """
-    if is_live(leaf):
-        then = Traced(leaf._value, leaf._tape, leaf._node)
-        then._take_over(leaf)
-        return lambda stack: stack.enter_context(_standing_for(leaf, then))
-    if type(plain(leaf)) is np.ndarray and leaf.nbytes <= _COPIED:
-        copy = leaf.copy("K")
-        return lambda _: leaf if _bytes(leaf) == _bytes(copy) else copy.copy("K")
-    return lambda _: leaf
+
+    def __init__(self) -> None:
+        self._noted = 0
+
+    def note(self, value: Any) -> None:
+        self._noted = hash((self._noted, _fingerprint(value)))
+
+    def _step(self, name: str, value: Any, pullbacks: list[Pullback]) -> _Step:
+        # What is frozen is a view of a variable, which the journal vouches for.
+        if type(value) is not QuantizedArray and not is_frozen(as_plain(value)):
+            self.note(value)
+        noted, self._noted = self._noted, 0
+        return name, len(pullbacks), noted
 
 
-def _bytes(array: Any) -> bytes:
-    return as_plain(array).tobytes()
-
-
-@contextlib.contextmanager
-def _standing_for(value: Traced, then: Traced) -> Iterator[Traced]:
-    """Undo the writes to `value` for a while, and keep new ones from its views and its base."""
-    now, links = Traced(value._value, value._tape, value._node), (value._source, value._views)
-    now._take_over(value)
-    value._take_over(then)
-    value._source, value._views = None, []
-    try:
-        yield value
-    finally:
-        value._take_over(now)
-        value._source, value._views = links
-
-
-class _SecondRun:
+class _SecondRun(_Run):
     """Collects the pullbacks of the steps that the first run took."""
 
     drops_pullbacks = False
 
     def __init__(self, fn: Callable[..., Any], steps: list[_Step], reads: Repeat) -> None:
-        self._name = getattr(fn, "__qualname__", type(fn).__name__)
-        self._expected, self._reads = iter(steps), reads
+        super().__init__()
+        self._fn, self._expected, self._reads = fn, iter(steps), reads
         self._pullbacks: list[Pullback] = []
 
     def exchange(self, name: str, value: Any, pullbacks: list[Pullback]) -> list[Pullback]:
         if self._reads.is_open:
-            if next(self._expected, None) != (name, len(pullbacks), _marks(value)):
+            if next(self._expected, None) != self._step(name, value, pullbacks):
                 raise self._differs(f"at {name}")
             self._pullbacks += reversed(pullbacks)
         return pullbacks
 
-    def pullbacks(self) -> list[Pullback]:
-        """Return them all, so that the first that the backward pass calls is the last."""
+    def run(self, args: Any, kwargs: Any) -> list[Pullback]:
+        """Return the pullbacks, so that the first that the backward pass calls is the last."""
+        try:
+            self._fn(*args, **kwargs)
+        except (LookupError, TypeError, ValueError) as error:
+            raise self._differs(f"it raised {error!r}") from error
         if (missing := next(self._expected, None)) is not None:
             raise self._differs(f"with no {missing[0]}")
         return self._pullbacks
 
     def _differs(self, where: str) -> RuntimeError:
+        name = getattr(self._fn, "__qualname__", type(self._fn).__name__)
         return RuntimeError(
-            f"{self._name} gave another result ({where}) when recompute ran it again for the "
-            "backward pass, so its gradient would be wrong. It must draw no random numbers of its "
-            "own, and use nothing that changes later, such as a cache, a buffer or a loop's "
-            "variable: make those values outside it, and pass each call its own as arguments."
+            f"{name} gave another result ({where}) when recompute ran it again for the backward "
+            "pass, so its gradient would be wrong. Pass as an argument each value that differs "
+            "between its calls, such as a loop's variable or a seed in place of a generator. Write "
+            "to no plain array that it is given or uses: make a new one."
         )
 
 
-class _Call:
+class _Call(_Run):
     """The first run of a function, and what is needed for a second."""
 
-    def __init__(self, trace: Trace, fn: Callable[..., Any], arguments: Any) -> None:
+    def __init__(self, trace: Trace, fn: Callable[..., Any], args: Any, kwargs: Any) -> None:
+        super().__init__()
         self._trace, self._fn, self._reopened = trace, fn, trace.bookmark()
-        self._arguments = _nest.map_leaves(_preserved, arguments)
+        self._arguments, self._reads = Arguments(fn, args, kwargs), FirstRun()
         self._context, self._outer = contextvars.copy_context(), RECOMPUTATION.get()
-        self.reads = FirstRun()
         self._steps: list[_Step] = []
         self._count = 0
         self._pullbacks: list[Pullback] = []
 
+    def run(self, args: Any, kwargs: Any) -> Any:
+        try:
+            with setting(RECOMPUTATION, self), setting(JOURNAL, self._reads):
+                return self._fn(*args, **kwargs)
+        finally:
+            self._reads.close()
+            self._arguments.note_assigned()
+
     @property
     def drops_pullbacks(self) -> bool:
-        return self.reads.is_open
+        return self._reads.is_open
+
+    def note(self, value: Any) -> None:
+        super().note(value)
+        if self._outer is not None:
+            self._outer.note(value)
 
     def exchange(self, name: str, value: Any, pullbacks: list[Pullback]) -> list[Pullback]:
-        if not self.reads.is_open:  # in a task that has outlived the call
+        if not self._reads.is_open:  # in a task that has outlived the call
             return pullbacks
-        self._steps.append((name, len(pullbacks), _marks(value)))
+        self._steps.append(self._step(name, value, pullbacks))
         self._count += len(pullbacks)
         places = range(self._count - len(pullbacks), self._count)[::-1]
         stand_ins: list[Pullback] = [functools.partial(self._pull, place) for place in places]
@@ -140,28 +147,39 @@ class _Call:
         return self._pullbacks.pop()(gradient)
 
     def _run_again(self) -> list[Pullback]:
-        run = _SecondRun(self._fn, self._steps, reads := Repeat(self.reads))
+        second = _SecondRun(self._fn, self._steps, reads := Repeat(self._reads))
         with (
             self._reopened(),
             without_warnings(),  # The first run has given them.
             setting(TRACER, self._trace),
-            setting(RECOMPUTATION, run),
+            setting(RECOMPUTATION, second),
             setting(JOURNAL, reads),
             contextlib.closing(reads),
-            contextlib.ExitStack() as stack,
+            self._arguments.as_they_were(reads.originals) as (args, kwargs),
         ):
-            args, kwargs = _nest.map_leaves(lambda preserved: preserved(stack), self._arguments)
-            self._fn(*args, **kwargs)
-        return run.pullbacks()
+            return second.run(args, kwargs)
 
 
-def _call(fn: Callable[..., R], /, *args: Any, **kwargs: Any) -> R:
+def _call(fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     # An audit would count each operation twice.
     if (trace := trace_served()) is None or OBSERVER.get() is not None:
         return fn(*args, **kwargs)
-    call = _Call(trace, fn, (args, kwargs))
-    with setting(RECOMPUTATION, call), setting(JOURNAL, call.reads), contextlib.closing(call.reads):
-        return fn(*args, **kwargs)
+    return _Call(trace, fn, args, kwargs).run(args, kwargs)
+
+
+class _Recomputed(Wrapper):
+    """Unlike a closure, this is copied and pickled with its layer, and shows that one's weights."""
+
+    __slots__ = ()
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return _call(self.__wrapped__, args, kwargs)
+
+    def __reduce_ex__(self, protocol: object) -> Any:
+        return recompute, (self.__wrapped__,)
+
+    def __repr__(self) -> str:
+        return f"recompute({self.__wrapped__!r})"
 
 
 def recompute(fn: Callable[P, R]) -> Callable[P, R]:
@@ -173,7 +191,9 @@ def recompute(fn: Callable[P, R]) -> Callable[P, R]:
 
     The second call has the scope of the first, and reads variables as the first did, so dropout
     layers draw the same masks. Its writes to variables, its `add_loss` and its summaries are
-    dropped. Other side effects, such as a `print`, happen twice.
+    dropped. It gets the arguments as they were, with plain arrays read-only, and what it assigns
+    to the attributes of `self` or of another argument is undone. Any other side effect happens
+    again, and the calls come in reverse order. So return new state, and do not store it deeper.
 
     Parameters
     ----------
@@ -184,7 +204,8 @@ def recompute(fn: Callable[P, R]) -> Callable[P, R]:
     Returns
     -------
     function
-        It takes the arguments of `fn`. A layer that holds it in an attribute holds the layer `fn`.
+        It takes the arguments of `fn`, and has its attributes. So a model that holds it has the
+        weights of `fn`, under the same paths. For a `Sequential`, put it in a `layers.Lambda`.
 
     Raises
     ------
@@ -192,7 +213,8 @@ def recompute(fn: Callable[P, R]) -> Callable[P, R]:
         If `fn` cannot be called, or is a generator or coroutine function.
     RuntimeError
         In the backward pass, if the second call computes anything else than the first did. That
-        happens with a random generator of your own, or a plain array that has changed since.
+        happens with a random generator of your own, a closure over a loop's variable, a write to
+        a plain argument, or a plain array that has changed since (an argument of up to 64 KB may).
 
     Examples
     --------
@@ -207,11 +229,6 @@ def recompute(fn: Callable[P, R]) -> Callable[P, R]:
             f"expected a function that returns its result, got {fn!r:.60}: write "
             "recompute(fn)(*args), with a plain function"
         )
-    if not inspect.isfunction(fn):  # Unlike a closure, this is copied and pickled with its layer.
-        return functools.update_wrapper(functools.partial(_call, fn), fn, updated=())
-
-    @functools.wraps(fn)
-    def recomputed(*args: P.args, **kwargs: P.kwargs) -> R:
-        return _call(fn, *args, **kwargs)  # type: ignore[no-any-return]
-
-    return recomputed
+    if not inspect.isfunction(fn):
+        return _Recomputed(fn)
+    return functools.wraps(fn)(lambda *args, **kwargs: _call(fn, args, kwargs))

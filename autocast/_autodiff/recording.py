@@ -71,6 +71,13 @@ def kept_in(dtype: DType) -> AbstractContextManager[None]:
 
 def keep(operand: Any) -> Any:
     """Return an operand's values as they are now, in their own dtype or block format."""
+    kept = _kept(operand)
+    if (run := RECOMPUTATION.get()) is not None:
+        run.note(kept)
+    return kept
+
+
+def _kept(operand: Any) -> Any:
     if type(value_of(operand)) is QuantizedArray:
         return value_of(operand)
     if is_live(operand) and (rounding := _ROUNDED.get()):

@@ -20,7 +20,7 @@ from autocast._variables.updates import Shape
 # change neither its argument nor what it has kept.
 Pullback = Callable[[Any], Any]
 
-_ALWAYS_COPIED = 1 << 16  # bytes
+ALWAYS_COPIED = 1 << 16  # bytes
 NOWHERE = -1  # the number of no node
 
 
@@ -30,6 +30,9 @@ class Recomputation(Protocol):
     @property
     def drops_pullbacks(self) -> bool:
         """Whether those that are made now will never be called, so need nothing kept for them."""
+
+    def note(self, value: Any) -> None:
+        """Take an operand or a setting on which the next operation's pullbacks depend."""
 
     def exchange(self, name: str, value: Any, pullbacks: list[Pullback]) -> list[Pullback]:
         """Take an operation's name, result and pullbacks, and return those for the tape."""
@@ -97,7 +100,7 @@ class Tape:
         """
         if is_frozen(array) or ((run := RECOMPUTATION.get()) and run.drops_pullbacks):
             return array
-        if array.nbytes > _ALWAYS_COPIED:
+        if array.nbytes > ALWAYS_COPIED:
             self._borrowed[id(array), checksum(array)] = array
             return array
         copy = self._copies.get(address := array.__array_interface__["data"][0])

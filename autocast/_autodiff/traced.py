@@ -12,7 +12,7 @@ import numpy as np
 
 from autocast import _nest
 from autocast._autodiff.callers import calling_library, is_assigning_item
-from autocast._autodiff.tape import Tape, taken_once
+from autocast._autodiff.tape import RECOMPUTATION, Tape, taken_once
 from autocast._autodiff.threads import Helper, trace_served
 from autocast._context import TRACER, errstate
 from autocast._numerics.dispatch.array import Array
@@ -108,6 +108,8 @@ def _traced_call(key: Any, function: Function, args: Any, kwargs: Any, asks: boo
     if not is_live(args[0] if args else None) and not live_in(args, kwargs):
         return function(*values_of(args), **values_of(kwargs))
     if handler is not None:
+        if (run := RECOMPUTATION.get()) is not None:  # It hears of the arrays from `keep`.
+            run.note([x for x in _nest.leaves((args, kwargs)) if isinstance(x, int | float | str)])
         if "out" in kwargs:
             return HANDLERS["out"](handler, function, args, kwargs)
         return handler(function, *args, **kwargs)

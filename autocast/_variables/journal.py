@@ -6,11 +6,12 @@ dropped. Nothing is rolled back, so other threads never see an old value.
 
 import collections
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from autocast._context import JOURNAL
 from autocast._variables.storage import Storage
 
+T = TypeVar("T")
 _Version = tuple[Any, int]  # a variable's `ref`, and how often the run has written to it
 
 
@@ -35,6 +36,7 @@ class FirstRun(_Run):
         super().__init__()
         self._outer = JOURNAL.get()
         self.seen: dict[_Version, Callable[[], Storage]] = {}
+        self.results: dict[object, list[Any]] = {}
 
     @property
     def is_repeat(self) -> bool:
@@ -51,6 +53,15 @@ class FirstRun(_Run):
             self.writes[variable.ref()] += 1
         return self._outer is None or self._outer.admits_write(variable)
 
+    def recalled(self, key: object, action: Callable[[], T]) -> T:
+        result = self._outer.recalled(key, action) if self._outer else action()
+        if self.is_open:
+            self.results.setdefault(key, []).append(result)
+        return result
+
+    def original(self, value: Any) -> Any:
+        return self._outer.original(value) if self._outer else value
+
 
 class Repeat(_Run):
     """Variables that the `first` run did not know, such as those made in this one, act as usual."""
@@ -59,6 +70,8 @@ class Repeat(_Run):
         super().__init__()
         self._first = first
         self._storages: dict[_Version, Storage] = {}
+        self._results = {key: results[::-1] for key, results in first.results.items()}
+        self.originals: dict[int, Any] = {}  # by the id of what stands for each
 
     @property
     def is_repeat(self) -> bool:
@@ -75,3 +88,10 @@ class Repeat(_Run):
     def admits_write(self, variable: Any) -> bool:
         self.writes[variable.ref()] += 1
         return not self.is_open or variable.ref() not in self._first.writes
+
+    def recalled(self, key: object, action: Callable[[], T]) -> T:
+        results = self._results.get(key) if self.is_open else None
+        return results.pop() if results else action()
+
+    def original(self, value: Any) -> Any:
+        return self.originals.get(id(value), value) if self.is_open else value

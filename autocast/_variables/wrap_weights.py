@@ -45,7 +45,11 @@ def _places_in(model: Any) -> list[_objects.Place]:
     outermost = [model]
     if type(model) in (list, tuple, dict):  # What has a shape is data, not a layer.
         outermost = [x for _, x, _ in _objects.members(model) if not hasattr(type(x), "shape")]
-    own = {_package(base) for kind in set(map(type, outermost)) for base in kind.__mro__}
+    own = {
+        _package(base)
+        for kind in {type(_objects.unwrapped(x)) for x in outermost}
+        for base in kind.__mro__
+    }
 
     def members(x: Any) -> Iterable[_objects.Member]:
         is_foreign = _package(type(x)) not in own and _objects.is_installed(type(x).__module__)

@@ -12,8 +12,9 @@ import numpy as np
 from autocast import _nest
 from autocast._autodiff.gradients import open_trace
 from autocast._autodiff.recording import record_jointly
+from autocast._autodiff.tape import taken_once
 from autocast._autodiff.traced import live_in, values_of, would_drop
-from autocast._context import STRATEGY, TRACER, context_variable, setting
+from autocast._context import JOURNAL, STRATEGY, TRACER, context_variable, recalled, setting
 from autocast._nest import Nest
 from autocast._numerics.dispatch.value import read
 from autocast._numerics.formats import NDArray
@@ -266,7 +267,11 @@ class ReplicaContext:
             )
             return split(result, group.collectives)
 
-        return self._rendezvous("merge_call", as_call(args, kwargs), merge)[self._index]
+        def call() -> Any:
+            with taken_once(), setting(JOURNAL, None):
+                return self._rendezvous("merge_call", as_call(args, kwargs), merge)[self._index]
+
+        return recalled("merge_call", call)
 
 
 def once(label: str, action: Callable[[], Any]) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 from autocast import _nest
 from autocast._autodiff.sums import accumulator_of
 from autocast._autodiff.traced import value_of
-from autocast._context import OBSERVER, errstate, setting
+from autocast._context import OBSERVER, errstate, original, setting
 from autocast._numerics.dispatch.operands import dtype_of, is_float
 from autocast._numerics.dispatch.value import Tracked
 from autocast._numerics.formats import FLOAT32, FLOAT64, FORMATS, NARROW, DType, storage_of
@@ -83,7 +83,7 @@ def _source_of(x: Any, frame: CallFrame) -> Any:
 
     That layer could not see this one, which was not yet made or is not among its own.
     """
-    source = frame.sources[id(x)][1]
+    source = frame.sources[id(original(x))][1]
     with errstate(over="ignore"):
         again = in_dtype(value_of(source), dtype_of(x))
     return source if np.array_equal(again, value_of(x), equal_nan=True) else x
@@ -102,14 +102,14 @@ def _converted(x: Any, frame: CallFrame, dtype: DType) -> Any:
             return x
         x = as_numbers(x)
     x = as_value(x)
-    if dtype_of(x) == dtype and id(x) not in frame.sources:
+    if dtype_of(x) == dtype and id(original(x)) not in frame.sources:
         return x
     taken = _taken_by(layer, frame.usage) | {dtype}
     if layer._moves_values:
         taken |= _taken_next(frame) | {accumulator_of(dtype) if layer._rounds_last else dtype}
     if _UNKNOWN in taken:
         taken = taken - {_UNKNOWN} | {FLOAT32 if _overflows(x, dtype) else dtype}
-    if id(x) in frame.sources and taken != {dtype_of(x)}:
+    if id(original(x)) in frame.sources and taken != {dtype_of(x)}:
         x = _source_of(x, frame)
     if taken == {dtype} or (given := dtype_of(x)) == dtype:
         return in_dtype(x, dtype)

@@ -5,6 +5,7 @@ from typing import Any
 
 from autocast import _nest
 from autocast._autodiff.traced import Traced
+from autocast._context import original
 from autocast._numerics.dispatch.operands import ARRAYS
 
 _NOTES: dict[int, tuple["weakref.ref[Any]", dict[str, Any]]] = {}
@@ -19,7 +20,7 @@ def note(value: Any, **facts: Any) -> None:
 
 
 def notes_of(value: Any) -> dict[str, Any]:
-    return _NOTES.get(id(value), (None, {}))[1]
+    return _NOTES.get(id(original(value)), (None, {}))[1]
 
 
 def with_notes_of(source: Any, value: Any) -> Any:

@@ -10,7 +10,7 @@ import numpy.typing as npt
 
 from autocast import _arguments, _nest
 from autocast._autodiff.gradients import stop_gradient
-from autocast._context import OBSERVER
+from autocast._context import OBSERVER, is_repeating, recalled
 from autocast._nest import Nest
 from autocast.distribute._strategies import get_strategy
 from autocast.layers import _cells, _shapes
@@ -143,9 +143,11 @@ class Recurrent(Layer):
             mask = self._checked_mask(mask, inputs.shape[:2])
         if self.go_backwards:
             inputs, mask = inputs[:, ::-1], None if mask is None else mask[:, ::-1]
-        first = self.states if keeps_states and initial_state is None else initial_state
+        first = initial_state
+        if keeps_states and first is None:
+            first = recalled(id(self), lambda: self.states)
         outputs, states = self.cell._run(self, inputs, first, mask, training, self.return_sequences)
-        if keeps_states and OBSERVER.get() is None:
+        if keeps_states and OBSERVER.get() is None and not is_repeating():
             self.reset_states(stop_gradient(states))
         return [outputs, *states] if self.return_state else outputs
 

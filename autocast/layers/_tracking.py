@@ -1,6 +1,5 @@
 """Finds the layers and variables that a layer's attributes hold."""
 
-import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -19,11 +18,6 @@ class Listing(NamedTuple):
     entries: dict[int, Entry]
 
 
-def _within(x: Any) -> Any:
-    """Return the layer in what `recompute` gave for it, and anything else as it is."""
-    return getattr(x, "__wrapped__", x) if type(x) is functools.partial else x
-
-
 def _items(x: Any, kind: type) -> list[_objects.Member]:
     """Return the items of a container that are of a `kind`, or may hold one.
 
@@ -32,7 +26,11 @@ def _items(x: Any, kind: type) -> list[_objects.Member]:
     if isinstance(x, kind):
         return []
     items, kinds = x.items() if isinstance(x, dict) else enumerate(x), (kind, *CONTAINERS)
-    found = [(key, item, None) for key, x in items if issubclass(type(item := _within(x)), kinds)]
+    found = [
+        (key, item, None)
+        for key, x in items
+        if issubclass(type(item := _objects.unwrapped(x)), kinds)
+    ]
     return sorted(found, key=lambda member: (type(member[0]).__name__, member[0]))
 
 
@@ -45,7 +43,7 @@ class Trackable:
     def _members(self, kind: type) -> Iterator[tuple[str, Any]]:
         """Yield each member of a `kind` after its path, in the order that attributes were set."""
         for name, value in list(vars(self).items()):
-            if isinstance(value := _within(value), kind):
+            if isinstance(value := _objects.unwrapped(value), kind):
                 yield name.lstrip("_"), value
             elif isinstance(value, CONTAINERS) and _items(value, kind):
                 for place in _objects.walk(value, lambda x: _items(x, kind)):

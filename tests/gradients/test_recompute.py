@@ -5,6 +5,7 @@ import gc
 import pickle
 import threading
 import tracemalloc
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -320,6 +321,7 @@ def test_collectives_and_mirrored_writes():
             @decorate
             def block(x):
                 total.assign_add(1)
+                replica.merge_call(lambda _: total.assign_add(1))
                 return replica.all_reduce("sum", np.tanh(x @ p["w"])) * total
 
             own = X + replica.replica_id_in_sync_group
@@ -352,16 +354,95 @@ def test_plain_arguments_are_kept_as_they_were():
         p, buffer, notes = weights(), X.copy(), []
 
         @decorate
-        def block(x, notes):
+        def block(x, row, notes):
             notes.append(None)
-            x *= 2
-            return np.sum(np.tanh(x @ p["w"])) * len(notes)
+            return np.sum(np.tanh(x @ p["w"]) * row) * len(notes)
 
         def loss():
-            return block(buffer, notes) + block(buffer, notes)
+            first = block(buffer, np.broadcast_to(X[0], X.shape), notes)
+            buffer[:] *= 2
+            return first + block(buffer, X[0], notes)
 
         return [*value_and_grad(loss, p["w"])(), buffer, len(notes)]
 
+    assert_same_runs(run)
+
+
+@pytest.mark.parametrize("size", [3, 100_000])
+def test_a_plain_argument_is_never_written_twice(size):
+    w, counts = Variable(1.0), np.zeros(size)
+
+    @recompute
+    def block(counts):
+        counts += 1
+        return w * 2
+
+    with pytest.raises(RuntimeError, match=r"read-only.* make a new one"):
+        value_and_grad(block, w)(counts)
+    assert (counts == 1).all()
+
+
+class Cell:
+    def __init__(self):
+        self.w, self.state, self.calls, self.square = np.full(3, 0.9), np.ones(3), 0, None
+
+    def __call__(self, x):
+        self.calls += 1
+        self.square = self.w * self.w if self.square is None else self.square
+        h = np.tanh(x * self.square + self.state)
+        self.state = autocast.stop_gradient(h)
+        return h
+
+
+@pytest.mark.parametrize("callable_of", [lambda cell: cell, lambda cell: cell.__call__])
+def test_attributes_are_as_they_were_and_are_assigned_once(callable_of):
+    def run(decorate):
+        cell, holder = Cell(), types.SimpleNamespace()
+        w = autocast.wrap_weights(cell, where=lambda path, _: path == "w")["w"]
+        step, grow = decorate(callable_of(cell)), decorate(lambda holder: np.sin(holder.h) * w)
+
+        def loss():
+            holder.h = step(step(step(X[0, :3])))
+            holder.h = grow(holder)
+            return holder.h.sum()
+
+        return [*value_and_grad(loss, w)(), cell.state, cell.calls, holder.h]
+
+    assert_same_runs(run)
+
+
+def test_wrap_weights_finds_what_a_recomputed_object_holds():
+    model = types.SimpleNamespace(first=recompute(Cell()), rest=[recompute(Cell())])
+    found = autocast.wrap_weights(model)
+    assert list(found) == ["first.w", "first.state", "rest.0.w", "rest.0.state"]
+    model.first.calls = 7
+    assert (model.first.w is found["first.w"], model.first.__wrapped__.calls) == (True, 7)
+
+
+def test_a_stateful_layer_advances_once():
+    def run(decorate):
+        np.random.seed(0)  # noqa: NPY002
+        lstm, x = layers.LSTM(3, stateful=True), X.reshape(2, 3, 32)
+        lstm(x)
+        block = decorate(lambda: lstm(x) * lstm(x))
+        _, gradients = value_and_grad(lambda: np.sum(block() + block()), lstm.weights)()
+        return [*gradients, *lstm.states]
+
+    assert_same_runs(run)
+
+
+def test_a_layer_within_still_gets_the_unrounded_input():
+    class Lazy(layers.Layer):
+        def call(self, x):
+            self.norm = getattr(self, "norm", None) or layers.LayerNormalization(dtype="float32")
+            return self.decorate(lambda x: self.norm(x) * gain)(x)
+
+    def run(decorate):
+        layer = Lazy(dtype="mixed_bfloat16")
+        layer.decorate = decorate
+        return value_and_grad(lambda: np.sum(layer(X + 1000) * X), gain)()
+
+    gain = Variable(np.ones(32, np.float32))
     assert_same_runs(run)
 
 
@@ -384,6 +465,20 @@ def with_the_variable_of_a_loop(w, rng):
     return total
 
 
+def with_an_index_among_equal_values(w, rng):
+    ones = w / autocast.stop_gradient(w)
+    return sum([recompute(lambda: ones[i] ** 2)() for i in range(3)])  # noqa: B023
+
+
+def with_a_mask_on_zeros(w, rng):
+    return recompute(lambda: np.sum(w * 0 * (rng.random(32) < 0.5)))()
+
+
+def with_an_axis_of_zeros(w, rng):
+    square = np.outer(w, w) * 0
+    return sum([recompute(lambda: square.sum(i)[0])() for i in (0, 1)])  # noqa: B023
+
+
 def with_a_cache(w, rng):
     cache = {}
     return recompute(lambda: cache[0] if cache else cache.setdefault(0, w.sum()))()
@@ -391,7 +486,7 @@ def with_a_cache(w, rng):
 
 def with_a_large_buffer(w, rng):
     buffer = np.ones((1000, 32), np.float32)
-    total = recompute(lambda x: np.sum(x * w))(buffer)
+    total = recompute(lambda x: np.sum(w * 0 * x))(buffer)
     buffer += 1
     return total
 
@@ -402,13 +497,16 @@ def with_a_large_buffer(w, rng):
         with_own_generator,
         with_noise_that_only_the_gradient_shows,
         with_the_variable_of_a_loop,
+        with_an_index_among_equal_values,
+        with_a_mask_on_zeros,
+        with_an_axis_of_zeros,
         with_a_cache,
         with_a_large_buffer,
     ],
 )
 def test_another_result_is_an_error(loss):
     w = weights()["b"]
-    with pytest.raises(RuntimeError, match=r"gave another result .* pass each call its own"):
+    with pytest.raises(RuntimeError, match=r"gave another result .* Pass as an argument"):
         value_and_grad(loss, w)(w, np.random.default_rng(0))
     assert_same(value_and_grad(recompute(lambda: np.sum(w * 2)), w)()[1], np.full(32, 2, "f4"))
 
