@@ -59,6 +59,10 @@ typedef struct {
     uint32_t signed_zero;
 } Encoding;
 
+/* These are for loops that need an encoding at compile time. Python hands down all the others. */
+static const Encoding float16_encoding = {10, 15, 0x7bff, 0x7e00, 0x7c00, true};
+static const Encoding bfloat16_encoding = {7, 127, 0x7f7f, 0x7fc0, 0x7f80, true};
+
 typedef struct {
     Kind kind;
     int size;            /* bytes per value */

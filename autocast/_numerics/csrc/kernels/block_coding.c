@@ -24,9 +24,8 @@ static float extreme_of(const float *x, float largest)
 /* Returns the scale as it is stored. */
 static float store_scale(float scale, uint8_t *block)
 {
-    static const Encoding float16 = {10, 15, 0x7bff, 0x7e00, 0x7c00, true};
     uint32_t overflow = 0;
-    const uint16_t code = (uint16_t)encode(float16, 2, false, scale, &overflow);
+    const uint16_t code = (uint16_t)encode(float16_encoding, 2, false, scale, &overflow);
     memcpy(block, &code, sizeof code);
     return float16_values[code];
 }

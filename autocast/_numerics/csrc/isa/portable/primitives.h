@@ -88,15 +88,13 @@ INLINE void store_bytes(char *bytes, const Words four[4])
 /* As `to_16`, by integer arithmetic. All the codes that it gives are right. */
 INLINE Codes encode_16(Kind kind, const Vector pair[2], Codes *unrounded)
 {
-    static const Encoding float16 = {10, 15, 0x7bff, 0x7e00, 0x7c00, true};
-    static const Encoding bfloat16 = {7, 127, 0x7f7f, 0x7fc0, 0x7f80, true};
+    const Encoding encoding = kind == KIND_FLOAT16 ? float16_encoding : bfloat16_encoding;
     float values[PANEL];
     uint16_t codes[PANEL];
     uint32_t overflow = 0;
     memcpy(values, pair, sizeof values);
     for (int i = 0; i < PANEL; i++)
-        codes[i] = (uint16_t)encode(kind == KIND_FLOAT16 ? float16 : bfloat16, 2, false, values[i],
-                                    &overflow);
+        codes[i] = (uint16_t)encode(encoding, 2, false, values[i], &overflow);
     memcpy(unrounded, codes, sizeof codes);
     return *unrounded;
 }
