@@ -203,7 +203,8 @@ typedef struct {
        from them. Sums are grouped as NumPy groups them. */
     void (*sum)(Patch values, ptrdiff_t rows, ptrdiff_t length, const float *centres, float *sums);
     void (*extreme)(Basic basic, Patch values, ptrdiff_t rows, ptrdiff_t length, float *found);
-    void (*dot)(Patch a, Patch b, ptrdiff_t rows, ptrdiff_t length, float *sums);
+    /* The dot product of two rows. */
+    float (*dot)(Patch a, Patch b, ptrdiff_t length);
     /* The first place of a row's extreme, which is NaN if the row has that. */
     ptrdiff_t (*find)(Patch row, ptrdiff_t length, float extreme);
 

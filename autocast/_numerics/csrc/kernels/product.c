@@ -139,12 +139,10 @@ static int multiply_dot(const Matrix *a, const Matrix *b, Sums c)
 {
     double total = 0;
     vector_status_clear();
-    for (ptrdiff_t p = 0; p < a->columns; p += 4 * BLOCK) {
-        isa->dot((Patch){a->data + p * a->column_stride, a->format->kind},
-                 (Patch){b->data + p * b->row_stride, b->format->kind}, 1,
-                 lesser(4 * BLOCK, a->columns - p), c.values);
-        total += *c.values;
-    }
+    for (ptrdiff_t p = 0; p < a->columns; p += 4 * BLOCK)
+        total += isa->dot((Patch){a->data + p * a->column_stride, a->format->kind},
+                          (Patch){b->data + p * b->row_stride, b->format->kind},
+                          lesser(4 * BLOCK, a->columns - p));
     *c.values = (float)total;
     return vector_status_read();
 }
@@ -160,8 +158,8 @@ static int dots_task(const void *data, ptrdiff_t index)
         return STATUS_NO_MEMORY;
     vector_status_clear();
     for (ptrdiff_t i = 0; i < count; i++)
-        isa->dot((Patch){view_at(a, first + i), a->format->kind},
-                 (Patch){view_at(b, first + i), b->format->kind}, 1, job->k, sums + i);
+        sums[i] = isa->dot((Patch){view_at(a, first + i), a->format->kind},
+                           (Patch){view_at(b, first + i), b->format->kind}, job->k);
     const int status = vector_status_read();
     return status | view_store(&job->c->batch, first, count, sums, false);
 }

@@ -74,7 +74,7 @@ FOR_EACH_BLOCK_KIND(DEFINE_BLOCK_LOOPS)
     .lanes = LANES, .panel = PANEL, .tile_rows = TILE_ROWS, .widen = widen, .narrow = narrow, \
     .round_randomly = round_randomly, .combine = combine, .to_truths = to_truths,             \
     .look_up = look_up, .checksum = checksum, .choose = choice, .sum = sum_rows,              \
-    .extreme = extreme_rows, .dot = dot_rows, .find = find, .by_panels = by_panels,           \
+    .extreme = extreme_rows, .dot = dot, .find = find, .by_panels = by_panels,                \
     .matrix_loops = {FOR_EACH_VECTOR_KIND(LIST_MATRIX_LOOPS)}, .by_matrices = by_matrices,    \
     .block_loops = {FOR_EACH_BLOCK_KIND(LIST_BLOCK_LOOPS)},                                   \
     .activations = {FOR_EACH_ACTIVATION(LIST_ACTIVATION_LOOPS)},                              \

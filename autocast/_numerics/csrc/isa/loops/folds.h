@@ -180,14 +180,12 @@ INLINE float dot_of(Kind right, Kind left, const char *a, const char *b, ptrdiff
     return add_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]));
 }
 
-INLINE void dot_with(Kind left, Patch a, Patch b, ptrdiff_t rows, ptrdiff_t length, float *sums)
+INLINE float dot_with(Kind left, Patch a, Patch b, ptrdiff_t length)
 {
-    for (ptrdiff_t r = 0; r < rows; r++)
-        sums[r] =
-            WITH_KIND(b.kind, dot_of, left, a.data + r * a.stride, b.data + r * b.stride, length);
+    return WITH_KIND(b.kind, dot_of, left, a.data, b.data, length);
 }
 
-TARGET static void dot_rows(Patch a, Patch b, ptrdiff_t rows, ptrdiff_t length, float *sums)
+TARGET static float dot(Patch a, Patch b, ptrdiff_t length)
 {
-    WITH_KIND(a.kind, dot_with, a, b, rows, length, sums);
+    return WITH_KIND(a.kind, dot_with, a, b, length);
 }
