@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 # A recursive union would make callers narrow each leaf that they take out, so this is left open.
 Nest: TypeAlias = Any
 CONTAINERS = (dict, list, tuple)
-MAX_DEPTH = 100  # of what is named by paths
+MAX_DEPTH = 100  # This limits the nests whose leaves are named by paths.
 
 
 def opened(nest: Any) -> Any:
@@ -33,7 +33,7 @@ def rebuild(container: Any, children: list[Any]) -> Any:
     if type(container) is tuple:
         return tuple(children)
     if isinstance(container, dict):
-        rebuilt = copy.copy(container)  # keeps a subclass's state, such as a default factory
+        rebuilt = copy.copy(container)  # This keeps a subclass's state, such as a default factory.
         for key, child in zip(container, children, strict=True):
             rebuilt[key] = child
         return rebuilt

@@ -73,7 +73,7 @@ def _lowered(words: str) -> str:
 def _name_of(code: CodeType) -> str:
     if code.co_name == "<lambda>":
         return f"the lambda at {Site(code.co_filename, code.co_firstlineno)}"
-    name: str = getattr(code, "co_qualname", code.co_name)  # which is new in Python 3.11
+    name: str = getattr(code, "co_qualname", code.co_name)  # Python 3.10 has no `co_qualname`.
     return name.rpartition("<locals>.")[2]
 
 

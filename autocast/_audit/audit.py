@@ -154,7 +154,8 @@ def audit(
     if OBSERVER.get() is not None:
         raise RuntimeError("cannot audit inside an audit: call the function itself there")
 
-    casts_inputs = not hasattr(getattr(fn, "__self__", fn), "dtype_policy")  # a layer does its own
+    # A layer casts its own.
+    casts_inputs = not hasattr(getattr(fn, "__self__", fn), "dtype_policy")
     program = Program(fn, args, users_line() or Site("<unknown>", 0), casts_inputs, held)
     exact = dataclasses.replace(program, weights=None).run(reference := Observer(program.caller))
     watcher = Watcher(reference, narrow)
@@ -247,7 +248,8 @@ def _investigate(
         product = culprit.product
         if _is_news(culprit, watcher):
             ledger.enter_first(culprit.key, culprit.entry)
-            if culprit.calls:  # of the call that went worst, if the line has several callers
+            # If the line has several callers, these are from the call that went worst.
+            if culprit.calls:
                 watcher.calls[culprit.key.site] = culprit.calls
     if not ledger.losses():
         return _report(watcher, error, tolerance, notes)

@@ -13,13 +13,13 @@ from autocast._audit.sites import Site
 from autocast._audit.watching import Watcher
 
 _MOST_SUSPECTS = 16
-_LEAST_GROWTH = 0.1  # of a suspect's error, as a share of the tolerance
+_LEAST_GROWTH = 0.1  # A suspect's error grows by at least this share of the tolerance.
 
 
 class Culprit(NamedTuple):
     key: Key
     entry: Entry
-    has_evidence: bool = True  # as against being the last line that was seen
+    has_evidence: bool = True  # This is False for a line that was merely the last one seen.
     is_confirmed: bool = False  # whether healing it mends the output
     product: Site | None = None  # the latest that the line's values come from
     calls: tuple[CodeType, ...] = ()

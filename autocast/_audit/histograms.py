@@ -19,7 +19,8 @@ def _binades(values: NDArray) -> NDArray:
     if values.itemsize > 4:
         exponents = np.clip(exponents, 0, len(EXPONENTS) - 1)
     counts = np.bincount(exponents, None, len(EXPONENTS))
-    counts[-1 - EXPONENTS.start] -= np.count_nonzero(values == 0)  # whose exponent is that of 0.5
+    # `frexp` gives zero the exponent of 0.5.
+    counts[-1 - EXPONENTS.start] -= np.count_nonzero(values == 0)
     return counts
 
 

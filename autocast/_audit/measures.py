@@ -13,7 +13,7 @@ from autocast._numerics.kernels.conversion import convert
 _SAMPLE = 1 << 13
 _SAMPLE_OF_ROWS = 1 << 16  # values
 _LEAST_SQUARE = 1e-20  # Below this, a sum of squares in float32 may have lost some of them.
-_LEAST_ROW = 0.1  # of the median row's norm
+_LEAST_ROW = 0.1  # This is a share of the median row's norm.
 
 
 def sample(array: NDArray, count: int = _SAMPLE) -> NDArray:
@@ -45,8 +45,8 @@ class Underflow(NamedTuple):
 
     vanished: int  # how many become zero
     blurred: int  # how many are below that range
-    share: float  # of the values other than zero that vanish
-    error: float  # that it causes, relative to the norm of all values
+    share: float  # This share of the values other than zero vanishes.
+    error: float  # The error that underflow causes is relative to the norm of all values.
 
     @classmethod
     def of(cls, wide: NDArray, narrow: NDArray) -> "Underflow":
@@ -100,7 +100,7 @@ def typical_size(values: NDArray) -> float:
 
 def _row_norms(rows: NDArray) -> NDArray:
     squares = np.einsum("...i,...i->...", rows, rows)
-    if not _LEAST_SQUARE < squares.max() < math.inf:  # float32's squares have left its range
+    if not _LEAST_SQUARE < squares.max() < math.inf:  # The squares have left float32's range.
         rows = np.where(np.isfinite(rows), rows, 0).astype(FLOAT64)
         squares = np.einsum("...i,...i->...", rows, rows)
     return np.sqrt(squares, dtype=FLOAT64).ravel()  # type: ignore[no-any-return]
@@ -132,5 +132,6 @@ def share_that_differs(found: NDArray, exact: NDArray) -> float:
         return 1.0
     common, size = min(found.size, exact.size), max(found.size, exact.size)
     a, b = found.ravel()[:common], exact.ravel()[:common]
-    same = int(np.count_nonzero((a == b) | ((a != a) & (b != b))))  # as NaT is not
+    # NaT does not equal itself, but counts as the same here.
+    same = int(np.count_nonzero((a == b) | ((a != a) & (b != b))))
     return (size - same) / (size or 1)

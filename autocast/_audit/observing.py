@@ -111,7 +111,7 @@ class Observer:
             thread = self._thread
             if thread.backward is None:
                 thread.seed = gradient
-            thread.backward = step  # and stays, while the result is rounded
+            thread.backward = step  # This stays set while the result is rounded.
             if gradient is thread.seed and self._loss_scale != 1:
                 scaled = widen(as_plain(gradient)) * self._loss_scale
                 gradient = wrap(round_to(scaled, dtype_of(gradient)))

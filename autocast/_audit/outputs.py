@@ -82,7 +82,7 @@ def arrays_in(result: Any) -> list[NDArray]:
         elif (is_array and not x.dtype.hasobject) or isinstance(x, (Value, *_SINGLES)):
             found.append(as_plain(x))
         elif isinstance(x, str | bytes):
-            found += [np.array(x.split())] * reads_text  # so that a text counts by its words
+            found += [np.array(x.split())] * reads_text  # A text is compared word by word.
         elif id(x) not in opened:
             opened[id(x)] = x
             children, reads_text = _children(x, reads_text)

@@ -6,7 +6,8 @@ import glob
 import re
 from collections.abc import Collection, Iterable, Mapping
 
-_NUMBER = re.compile(r"(?<![^._])\d+(?![^.])")  # as in "h.3.weight" and "dense_3.kernel"
+# This finds the 3 in "h.3.weight" and in "dense_3.kernel".
+_NUMBER = re.compile(r"(?<![^._])\d+(?![^.])")
 
 
 def families(names: Iterable[str], known: Collection[str]) -> dict[str, list[str]]:

@@ -57,7 +57,7 @@ class Program:
         ):
             with setting(OBSERVER, observer):
                 copies = _nest.substitute(lambda x: self._argument(x, observer), self.args)
-            call = [self.fn, *copies]  # a list, in which a function can be replaced
+            call = [self.fn, *copies]  # This is a list, so that a function in it can be replaced.
             places = reach.places_from(call, self.args)
             undo.enter_context(randomness.draws_undone(place.value for place in places))
             undo.callback((replacements := Replacements(places)).undo)

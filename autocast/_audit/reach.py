@@ -38,7 +38,8 @@ def _named_by(function: types.FunctionType) -> Iterator[Member]:
         return
     names, is_library = dict.fromkeys(_names_in(function.__code__)), _objects.is_installed(module)
     for member in named(function.__globals__, names):
-        is_module = type(member[1]) is types.ModuleType  # as in ``config.params``
+        # The function may use a module's attribute, as in ``config.params``.
+        is_module = type(member[1]) is types.ModuleType
         for name, value, store in named(vars(member[1]), names) if is_module else [member]:
             # The classes that a library names lead to all the rest of it.
             if not (is_library and issubclass(type(value), type)):

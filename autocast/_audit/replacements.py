@@ -55,7 +55,8 @@ class Replacements:
         leading = _leading_to_variables(places)
         self._places = [x for x in leading if x.store is not None and _is_the_users(x)]
         containers = {id(x.owner): x.owner for x in self._places if x.store is x.owner}
-        self._contents = {key: list(x) for key, x in containers.items()}  # of a dict, its keys
+        # For a dict, this lists the keys.
+        self._contents = {key: list(x) for key, x in containers.items()}
         self._within = collections.defaultdict(list)  # by the id of their owner
         self._holding: dict[Reference, list[Place]] = {}  # the places of each variable
         for place in leading:

@@ -19,7 +19,8 @@ Formats = Mapping[str, str | None]  # by the name of each variable that the audi
 
 _MOST_GROUPS = 12
 _MOST_HALVINGS = 6
-_DOMINANT = 0.8  # of a group's error. Errors add in squares, so an even half has 0.71 of it.
+# This is a share of a group's error. Errors add in squares, so an even half has 0.71 of it.
+_DOMINANT = 0.8
 _FINEST = "q8_0"
 _GAIN = 10  # about how much less it loses than the other block formats
 

@@ -31,7 +31,7 @@ class Suspect:
     """A line on which the error grows. The fields after the first two describe its worst step."""
 
     site: Site
-    growth: float = 0.0  # of the square of the error, over all its steps
+    growth: float = 0.0  # The square of the error grows by this much, over all the line's steps.
     steps: int = 0
     step_growth: float = 0.0
     operation: str = ""

@@ -22,11 +22,11 @@ _MOST_SCALARS = 256
 class Shadow:
     """The shadow of a block of memory, and what is known of how it came about."""
 
-    values: NDArray  # in the order of the memory
-    error: float = 0.0  # of the narrow values, relative to these
-    site: Site | None = None  # where they were computed; None for an input
+    values: NDArray  # These are in the order of the memory.
+    error: float = 0.0  # This is the narrow values' error, relative to the shadow.
+    site: Site | None = None  # They were computed on this line, which is None for an input.
     operation: str = "cast"
-    product: Site | None = None  # of the latest product that they come from
+    product: Site | None = None  # This line has the latest product that they come from.
     is_used: bool = False  # whether an operation has been seen to read them
 
 

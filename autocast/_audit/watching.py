@@ -26,12 +26,12 @@ from autocast._numerics.kernels.conversion import convert
 from autocast._objects import Place
 from autocast._variables.wrapper import AutoCastVariable, unwrap
 
-_HARMFUL_ERROR = 0.03  # of an array's norm, lost below the normal range
-_HARMFUL_SHARE = 0.5  # of a product's values, turned to zero
+_HARMFUL_ERROR = 0.03  # Losing this share of an array's norm below the normal range is harmful.
+_HARMFUL_SHARE = 0.5  # So is turning this share of a product's values to zero.
 _PRODUCTS = ("multiply", "square", "power")
 _EXACT_NEAR_ZERO = ("add", "subtract", "maximum", "minimum")
 _COUNTED = 1 << 11  # values of a result that is in range, for the plot
-_MASK_CONSTANT = -0.99e5  # and below
+_MASK_CONSTANT = -0.99e5  # Values at or below this may be a mask's.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,7 +79,7 @@ class Watcher(Observer):
         self.histograms = Histograms()
         self.calls: dict[Site, tuple[CodeType, ...]] = {}  # the functions around each line
         self.products: set[Site] = set()  # the lines that have one
-        self.last_site: Site | None = None  # of narrow work
+        self.last_site: Site | None = None  # This line was the last to do narrow work.
         self._eventful: set[Step] = set()
         self._reads: set[tuple[Any, bool, Format | None]] = set()
         self._replacements = Replacements([])
@@ -117,7 +117,7 @@ class Watcher(Observer):
     def _error(self, error: str, name: str, count: Any) -> None:
         is_in_both = (error, self.site()) in self.reference.errors
         if error == "divide" and (is_in_both or np.geterr()["divide"] == "ignore"):
-            return  # the logarithm of a mask, or the like
+            return  # This is the logarithm of a mask, or the like.
         if error != "overflow" and not is_in_both:
             for kind in ("overflow", "underflow")[error == "divide" :]:
                 self.ledger.blame(kind)
@@ -160,7 +160,7 @@ class Watcher(Observer):
         )
         values = widen(as_plain(result)) if type(result) is Array else None
         if values is None or not measures.is_in_range(values, dtype_of(result), is_exact):
-            self._eventful.add(step)  # so that it is not computed twice each time
+            self._eventful.add(step)  # Otherwise it would be computed twice each time.
             return None
         self._note_work(site)
         self.histograms.add("activations", measures.sample(values, _COUNTED), values.size)
@@ -219,13 +219,14 @@ class Watcher(Observer):
         self.histograms.add(kind, held, wide.size)
         # The flag is also set by an infinity that becomes NaN, which has been entered as such.
         if overflowed and (lost := _overflowing(wide, dtype)).size:
-            self.histograms.add(kind, lost, lost.size)  # all, however few
+            self.histograms.add(kind, lost, lost.size)  # All are counted, however few they are.
             low, high = float(lost.min()), float(lost.max())
             is_constant = high >= low >= 1.01 * high and (lost.size < wide.size or not wide.ndim)
             is_mask = is_constant and (
                 high <= _MASK_CONSTANT or name in ("add", "subtract", "where")
             )
-            is_usual = (is_mask or name == "exp") and format.has_infinity  # as in a sigmoid
+            # Masks overflow on purpose, and so does the `exp` of a sigmoid.
+            is_usual = (is_mask or name == "exp") and format.has_infinity
             detail = (
                 f"Values reach {max(low, high, key=abs):.5g} or beyond, and {dtype} ends at "
                 f"{format.max:g}."
@@ -242,7 +243,7 @@ class Watcher(Observer):
             self.enter("underflow", name, loss.vanished or loss.blurred, detail, not harmful)
 
     def _is_harmful(self, loss: measures.Underflow, name: str) -> bool:
-        if name == "mean":  # which is tiny only if its values cancel, or were tiny before
+        if name == "mean":  # A mean is tiny only if its values cancel, or were tiny before.
             return False
         is_product = name in _PRODUCTS and not self._thread.backward
         return loss.error > _HARMFUL_ERROR or (is_product and loss.share >= _HARMFUL_SHARE)

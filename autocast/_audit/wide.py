@@ -46,7 +46,7 @@ def _name_of(place: Place) -> str:
             cells = zip(step.owner.__code__.co_freevars, step.owner.__closure__ or (), strict=True)
             names = [name for name, cell in cells if cell is step.store.owner]
         elif isinstance(step.owner, types.FunctionType) and step.store is not None:
-            names = [step.key]  # a global
+            names = [step.key]  # It is a global.
         elif not str(step.key).startswith("__"):
             names.append(str(step.key))
     return ".".join(names)

@@ -90,7 +90,7 @@ class Trace(Tape):
 
     def _node_of(self, variable: Variable) -> int | None:
         key = key_of(variable)
-        if not self.is_open:  # in a task or thread that has outlived the call
+        if not self.is_open:  # This task or thread has outlived the call.
             return None
         if key in self._written:
             return self._written[key]
@@ -195,7 +195,7 @@ class Trace(Tape):
             seeds = [(loss._node, _seed(loss, scale))] if is_own else []
             sums = self.backward(seeds, nodes, repeatable)
             found = {key: x.result(dtypes[key]) for key, x in zip(dtypes, sums, strict=True)}
-        unclaimed = dict(found)  # a variable that is named twice gets two arrays
+        unclaimed = dict(found)  # A variable that is named twice gets two arrays.
         keys = map(key_of, variables)
         return [
             unclaimed.pop(key) if key in unclaimed else copy.deepcopy(found[key]) for key in keys

@@ -80,7 +80,7 @@ def keep(operand: Any) -> Any:
         return by_node[operand._node]
     if is_live(operand):
         # No write changes this array. But each makes a new one, which a view would hold whole.
-        value = plain(operand._value)  # which holds no origin
+        value = plain(operand._value)  # A plain array holds no origin.
         return wrap(value.copy() if operand._written and operand._source else value)
     value = value_of(operand)
     if isinstance(value, list | tuple):
@@ -112,7 +112,7 @@ def wide(gradient: NDArray, *operands: Any) -> list[Any]:
 
 def rounded_dtype(operand_dtype: DType, is_whole: bool) -> DType:
     """Return what a float32 gradient may be rounded to. It `is_whole` if no sum is to come."""
-    is_unwatched = OBSERVER.get() is None  # an audit has to see the value before it is rounded
+    is_unwatched = OBSERVER.get() is None  # An audit has to see the value before it is rounded.
     dtype = storage_of(operand_dtype)
     return dtype if is_whole and is_unwatched and dtype.type in NARROW else FLOAT32
 

@@ -49,7 +49,7 @@ def _unbroadcast(part: Any, dtype: DType, shape: Shape) -> Any:
     if axes := tuple(i for i, n in enumerate(padded) if n == 1 and part.shape[i] != 1):
         part = (part if part.dtype == dtype else widen(part)).sum(axes, keepdims=True)
     if OBSERVER.get() is None:  # An audit counts the values that are rounded.
-        part = round_to(part, dtype, _NAME)  # while it is small
+        part = round_to(part, dtype, _NAME)  # It is rounded while it is still small.
     return np.broadcast_to(part, padded).reshape(shape)
 
 

@@ -25,14 +25,14 @@ class Helper:
     """
 
     def __init__(self, trace: Callable[[], Any]) -> None:
-        self._trace = trace  # a weak reference, because the thread may live much longer
+        self._trace = trace  # This is a weak reference, because the thread may live much longer.
         self.has_converted = False
 
     def served(self) -> Any:
         """Return the trace, for as long as it is open."""
         if (trace := self._trace()) is not None and trace.is_open:
             return trace
-        TRACER.set(None)  # which puts this thread back on the fast paths
+        TRACER.set(None)  # This puts the thread back on the fast paths.
         return None
 
     def follows(self, variable: Any) -> bool:
@@ -69,7 +69,8 @@ def _wrap_start(start: Task) -> Task:
             task = functools.partial(_help, weakref.ref(trace), JOURNAL.get(), thread.run)
 
             def run() -> None:
-                vars(thread).pop("run", None)  # which would keep the thread in a cycle
+                # The attribute would keep the thread in a reference cycle.
+                vars(thread).pop("run", None)
                 task()
 
             thread.run = run  # type: ignore[method-assign]
@@ -83,7 +84,8 @@ def _wrap_submit(submit: Task) -> Task:
     def wrapper(pool: Any, /, *args: Any, **kwargs: Any) -> Any:
         if (trace := trace_served()) is None:
             return submit(pool, *args, **kwargs)
-        args = args or (kwargs.pop("func"),)  # as ThreadPool's methods allow
+        # ThreadPool's methods take the function by keyword too.
+        args = args or (kwargs.pop("func"),)
         task = functools.partial(_help, weakref.ref(trace), JOURNAL.get(), args[0])
         with setting(TRACER, None):  # A thread that the pool starts now is not this gradient's.
             return submit(pool, task, *args[1:], **kwargs)

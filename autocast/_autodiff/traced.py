@@ -192,7 +192,7 @@ class Traced(Tracked):
 
     def __init__(self, value: Any, tape: Tape, node: int) -> None:
         self._value, self._tape, self._node = value, tape, node
-        self._sources = tape.sources.get(node, -1)  # which the tape forgets when it closes
+        self._sources = tape.sources.get(node, -1)  # The tape forgets its sources when it closes.
         self._retrace: Callable[[], Any] | None = None
         # What writes.py needs to make a write show through views.
         self._source: tuple[Traced, ViewCall] | None = None
@@ -285,7 +285,7 @@ class Traced(Tracked):
                 )
                 retrace = functools.partial(_retraced, function, arguments, i, origin.dtype)
                 part._retrace = functools.cache(retrace)
-                part._retrace = _unrounded_later(part)  # which may run it at once
+                part._retrace = _unrounded_later(part)  # This may run it at once.
         return result
 
     def _record(self, operation: Operation) -> Any:

@@ -6,7 +6,7 @@ import numpy as np
 
 from autocast._numerics.formats import NDArray
 
-_POINTS = 4096  # that are kept of the curve
+_POINTS = 4096  # At most so many points of the curve are kept.
 
 
 class Frontier:

@@ -23,9 +23,9 @@ from autocast._nest import Nest
 Input = TypeVar("Input")
 
 _HELD_OUT = 5  # One input in so many is.
-_SPARE_BITS = 0.04  # for each weight, which may go to keep the smallest tensors in float32
-_FEW_VALUES = 256  # of outputs, whose error may be small by chance
-_CLOSE = 1.0025  # sizes, between which a search need not go on
+_SPARE_BITS = 0.04  # So many bits a weight may go to keep the smallest tensors in float32.
+_FEW_VALUES = 256  # The error of fewer output values than this may be small by chance.
+_CLOSE = 1.0025  # A search need not go on between two sizes in this ratio.
 _STAGES = {"watching": 5, "fitting": 35, "probing": 55, "checking": 5}  # per cent of the time
 
 

@@ -16,7 +16,7 @@ from autocast._numerics.dispatch.rounding import round_to
 from autocast._numerics.formats import BLOCK_FORMATS, FLOAT32, NDArray
 from autocast._numerics.kernels.tiles import spans
 
-_ROWS = 2048  # that are rounded together, while their blocks stay in the cache
+_ROWS = 2048  # So many rows are rounded together, while their blocks stay in the cache.
 _VALUES = 1 << 22
 
 
@@ -50,7 +50,7 @@ def _parts(
 ) -> Iterator[tuple[NDArray, slice, NDArray, rounding.Factors]]:
     """Yield some rows' numbers, a segment, the values there, and the factors for them."""
     arranged = master.transpose(layout.order).reshape(len(layout.sets), -1)
-    places = np.sort(layout.columns)  # of the columns of `arranged`
+    places = np.sort(layout.columns)  # These are the places of the columns of `arranged`.
     for number, segment in enumerate(layout.segments):
         first, last = np.searchsorted(places, [segment.start, segment.stop])
         is_real = np.isin(np.arange(segment.start, segment.stop), places[first:last])

@@ -18,8 +18,8 @@ from autocast._numerics.dispatch.operands import is_float
 
 Step = Callable[[float], None]  # is told of each share of a stage that is done
 
-_REPEATS_WITHIN = 1e-5  # relative error, as threads that add in any order may cause
-_LEAST_ROOM = 1 << 26  # bytes for moments, which otherwise get a third of the masters'
+_REPEATS_WITHIN = 1e-5  # Threads that add in any order may cause a relative error of this size.
+_LEAST_ROOM = 1 << 26  # Moments get a third of the masters' bytes, but at least so many.
 
 
 def _watching(survey: Survey, value: Any) -> Watched:
@@ -49,7 +49,7 @@ class Job:
     measure: Measure
     fitted: dict[int, Any]  # the inputs, by their places
     held_out: dict[int, Any]
-    held_out_values: int = 0  # in their outputs
+    held_out_values: int = 0  # Their outputs have so many values.
 
     def _checked(self, place: int, output: Any) -> Any:
         self.measure.require_fit(output)

@@ -68,7 +68,7 @@ def _of_users(error: Callable[[Any, Any], Any], output: Any, reference: Any) -> 
 class Measure:
     name: str
     compare: Callable[[Any, Any], Fraction]
-    power: float = 1  # of the fraction, that is the error
+    power: float = 1  # The error is the fraction to this power.
     is_additive: bool = True  # whether the fractions of independent, small changes add up
 
     def require_fit(self, output: Any) -> None:

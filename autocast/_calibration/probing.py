@@ -16,10 +16,11 @@ from autocast._numerics.dispatch.operands import is_float
 from autocast._numerics.formats import NDArray
 from autocast._numerics.kernels.tiles import spans
 
-_WORK = 1e13  # multiplications, beyond which there are fewer inputs, and then fewer runs
-_READ_WORK = 4e6  # that take as long as the Python around one use of a variable
+_WORK = 1e13  # Beyond so many multiplications, there are fewer inputs, and then fewer runs.
+_READ_WORK = 4e6  # So many multiplications take as long as the Python around one use of a variable.
 _RUINOUS = 1e30  # the effect of a weight that leaves no finite error
-_FALLBACK = 0.1  # the say of the relative error, beside a user's that may move in steps
+# A user's error may move in steps, so the relative error is mixed in with this weight.
+_FALLBACK = 0.1
 
 
 def _families(weights: Sequence[Weight], size: int) -> list[list[Weight]]:
@@ -87,7 +88,8 @@ def probe(job: Job, step: Step) -> Callable[[float], float]:
     if additive is not job.measure:
         own, power = _in_squares(growths)
         effects = own + _FALLBACK * _typical(own) * effects / _typical(effects)
-    unseen = _typical(effects)  # for a weight that is read, but matters on other inputs alone
+    # This is for a weight that is read, but matters only on other inputs.
+    unseen = _typical(effects)
     for group, effect, alone in zip(groups, effects, own, strict=True):
         for weight in group:
             weight.effect = (effect or unseen) / len(group)

@@ -28,7 +28,7 @@ _EVEN = 0.25  # the share of that which is the same for all columns
 class Grid:
     """A format as whole-numbered levels under a scale."""
 
-    levels: NDArray  # of each code
+    levels: NDArray  # Each code has one level.
     trials: NDArray  # the levels that are tried for a block's extreme value
     stored: Callable[[NDArray], NDArray]  # gives the nearest scales that can be stored
     pack: Callable[[NDArray, NDArray], NDArray]  # gives blocks, of such scales and their codes
@@ -87,8 +87,8 @@ class Factors(NamedTuple):
     order: NDArray
     upper: NDArray | None  # None for the identity
     weights: NDArray
-    diagonal: NDArray  # of the moments that these are the factors of
-    inverses: Sequence[NDArray] = ()  # of the blocks on the diagonal of `U.T`
+    diagonal: NDArray  # This is the diagonal of the moments that were factored.
+    inverses: Sequence[NDArray] = ()  # These invert the blocks on the diagonal of `U.T`.
 
 
 def factors_of(moments: NDArray | None, count: float, is_real: NDArray, is_shared: bool) -> Factors:
@@ -161,7 +161,7 @@ def round_rows(grid: Grid, rows: NDArray, factors: Factors) -> tuple[NDArray, fl
     for number, own in enumerate(spans(len(order), BLOCK)):
         start, x = own.start, columns[own]
         square = None if upper is None else upper[own, own]
-        if upper is not None:  # the values that would cancel the errors so far
+        if upper is not None:  # These values would cancel the errors so far.
             x = x + inverses[number] @ (upper[:start, own].T @ errors[:start])
         scale, levels, own_cost = _round_block(grid, x, square, weights[own])
         errors[own] = columns[own] - scale * levels

@@ -12,9 +12,9 @@ from autocast._numerics.formats import FLOAT32, NDArray
 from autocast._numerics.kernels.tiles import spans
 
 BLOCK = 32  # values, in each of the formats that are fitted
-_WIDEST = 4096  # columns whose errors can make up for one another
-_SMALL_MOMENTS = 1 << 22  # values, which a variable's moments may take whatever its size
-_FEWEST_ROWS = 16  # in the mean, of the sets that are worth moments of their own
+_WIDEST = 4096  # At most so many columns make up for one another's errors.
+_SMALL_MOMENTS = 1 << 22  # A variable's moments may take so many values, whatever its size.
+_FEWEST_ROWS = 16  # Sets are worth moments of their own if they have so many rows on average.
 _PART = 1 << 21  # values of the inputs that are copied at a time
 
 
@@ -114,7 +114,7 @@ class Moments:
     def __init__(self, layout: Layout) -> None:
         self.shape, self._layout, self._lock = layout.shape, layout, threading.Lock()
         self.sums: dict[tuple[int, int], NDArray] = {}
-        self.counts = np.zeros(layout.sets.max() + 1)  # of the inputs
+        self.counts = np.zeros(layout.sets.max() + 1)  # These count each set's inputs.
 
     def multiplied(self, use: Use) -> None:
         layout = self._layout

@@ -16,8 +16,8 @@ from autocast._numerics.dispatch.operation import Operation
 from autocast._numerics.dispatch.value import Tracked
 from autocast._numerics.formats import FLOAT32, DType, NDArray
 
-_MOST_MATRICES = 256  # that one product is taken apart into
-_CHECKED = 64  # places, by which a matrix is seen to be whole rows and columns
+_MOST_MATRICES = 256  # One product is taken apart into at most so many matrices.
+_CHECKED = 64  # So many places are checked to see that a matrix is whole rows and columns.
 
 
 class Use(NamedTuple):
@@ -26,7 +26,7 @@ class Use(NamedTuple):
     summed: tuple[int, ...]  # the variable's axes that the columns count through
     rows: NDArray  # their places among the other axes, in C order
     columns: NDArray  # their places among the summed axes
-    inputs: NDArray  # whose last axes count through the columns
+    inputs: NDArray  # The last axes of these count through the columns.
 
 
 class Listener(Protocol):
@@ -74,7 +74,8 @@ def _uses_of(
     shared = [label for label in own if lengths[label] == of_other.get(label)]
     batch, summed = ([k for k in shared if (k in result) == kept] for kept in (True, False))
     stack = [lengths[label] for label in batch]
-    is_plain = len(lengths) == len(own) and len(of_other) == len(other)  # and takes no diagonal
+    # A label that is repeated would take a diagonal.
+    is_plain = len(lengths) == len(own) and len(of_other) == len(other)
     if not (is_plain and summed and places.size and x.size) or math.prod(stack) > _MOST_MATRICES:
         return []
     places, x = (

@@ -27,7 +27,8 @@ class Weight:
     master: NDArray
     survey: Survey
     candidates: list[Candidate]
-    effect: float = 1e-30  # on the output, of its probe; so little gets only bits that are spare
+    # This is its probe's effect on the output. With the default, it gets only bits that are spare.
+    effect: float = 1e-30
     alone: float | None = None  # the output's error with only this in its probe's format
 
     @property

@@ -26,7 +26,8 @@ DTYPES: dict[str, DType] = {
 }
 
 CODES = {dtype: code for code, dtype in DTYPES.items()}
-BITS = {code: 8 * dtype.itemsize for code, dtype in DTYPES.items()} | {"F4": 4}  # in a file
+# A value takes so many bits in a file.
+BITS = {code: 8 * dtype.itemsize for code, dtype in DTYPES.items()} | {"F4": 4}
 FLOAT8 = ("F8_E4M3", "F8_E4M3FNUZ", "F8_E5M2", "F8_E5M2FNUZ")
 
 

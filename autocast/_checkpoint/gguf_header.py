@@ -29,7 +29,7 @@ _LIMITS = {
     "axes in a tensor": 4,
     "values in a tensor": 2**48,
 }
-_LENGTH = struct.Struct("<Q")  # of a string
+_LENGTH = struct.Struct("<Q")  # A string starts with its length.
 
 
 def _limit(what: str, count: Any) -> None:

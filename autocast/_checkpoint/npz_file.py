@@ -35,7 +35,7 @@ _OF_NUMPY = ValueError, TypeError, IndexError, SyntaxError, tokenize.TokenError
 
 class _Member(NamedTuple):
     info: zipfile.ZipInfo
-    offset: int  # of the values in the .npy file
+    offset: int  # The values start here in the .npy file.
     dtype: DType
     is_fortran: bool
 

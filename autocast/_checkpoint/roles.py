@@ -25,9 +25,9 @@ KEY = "autocast_roles_v1"
 
 class _Note(NamedTuple):
     role: str
-    path: str | None  # of its weight, if that is in the same nest
+    path: str | None  # This is its weight's path, if the weight is in the same nest.
     name: str
-    checksum: int | None = None  # of its weight's values, if that has no path
+    checksum: int | None = None  # A weight with no path is known by the checksum of its values.
 
 
 def _notes(leaves: Mapping[str, Any]) -> dict[str, _Note]:

@@ -33,7 +33,8 @@ class Entry(NamedTuple):
     start: int
     end: int
     format: BlockFormat | None = None
-    decode: Callable[[NDArray], NDArray] | None = None  # for blocks that have no format here
+    # This decodes blocks for which autocast has no format.
+    decode: Callable[[NDArray], NDArray] | None = None
     axis: int = -1
     tie: tuple[str, tuple[int, ...]] | None = None  # the tensor that it is, and its axes' order
 

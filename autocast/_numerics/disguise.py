@@ -33,7 +33,7 @@ def _module_of(frame: FrameType | None) -> str:
 # These libraries often compute on what they are given without converting it, in many steps and
 # with tolerances from its dtype. So in their code, an Array acts as its float32 copy.
 _LIBRARIES = ("numpy.", "scipy.", "sklearn.", "skimage.", "pandas.", "xarray.", "matplotlib.")
-_FINFOS = ("numpy._core.getlimits", "ml_dtypes._finfo")  # which are told the real dtype
+_FINFOS = ("numpy._core.getlimits", "ml_dtypes._finfo")  # These are told the real dtype.
 # These of our modules act for whoever called them.
 _GO_BETWEENS = (
     __name__,
@@ -85,7 +85,7 @@ class PosesAsFloat32:
         """What NumPy converts this to, which is float32."""
         return converted(self, sys._getframe().f_back)
 
-    __numpy_dtype__ = dtype  # which NumPy asks for from 2.4 on
+    __numpy_dtype__ = dtype  # NumPy asks for this from 2.4 on.
     __class__ = _of_float32("__class__")
 
     kind, type, char, num, str = map(_of_float32, ("kind", "type", "char", "num", "str"))
@@ -197,7 +197,7 @@ def _for_as_strided(narrow: NDArray[Any], widen: Widen, asked: dict[str, Any]) -
     """Return a copy that has around it all the memory that `as_strided` has been `asked` for."""
     own = [stride // narrow.itemsize * _FLOAT32.itemsize for stride in narrow.strides]
     shape = narrow.shape if asked["shape"] is None else tuple(asked["shape"])
-    if narrow.flags.c_contiguous:  # whose strides NumPy makes anew for the shape
+    if narrow.flags.c_contiguous:  # NumPy then makes new strides for the shape.
         own = [math.prod(shape[i + 1 :]) * _FLOAT32.itemsize for i in range(len(shape))]
     strides = own if asked["strides"] is None else [*map(int, asked["strides"])]
     if len(strides) != len(shape) or any(stride % _FLOAT32.itemsize for stride in strides):
@@ -240,7 +240,7 @@ def float32_copy(narrow: NDArray[Any], widen: Widen, caller: FrameType | None) -
 
 
 class _Shuffle(threading.local):
-    call: object = None  # in which compiled code has asked whether an Array is a Sequence
+    call: object = None  # In this call, compiled code has asked whether an Array is a Sequence.
     has_swapped = False
 
 

@@ -78,7 +78,7 @@ def _wrapper_class(wrapped_class: type[DistributedVariable]) -> type[AutoCastVar
             (_DistributedWrapper, wrapped_class),
             exec_body=lambda namespace: namespace.update(members),
         )
-        _WRAPPER_CLASSES.setdefault(wrapped_class, made)  # if threads race, all use the first
+        _WRAPPER_CLASSES.setdefault(wrapped_class, made)  # If threads race, all use the first.
     return _WRAPPER_CLASSES[wrapped_class]
 
 

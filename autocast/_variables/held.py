@@ -22,8 +22,9 @@ from autocast._numerics.kernels.conversion import convert
 
 _SAMPLE = 1 << 14  # values that are looked at
 _FEWEST = 16
-_CERTAINTY = 8  # in standard errors, which chance does not reach
-_SHARES = 0.25, 2  # of the errors, that an update keeps; a moving average has less than all
+_CERTAINTY = 8  # Chance does not reach so many standard errors.
+# An update keeps a share of the errors in this range. A moving average keeps less than all.
+_SHARES = 0.25, 2
 
 
 def _carries_rounding(new: NDArray, master: NDArray, held: NDArray) -> bool:

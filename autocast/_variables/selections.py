@@ -43,7 +43,7 @@ class Selection(np.ndarray[Any, np.dtype[Any]]):
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
         if method == "at" and type(inputs[0]) is Selection:
-            require_writeable(inputs[0])  # ufunc.at does not look
+            require_writeable(inputs[0])  # `ufunc.at` does not check this.
         if "out" in kwargs:
             kwargs["out"] = tuple(map(_entered, kwargs["out"]))
         options = {name: _entered(x) for name, x in kwargs.items()}

@@ -59,7 +59,7 @@ class IndexedSlices(Value):
         return tuple(self.dense_shape)
 
     def _update(self, ufunc: np.ufunc, other: Any) -> Any:
-        return ufunc(self, other)  # a new, dense array
+        return ufunc(self, other)  # The result is a new, dense array.
 
     def _materialize(self, unrounded: bool = False) -> Any:
         values, rows = distinct_rows(self, self.shape)

@@ -33,7 +33,7 @@ _view = np.ndarray.view
 # The origin of a slice is a copy of those values, unless they are over this share of the master.
 # Then it is a view, which is copied before a write if it is still held.
 _LARGE_SHARE = 1 / 64
-LARGE_SLICE = 1 << 14  # values; fast_variables.c leaves larger slices to this module
+LARGE_SLICE = 1 << 14  # fast_variables.c leaves slices of more values to this module.
 
 
 class _Cast(NamedTuple):
@@ -44,7 +44,7 @@ class _Cast(NamedTuple):
 
 
 def _report_overflow() -> None:
-    if OBSERVER.get() is None:  # which looks at the variable itself
+    if OBSERVER.get() is None:  # An audit looks at the variable itself.
         report_overflow()
 
 
@@ -76,12 +76,13 @@ class Storage:
         self._snapshot: NDArray | None = None
         self._lent: weakref.ref[NDArray] | None = None
         self.casts: tuple[_Cast, ...] = ()  # the latest first
-        self.latest: Array | None = None  # that one, for the C extension, unless it overflowed
+        # The C extension reads the latest cast here, unless it overflowed.
+        self.latest: Array | None = None
         # For the C extension too: a scope's Weights, and what they hold this as, or None.
         self.chosen: tuple[Any, QuantizedArray | None] | None = None
         self.settled: NDArray | None = self._master  # None during a write
-        self._slices: list[weakref.ref[Array]] = []  # whose origins are views of the master
-        self._lock = RLock()  # a warning's handler may read the variable
+        self._slices: list[weakref.ref[Array]] = []  # The origins of these are views of the master.
+        self._lock = RLock()  # It is reentrant, since a warning's handler may read the variable.
         _ALL.add(weakref.ref(self, _ALL.discard))
 
     @property
@@ -102,9 +103,10 @@ class Storage:
             return wrap(_view(self._lend() if snapshot is None else snapshot))  # type: ignore[no-any-return]
         else:
             cast = self._cast(dtype)
-        if cast.overflowed:  # on every read, so that the cache cannot be told from a fresh cast
+        # Every read reports it, so that the cache cannot be told from a fresh cast.
+        if cast.overflowed:
             _report_overflow()
-        view = _view(cast.array)  # of the reader's own, who may set its shape
+        view = _view(cast.array)  # Each caller gets its own view, since it may set the shape.
         return new_array(view, origin=cast.origin) if view.dtype.type in NARROW else view  # type: ignore[return-value]
 
     def is_read_as(self, value: NDArray) -> bool:
@@ -207,7 +209,7 @@ class Storage:
         if part.size <= max(LARGE_SLICE, master.size * _LARGE_SHARE):
             return part.copy()
         if master is not self._master:
-            return part  # of a snapshot
+            return part  # It is a part of a snapshot.
         offset = part.__array_interface__["data"][0] - master.__array_interface__["data"][0]
         return np.ndarray(part.shape, part.dtype, self._lend(), offset, part.strides)
 

@@ -44,7 +44,7 @@ class ItemUpdate(Update):
 class Scatter(Update):
     """Combines ``values[i]`` with the slice at the i-th of `coordinates`, for each i in turn."""
 
-    coordinates: tuple[NDArray, ...]  # for each leading axis, flat and not negative
+    coordinates: tuple[NDArray, ...]  # There is one for each leading axis, flat and not negative.
 
     def change(self, master: NDArray) -> tuple[Any, NDArray]:
         places = np.ravel_multi_index(self.coordinates, master.shape[: len(self.coordinates)])
@@ -55,7 +55,7 @@ class Scatter(Update):
         if self.ufunc is None:
             return key, self.values[last]
         slices = widen(master[key])
-        if len(last) == len(places):  # the same as `at`, and much faster
+        if len(last) == len(places):  # With no repeats, this equals `at` and is much faster.
             self.ufunc(slices, self.values[last], out=slices)
         else:
             self.ufunc.at(slices, slots, self.values)
@@ -134,7 +134,8 @@ def scatter(
             f"got values of shape {values.shape}, but these indices into a variable of shape "
             f"{shape} need {indexed + rest}: pass one slice for each index"
         )
-    if ufunc is np.divide and values.dtype.kind in "biu":  # which ufunc.at would truncate
+    # `ufunc.at` would truncate the quotients.
+    if ufunc is np.divide and values.dtype.kind in "biu":
         raise TypeError(f"scatter_div needs a floating-point variable, got {values.dtype}: use //=")
     if ufunc is np.divide and not values.all():
         raise ValueError("scatter_div got a divisor of zero: leave those rows out")

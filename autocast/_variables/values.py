@@ -47,7 +47,7 @@ def _numbers(value: Any, purpose: str) -> tuple[NDArray, list[Any]]:
         refuse_masked(leaf)
     array = as_plain(value)
     if array.dtype.hasobject and all(isinstance(x, int | float) for x in array.flat):
-        array = array.astype(FLOAT64)  # integers beyond 64 bits
+        array = array.astype(FLOAT64)  # These are integers beyond 64 bits.
     if array.dtype.type not in FORMATS and array.dtype.kind not in "biuc":
         raise TypeError(f"{purpose} must be numbers, got {value!r:.80}: pass an array or a number")
     return array, leaves
@@ -72,7 +72,8 @@ def _in_dtype(array: NDArray, leaves: list[Any], dtype: DType, purpose: str) -> 
         raise TypeError(f"{purpose} must be {dtype}, got a Python float: pass integers")
     with errstate(invalid="ignore"):
         converted = array.astype(dtype)
-    if array.dtype.kind == "f" and _is_python(leaves):  # integers that NumPy could only round
+    # These may be integers that NumPy could only round.
+    if array.dtype.kind == "f" and _is_python(leaves):
         array = np.array(leaves, object).reshape(array.shape)
     if (changed := np.asarray(converted != array)).any():
         raise ValueError(
@@ -150,5 +151,5 @@ def convert_to_array(x: npt.ArrayLike, dtype: npt.DTypeLike | None = None) -> ND
             f"asked for {as_dtype(dtype)}, but the value reads as {array.dtype}: leave dtype out, "
             "or change it on purpose with autocast.cast"
         )
-    array = x if type(x) is Array else wrap(array)  # which keeps the origin of a read
+    array = x if type(x) is Array else wrap(array)  # Keeping `x` keeps the origin of a read.
     return array  # type: ignore[no-any-return]

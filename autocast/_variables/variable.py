@@ -150,8 +150,9 @@ class Variable(Viewable):
 
     __module__ = "autocast"
     _strategy: Distributor | None = None
-    _is_of_layer = False  # true of a layer's weight that a mixed policy would have wrapped
-    _is_table = False  # true of an Embedding's, which no dtype casts, but `weights` hold
+    _is_of_layer = False  # This is true of a layer's weight that a mixed policy would have wrapped.
+    # This is true of an Embedding's table, which is never cast but may be held quantized.
+    _is_table = False
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         # Copying and unpickling give no arguments, and so keep the kind.
@@ -671,7 +672,8 @@ class Variable(Viewable):
             for name, member in vars(cls).items()
             if isinstance(member, types.MemberDescriptorType) and hasattr(self, name)
         )
-        state = vars(self) | {name: getattr(self, name) for name in slots}  # a subclass's
+        # A subclass may have slots.
+        state = vars(self) | {name: getattr(self, name) for name in slots}
         if "_storage" in state:
             state["_storage"] = as_plain(self._storage.read(None))
         return state

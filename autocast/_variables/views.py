@@ -197,7 +197,7 @@ class VariableView(Viewable):
     def _materialize(self, unrounded: bool = False) -> Any:
         value = self._arrange(self._source._materialize(unrounded))
         if self._method == "reshape":
-            value.flags.writeable = False  # it may have had to copy
+            value.flags.writeable = False  # It may be a copy, to which a write would be lost.
         return value
 
     def read_value(self) -> NDArray:

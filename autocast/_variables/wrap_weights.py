@@ -148,7 +148,8 @@ def wrap_weights(
         )
     places = _places_in(model)
     found = [place for place in places if _is_candidate(place.value)]
-    found.sort(key=lambda place: [step.index for step in place.route()])  # as they were set
+    # This is the order in which they were set.
+    found.sort(key=lambda place: [step.index for step in place.route()])
     chosen: dict[str, list[_objects.Place]] = {}
     for group in ties.groups([place.value for place in found]):
         tied = [found[i] for i in group]

@@ -25,7 +25,7 @@ def status_of(error: BaseException | None) -> int:
 
 def current() -> int:
     """Return the status with which the interpreter is exiting, or 0 if it is not."""
-    is_interactive = hasattr(sys, "ps1")  # where an exception ends nothing
+    is_interactive = hasattr(sys, "ps1")  # An exception does not end an interactive session.
     return _status or status_of(None if is_interactive else getattr(sys, "last_value", None))
 
 

@@ -40,7 +40,7 @@ from autocast.distribute._collectives import (
 
 @functools.cache
 def _key() -> int:
-    return MPI.Comm.Create_keyval()  # not at import, when MPI may not be running
+    return MPI.Comm.Create_keyval()  # This cannot be done at import, when MPI may not be running.
 
 
 def _pack(error: BaseException) -> tuple[str, bytes]:

@@ -129,7 +129,7 @@ def _leave_all(status: int) -> bool:
 
 
 def _before_finalize(*_: object) -> None:
-    error = sys.exc_info()[1]  # which a ``finally`` block is passing on
+    error = sys.exc_info()[1]  # A ``finally`` block may be passing one on.
     if _leave_all(status := _exit_status.status_of(error) or _exit_status.current()):
         shown = "".join(traceback.format_exception(error)) if error else ""
         abort(f"has failed, and the other ranks did not end\n{shown}", status)

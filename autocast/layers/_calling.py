@@ -40,7 +40,7 @@ def as_inputs(inputs: Any) -> Any:
 class Parameters(NamedTuple):
     """What a `call` takes of ``training`` and ``mask``."""
 
-    places: dict[str, int | None]  # in ``*args``, or None for one that goes by keyword
+    places: dict[str, int | None]  # Each has a place in ``*args``, or None if it goes by keyword.
     trains_by_default: bool
 
 

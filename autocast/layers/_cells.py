@@ -121,7 +121,7 @@ class Cell(Layer):
             h = states[0] if kept is None else dropped(states[0], kept, self.recurrent_dropout)
             new = self._step(x, h, states, *weights)
             output = new[0]
-            if mask is not None and not mask[:, t].all():  # a masked step repeats the last one
+            if mask is not None and not mask[:, t].all():  # A masked step repeats the last one.
                 counts = mask[:, t].reshape(-1, *[1] * (output.ndim - 1))
                 output = np.where(counts, output, outputs[-1])
                 new = [np.where(counts, a, b) for a, b in zip(new, states, strict=True)]
@@ -140,7 +140,7 @@ class Cell(Layer):
         rng = self._random.next() if training and (self.dropout or self.recurrent_dropout) else None
         if rng and self.dropout:
             x = dropped(x, survivors(rng, (len(x), 1, *x.shape[2:]), self.dropout), self.dropout)
-        if mask is not None:  # padding may hold anything
+        if mask is not None:  # Padding may hold anything.
             x = np.where(mask.reshape(mask.shape + (1,) * (x.ndim - 2)), x, 0)
         xs = self._projected(x)
         shape = len(xs), *xs.shape[2:-1], self.units

@@ -320,7 +320,7 @@ class _Separable(_Depthwise):
         **options: Unpack[SeparableOptions],
     ) -> None:
         windows = kernel_size, strides, padding, depth_multiplier, data_format, dilation_rate
-        others: dict[str, Any] = dict(options)  # which has more keys than the base declares
+        others: dict[str, Any] = dict(options)  # These have more keys than the base declares.
         super().__init__(*windows, activation, use_bias, **others)
         self.filters = _arguments.integer("filters", filters)
 

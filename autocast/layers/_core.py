@@ -237,7 +237,8 @@ class TimeDistributed(Layer):
 
         def restored(output: Any) -> Any:
             result, inner = in_steps(output), in_steps(mask_of(output))
-            if inner is None and mask is not None:  # less the axes that the layer has used up
+            # The mask loses the axes that the layer has used up.
+            if inner is None and mask is not None:
                 inner = mask.any(tuple(range(max(result.ndim - 1, 2), mask.ndim)))
             activation, logits = notes_of(output).get("logits", (None, None))
             note(result, mask=inner, logits=(activation, in_steps(logits)))
@@ -347,7 +348,7 @@ class Lambda(Layer):
         self._output_shape = None if output_shape is None else _shapes.as_shape(output_shape)
         try:
             self._takes = inspect.signature(function).parameters.keys() & {"training", "mask"}
-        except ValueError:  # a function written in C
+        except ValueError:  # A function written in C may have no signature.
             self._takes = set()
 
     def call(self, inputs: Nest, mask: Nest = None, training: bool = False) -> Nest:

@@ -1,6 +1,6 @@
 """Layers that add noise in training, and otherwise pass their input through."""
 
-from __future__ import annotations  # so that np.random is not imported
+from __future__ import annotations  # This keeps np.random from being imported.
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any

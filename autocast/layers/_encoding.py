@@ -33,7 +33,8 @@ class Encoder(Layer):
         self, output_mode: str, sparse: bool = False, **options: Unpack[LayerOptions]
     ) -> None:
         super().__init__(**options)
-        output_mode = "multi_hot" if output_mode == "binary" else output_mode  # its older name
+        # Keras takes either name.
+        output_mode = "multi_hot" if output_mode == "binary" else output_mode
         self.output_mode = _arguments.choice("output_mode", output_mode, self._modes)
         if sparse:
             raise ValueError("got sparse=True, but NumPy has no sparse arrays: leave it out")

@@ -29,7 +29,8 @@ _EXACT, _UNKNOWN = object(), object()
 def _taken_within(layer: Any, usage: Usage) -> set[Any]:
     """Return the dtypes in which the layers within `layer` take their inputs."""
     if id(layer) not in usage.dtypes:
-        usage.dtypes[id(layer)] = layer, (found := set())  # before the search, which may lead back
+        # This is entered first, since the search may lead back to this layer.
+        usage.dtypes[id(layer)] = layer, (found := set())
         for _, child in layer._members(Trackable):
             found |= _taken_by(child, usage)
     return usage.dtypes[id(layer)][1]

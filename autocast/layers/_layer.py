@@ -41,7 +41,7 @@ class _Returning(Protocol[_Output_co]):
 def _built_once(build: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]:
     @functools.wraps(build)
     def method(self: Layer, input_shape: Any) -> None:
-        if type(self).build is not method:  # it was reached through super()
+        if type(self).build is not method:  # It was reached through super().
             build(self, input_shape)
         else:
             self._build_for(_shapes.specs_from(input_shape))
@@ -227,7 +227,7 @@ class Layer(BaseLayer, InputChecks):
             return
         if replica is None:
             self._run_build(shapes)
-        else:  # the replicas share this layer, so they pause while one builds it
+        else:  # The replicas share this layer, so they pause while one builds it.
 
             def merge(layers: list[Layer]) -> None:
                 for layer in layers:

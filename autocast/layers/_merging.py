@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 class _Merge(Layer):
     supports_masking = _moves_values = True
-    _count: int | None = None  # of the inputs, if it is fixed
+    _count: int | None = None  # This is the number of inputs, if it is fixed.
 
     def _check_input_shapes(self, shapes: Any) -> None:
         is_list = isinstance(shapes, list | tuple) and all(isinstance(x, tuple) for x in shapes)
@@ -130,7 +130,7 @@ class Maximum(_Elementwise):
     """The elementwise maximum of a list of inputs. They broadcast as for `Add`."""
 
     def _combine(self, a: Any, b: Any) -> Any:
-        return np.where((a >= b) | np.isnan(a), a, b)  # in a tie, the first gets the gradient
+        return np.where((a >= b) | np.isnan(a), a, b)  # In a tie, the first gets the gradient.
 
 
 class Minimum(_Elementwise):

@@ -59,7 +59,7 @@ def in_float32(
     Whatever gradients are to reach must be among its arguments.
     """
 
-    @functools.wraps(formula)  # for its name
+    @functools.wraps(formula)  # It takes the formula's name.
     def rounded(x: Any, /, *args: Any, **kwargs: Any) -> Any:
         args, kwargs = _nest.map_leaves(widen, (args, kwargs))
         return cast(formula(widen(x), *args, **kwargs), x.dtype)

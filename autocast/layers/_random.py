@@ -1,6 +1,6 @@
 """Where layers get their random numbers."""
 
-from __future__ import annotations  # so that np.random is not imported
+from __future__ import annotations  # This keeps np.random from being imported.
 
 import itertools
 from contextlib import AbstractContextManager

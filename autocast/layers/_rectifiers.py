@@ -172,7 +172,8 @@ class Softmax(_Elementwise):
 
     def call(self, inputs: NDArray, mask: NDArray | None = None) -> NDArray:
         self._require_axes(inputs.shape, self.axis)
-        if mask is not None and mask is mask_of(inputs):  # which goes with the leading axes
+        # The inputs' own mask goes with their leading axes.
+        if mask is not None and mask is mask_of(inputs):
             is_across = any(axis % inputs.ndim < mask.ndim for axis in self.axis)
             mask = mask[(..., *[None] * (inputs.ndim - mask.ndim))] if is_across else None
         if mask is None:

@@ -157,7 +157,7 @@ class _Cropping(_Margins):
         **options: Unpack[LayerOptions],
     ):
         super().__init__(data_format, **options)
-        default = int(self.rank != 2)  # as Keras has it
+        default = int(self.rank != 2)  # These are Keras's defaults.
         self.cropping = self._margins("cropping", default if cropping is None else cropping)
 
     def call(self, inputs: NDArray) -> NDArray:

@@ -26,7 +26,7 @@ from autocast.layers._types import Integers, LayerOptions
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-_LEAST_DEVIATION = 1e-7  # which is Keras's
+_LEAST_DEVIATION = 1e-7  # This is Keras's value.
 _BLOCK = 1 << 18  # `adapt` widens about this many values at a time.
 
 
@@ -147,7 +147,7 @@ class Normalization(Layer):
         """Return the shapes that can share statistics with this one."""
         axes = self._kept_axes(shape)
         lengths = [self._known_length(shape, i) if i in axes else None for i in range(len(shape))]
-        if all(axis < 0 for axis in self.axis):  # which suits any number of leading axes
+        if all(axis < 0 for axis in self.axis):  # Negative axes suit any number of leading axes.
             return ..., *lengths[min(axes, default=len(shape)) :]
         return tuple(lengths)
 

@@ -17,7 +17,7 @@ PolicyLike: TypeAlias = Policy | npt.DTypeLike | None
 ShapeLike: TypeAlias = Sequence[int | None]
 Integers: TypeAlias = int | Sequence[int]
 Padding: TypeAlias = Literal["valid", "same"]
-CausalPadding: TypeAlias = Literal["valid", "same", "causal"]  # which 1D convolutions take
+CausalPadding: TypeAlias = Literal["valid", "same", "causal"]  # The 1D convolutions take this.
 DataFormat: TypeAlias = Literal["channels_last"] | None
 
 

@@ -74,7 +74,7 @@ def relu(
     if alpha or threshold or max_value is not None:
         return _general_relu(x, alpha, max_value, threshold)
     x = as_floats(x)
-    result = np.maximum(value_of(x), 0)  # which the next layer keeps too
+    result = np.maximum(value_of(x), 0)  # The next layer saves this too, so it costs no memory.
     traced: NDArray = record(result, [(x, lambda g: only(result > 0, g))])
     return traced
 

@@ -5,7 +5,7 @@ global state, so that `np.random.seed` makes a run repeat. With a `seed`, each c
 An argument that is out of range, or not finite, is a ValueError.
 """
 
-from __future__ import annotations  # so that np.random is not imported
+from __future__ import annotations  # This keeps np.random from being imported.
 
 import math
 from collections.abc import Callable, Sequence
@@ -39,7 +39,8 @@ __all__ = [
 ]
 
 _Shape = tuple[int, ...]
-_TRUNCATED_STDDEV = 0.87962566103423978  # of a standard normal variable within (-2, 2)
+# This is the deviation of a standard normal variable within (-2, 2).
+_TRUNCATED_STDDEV = 0.87962566103423978
 
 
 class _Initializer:

@@ -30,7 +30,8 @@ from autocast.nn._fused import (
     require_broadcast,
 )
 
-_SCORES = 1 << 17  # that the reference implementations hold at once, unless one query has more
+# The reference implementations hold so many scores at once, unless one query has more.
+_SCORES = 1 << 17
 
 
 def _of_block(array: NDArray, key: tuple[int, int, slice]) -> NDArray:

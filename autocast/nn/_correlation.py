@@ -26,8 +26,8 @@ from autocast._numerics.kernels.backend import NATIVE, native
 from autocast._numerics.kernels.frozen import in_c_order
 from autocast.nn._windows import Sides, Windows
 
-_TAPS = 14  # that one formula has room for
-_BLOCK_VALUES = 1 << 19  # of unfolded windows
+_TAPS = 14  # One formula has room for so many taps.
+_BLOCK_VALUES = 1 << 19  # So many values of windows are unfolded at a time.
 _Key = tuple[slice, ...]
 
 
@@ -49,7 +49,7 @@ class Correlation:
 
     x_shape: Sides
     w_shape: Sides
-    dtype: DType  # to compute in
+    dtype: DType  # The work is done in this dtype.
     windows: Windows
     groups: int = 1
     is_local: bool = False
@@ -144,7 +144,7 @@ class Correlation:
 
     def _product(self, a: NDArray, b: NDArray, dtype: DType, rounds: bool) -> NDArray | None:
         """Return the product of each group's matrices, joined along their last axis."""
-        axes = len(self.y_shape) - 1  # of the rows, and as many are summed
+        axes = len(self.y_shape) - 1  # The rows have so many axes, and as many are summed.
         product = native.product("conv", a, b, dtype, rounds, (1, axes, axes))
         if product is NotImplemented:
             return None

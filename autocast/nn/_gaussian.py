@@ -8,7 +8,7 @@ import numpy as np
 
 from autocast._numerics.formats import NDArray
 
-_FAR = 26.0  # beyond this, erfc is below the range of float64
+_FAR = 26.0  # Beyond this, erfc is below the range of float64.
 
 
 @functools.cache

@@ -69,7 +69,8 @@ def _without_nan(function: Function) -> Function:
         a: Any, axis: Any = None, *, dtype: Any = None, where: Any = True, **options: Any
     ) -> Any:
         where = ~np.isnan(a) & where
-        counted = where | ~where.any(axis, keepdims=True)  # since an empty slice would warn again
+        # An empty slice would warn a second time.
+        counted = where | ~where.any(axis, keepdims=True)
         return function(np.where(where, a, 0), axis, where=counted, **options)
 
     return formula
@@ -315,7 +316,8 @@ if hasattr(np, "cumulative_sum"):  # since NumPy 2.1
 
 def _with_formula(formula: Function, function: Function, /, *args: Any, **kwargs: Any) -> Any:
     kwargs.pop("overwrite_input", None)  # The backward pass needs the input.
-    require_arguments(function.__name__, formula, args, kwargs)  # now, not in the backward pass
+    # Bad arguments must fail now, and not in the backward pass.
+    require_arguments(function.__name__, formula, args, kwargs)
     return as_one_step(function, formula, *args, **kwargs)
 
 

@@ -50,7 +50,7 @@ def _sigmoid(x: NDArray) -> Any:
 
 
 def lead(x: NDArray, y: NDArray) -> NDArray:
-    return only(x != y, x - y)  # zero between equal infinities too
+    return only(x != y, x - y)  # This is zero between equal infinities too.
 
 
 def _over_square(top: NDArray, x: NDArray, y: NDArray) -> Any:

@@ -97,7 +97,8 @@ def _over_gaps(top: NDArray, values: NDArray) -> NDArray:
 
 def _cofactors(x: NDArray) -> Any:
     """These come from the singular values, because a singular matrix has them too."""
-    is_finite = np.isfinite(x).all((-2, -1), keepdims=True)  # which `svd` insists on
+    # `svd` fails on a matrix that is not finite.
+    is_finite = np.isfinite(x).all((-2, -1), keepdims=True)
     u, s, vh = np.linalg.svd(only(is_finite, x))
     others = np.linalg.det(u @ vh)[..., None] * products_of_others(s)
     return np.where(is_finite, u * others[..., None, :] @ vh, np.nan)

@@ -83,7 +83,7 @@ rule_for(np.matrix_transpose, np.linalg.matrix_transpose)(lambda a: _swapaxes(a,
 
 @rule_for(np.concatenate)
 def _concatenate(arrays: Any, axis: Any = 0, dtype: Any = None, casting: Any = None) -> Pairs:
-    if is_live(arrays):  # an array, taken for the sequence of its rows
+    if is_live(arrays):  # An array is taken for the sequence of its rows.
         whole, count = arrays.shape, len(arrays)
         return [(arrays, lambda g: np.stack(np.split(g, count, axis or 0)).reshape(whole))]
     shapes = [*map(shape_of, arrays)]
@@ -289,7 +289,7 @@ def _meshgrid(
 
 @handles(np.split, np.array_split, np.hsplit, np.vsplit, np.dsplit)
 def _split(function: Function, ary: Any, indices_or_sections: Any, *args: Any, **kw: Any) -> Any:
-    function(value_of(ary), indices_or_sections, *args, **kw)  # which checks the arguments
+    function(value_of(ary), indices_or_sections, *args, **kw)  # NumPy checks the arguments.
     own = {np.hsplit: min(1, ary.ndim - 1), np.vsplit: 0, np.dsplit: 2}
     axis = own.get(function, args[0] if args else kw.get("axis", 0)) % ary.ndim
     runs = np.array_split(np.arange(ary.shape[axis]), indices_or_sections)

@@ -54,7 +54,7 @@ def _times(a: NDArray, b: NDArray, g: NDArray, operand: _Operand) -> NDArray:
     """Return ``a @ b``, the part of `g` that goes to an `operand`."""
     shape, dtype, rounds = operand
     final = rounded_dtype(dtype, is_whole=shape[:-2] in ((), g.shape[:-2]))
-    is_folded = b.ndim == 2 < a.ndim  # into one large product, in place of one for each batch
+    is_folded = b.ndim == 2 < a.ndim  # The batches are then folded into one large product.
     left: Any = _rows(a) if is_folded else a
     if QuantizedArray in (type(left), type(b)):
         part = quantized_products.matmul("the gradient", left, b, accumulator_of(g.dtype), final)
@@ -73,7 +73,8 @@ def _as_matrices(g: NDArray, left: Shape, right: Shape) -> NDArray:
 def _by_left(b: NDArray, operand: _Operand, g: NDArray) -> NDArray:
     shape = operand.shape
     g, b = _as_matrices(g, shape, b.shape), b[:, None] if b.ndim == 1 else b
-    is_shared = len(shape) <= 2 < g.ndim  # by all batches, which are then summed inside the product
+    # If all batches share the operand, they are summed inside the product.
+    is_shared = len(shape) <= 2 < g.ndim
     factors = (_rows(g.mT).T, _rows(b.mT)) if is_shared else (g, b.mT)
     part = _times(*factors, g, operand)
     return part[0] if len(shape) == 1 else part
@@ -184,7 +185,8 @@ def _sliding_product(is_convolution: bool, a: Any, v: Any, mode: Any = None) -> 
     """Every mode gives the middle of the full convolution, or of that with `v` reversed."""
     lengths = [math.prod(shape_of(x)) for x in (a, v)]
     step = 1 if is_convolution else -1
-    is_late = not is_convolution and lengths[0] < lengths[1]  # where the middle is between values
+    # This matters where the middle falls between two values.
+    is_late = not is_convolution and lengths[0] < lengths[1]
 
     def pullback(kept: Any, own_step: int, other_step: int, g: NDArray) -> Any:
         g, other = wide(g, kept)

@@ -91,7 +91,7 @@ def _with_items(target: Traced, key: Any, values: Any) -> Any:
 
     def of_values(g: NDArray) -> Any:
         part = as_plain(g)[key]
-        if may_repeat(key):  # only the value that was written last counts
+        if may_repeat(key):  # Only the value that was written last counts.
             numbers, written = np.arange(part.size).reshape(part.shape), np.empty(shape, np.intp)
             written[key] = numbers
             part = np.where(written[key] == numbers, part, np.zeros((), part.dtype))

@@ -2,4 +2,4 @@
 
 from autocast._numerics.dispatch import dispatcher
 
-__all__ = ["dispatcher"]  # importing it connects `Value` to NumPy's protocols
+__all__ = ["dispatcher"]  # Importing it connects `Value` to NumPy's protocols.

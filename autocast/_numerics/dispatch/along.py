@@ -48,7 +48,7 @@ class Along(NamedTuple):
     drops_axes: bool
     options: Kwargs  # the other arguments, but for ``axis`` and ``keepdims``
     call: Callable[[dict[Any, NDArray]], Any]  # does it on parts of the operands, and of "out"
-    order: Sequence[int] = ()  # of the result's axes, if that is not the operands'
+    order: Sequence[int] = ()  # This is the order of the result's axes, if it is not the operands'.
 
     @property
     def first(self) -> NDArray:
@@ -133,7 +133,8 @@ def _of_einsum(apply: Apply, args: Args, kwargs: Kwargs) -> Along:
     require(len(set(kept)) == len(kept) and (len(arrays) > 1 or kept != every))
 
     def aligned(array: NDArray, term: list[int]) -> NDArray:
-        view = np.einsum(array, term, sorted(set(term))) if term else array  # with any diagonal
+        # This also takes any diagonal.
+        view = np.einsum(array, term, sorted(set(term))) if term else array
         return np.expand_dims(view, [i for i in every if i not in term])
 
     numbered = ([*map(labels.index, term)] for term in terms)

@@ -155,7 +155,7 @@ class Array(Value):
 
     def __repr__(self) -> str:
         text = "Array" + repr(self._narrow).removeprefix("array")
-        name = self._narrow.dtype.name  # which NumPy's versions spell in three ways
+        name = self._narrow.dtype.name  # NumPy's versions print this name in three forms.
         return re.sub(rf"dtype=(dtype\({name}\)|'{name}')", f"dtype={name}", text)
 
     def __str__(self) -> str:

@@ -16,7 +16,7 @@ def is_large(values: Sequence[Any]) -> bool:
     arrays = [value for value in values if isinstance(value, np.ndarray)]
     return (
         math.prod(array.size for array in arrays) > _BLOCK
-        and OBSERVER.get() is None  # which judges a result as a whole
+        and OBSERVER.get() is None  # An audit judges a result as a whole.
         and not any(array.dtype.kind in "OSUT" for array in arrays)
         and np.broadcast(*arrays).size > _BLOCK
     )

@@ -1,6 +1,6 @@
 """`cast`."""
 
-from __future__ import annotations  # so that np.random is not imported
+from __future__ import annotations  # This keeps np.random from being imported.
 
 import functools
 from collections.abc import Mapping

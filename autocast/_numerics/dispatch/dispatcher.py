@@ -108,7 +108,8 @@ def dispatch(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) 
 
 def _with_foreign(operation: Operation) -> Any:
     """Leave the call to another library's array, which gets float32."""
-    if any(isinstance(x, Value) for x in operation.targets()):  # which a copy cannot stand for
+    # A copy cannot stand for a value that is written to.
+    if any(isinstance(x, Value) for x in operation.targets()):
         return operation.replaced(lambda x: np.asarray(x) if is_foreign(type(x)) else x).call()
     return operation.replaced(_converted).call()
 
@@ -173,7 +174,7 @@ def _decode(operation: Operation) -> Any:
             return answer
     unrounded = kind not in (Kind.MOVE, Kind.FORMAT) or bool(operation.targets())
     decoded = operation.replaced(lambda x: x._decoded(unrounded) if isinstance(x, Value) else x)
-    if kind is Kind.CAST:  # whose dtype may be narrow, as a plain array's never is
+    if kind is Kind.CAST:  # Its dtype may be narrow, which a plain array's never is.
         dtype = as_numpy_dtype(operation.args[1])
         return wrap(round_to(decoded.first, dtype)) if dtype.type in NARROW else decoded.call()
     return decoded.call()
@@ -378,9 +379,8 @@ def _array_ufunc(self: Value, ufunc: np.ufunc, method: str, *inputs: Any, **kwar
     if kwargs:  # NumPy passes these twice if they were given by name
         kwargs = {name: x for name, x in kwargs.items() if name not in ("array", "indices")}
     elif method == "__call__" and issubclass(type(self), Readable) and not SCOPE.get().narrow:
-        return ufunc(
-            *(_materialized(x, False) for x in inputs)
-        )  # which is all that `dispatch` would do
+        # This is all that `dispatch` would do.
+        return ufunc(*(_materialized(x, False) for x in inputs))
     return dispatch(ufunc if method == "__call__" else getattr(ufunc, method), inputs, kwargs)
 
 

@@ -33,7 +33,7 @@ class Kind(enum.Enum):
     FORMAT = enum.auto()  # answers for the format itself
 
 
-COMPUTING = (Kind.COMPUTE, Kind.PRODUCT, Kind.THROUGH, Kind.JOIN)  # these promote their operands
+COMPUTING = (Kind.COMPUTE, Kind.PRODUCT, Kind.THROUGH, Kind.JOIN)  # These promote their operands.
 
 _TABLE = {
     Kind.COMPUTE: {
@@ -48,7 +48,7 @@ _TABLE = {
             unique_all unique_counts unique_inverse unique_values unwrap vander var
 
             arange full
-        """,  # the second group comes here through like=
+        """,  # The second group comes here through like=.
         "numpy.fft": """
             fft fft2 fftn hfft ifft ifft2 ifftn ihfft irfft irfft2 irfftn rfft rfft2 rfftn
         """,
@@ -87,7 +87,7 @@ _TABLE = {
             array asanyarray asarray ascontiguousarray asfortranarray empty eye frombuffer
             fromfile fromfunction fromiter fromstring genfromtxt identity loadtxt ones require
             tri zeros
-        """,  # the second group comes here through like=
+        """,  # The second group comes here through like=.
         "numpy.fft": "fftshift ifftshift",
         "numpy.lib.recfunctions": """
             append_fields apply_along_fields assign_fields_by_name drop_fields find_duplicates
@@ -201,7 +201,7 @@ def implementation_of(function: Callable[..., Any]) -> Callable[..., Any]:
 @functools.cache
 def free_positions(function: Callable[..., Any]) -> int:
     """Return how many arguments can be given by position before ``dtype`` or ``out``."""
-    if function.__name__ == "astype":  # whose dtype cannot be a keyword
+    if function.__name__ == "astype":  # Its dtype cannot be a keyword.
         return sys.maxsize
     names = parameters_of(function)
     return min(

@@ -75,7 +75,7 @@ def _compute(function: Function, args: Args, kwargs: Kwargs, promoted: DType | N
     if "casting" in kwargs:
         plan.check_casting(out, kwargs["casting"])
     elif function is np.einsum and plan.compute is not None and kwargs.keys() & {"dtype", "out"}:
-        kwargs["casting"] = "same_kind"  # so that integers and numbers may enter
+        kwargs["casting"] = "same_kind"  # This lets integers and numbers in.
     if out is None:
         return _nest.map_leaves(plan.leave, _call(run, enter, args, kwargs))
     del kwargs["out"]
@@ -197,10 +197,10 @@ def _write(function: Function, args: Args, kwargs: Kwargs, promoted: DType | Non
         if is_float(values):
             require_castable(values.dtype, target, arguments.get("casting"))
         if function is np.copyto and arguments.get("casting") != "unsafe" and not is_float(target):
-            values = widen(values)  # which NumPy refuses to make integers of
+            values = widen(values)  # NumPy then refuses to make integers of them.
         elif is_narrow(target) or not is_float(target):  # NumPy widens without a temporary
             values = converted(values, target.dtype)
-        if function is np.putmask and is_narrow(target):  # it insists on the same byte order
+        if function is np.putmask and is_narrow(target):  # It insists on the same byte order.
             values = np.asarray(values, target.dtype)
     return _call_changed(function, args, kwargs, {name: values})
 
@@ -218,7 +218,8 @@ def _astype(function: Function, args: Args, kwargs: Kwargs, promoted: DType | No
         if dtype.type in FORMATS and casting in ("safe", "same_kind"):
             require_castable(array.dtype, np.empty(0, dtype), casting)
         elif casting not in ("unsafe", "same_value"):
-            np.empty(0, array.dtype).astype(dtype, casting=casting)  # raises if it should
+            # NumPy raises if `casting` forbids this.
+            np.empty(0, array.dtype).astype(dtype, casting=casting)
         if dtype.type in FORMATS or dtype.kind in "biuc":
             source = converted(array, dtype)
             copy = copy and np.may_share_memory(source, array)
@@ -291,8 +292,9 @@ _BY_FUNCTION: dict[Function, Handler] = {
 
 def _can_go_in_blocks(function: Function, args: Args, kwargs: Kwargs) -> bool:
     return (
-        not (function is np.where and len(args) == 1)  # which is np.nonzero
-        and not (function is np.nan_to_num and (len(args) > 1 or "copy" in kwargs))  # in place
+        not (function is np.where and len(args) == 1)  # That is np.nonzero.
+        # That may work in place.
+        and not (function is np.nan_to_num and (len(args) > 1 or "copy" in kwargs))
         and all(isinstance(arg, (np.ndarray, *_SCALARS)) for arg in args)
         and all(isinstance(value, _SCALARS) for value in kwargs.values())
         and is_large(args)

@@ -16,7 +16,7 @@ from autocast._numerics.dispatch.operands import ARRAYS, NUMPY_VALUES, as_plain,
 from autocast._numerics.formats import FLOAT32, DType, NDArray
 from autocast._numerics.kernels.backend import NATIVE, native
 
-_WORTHWHILE = 1 << 15  # values: on fewer, tracing costs more than the passes that it saves
+_WORTHWHILE = 1 << 15  # On fewer values, tracing costs more than the passes that it saves.
 
 
 class _Unfusable(Exception):
@@ -63,7 +63,7 @@ class Symbol(NDArrayOperatorsMixin):
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
         if method != "__call__" or kwargs:
             raise _Unfusable
-        if ufunc is np.power and type(inputs[1]) is int and inputs[1] == 2:  # as `**` does
+        if ufunc is np.power and type(inputs[1]) is int and inputs[1] == 2:  # `**` squares too.
             ufunc, inputs = np.square, inputs[:1]
         return self._trace.step(np.maximum if ufunc is np.bitwise_or else ufunc, inputs)
 

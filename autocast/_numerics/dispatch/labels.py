@@ -87,7 +87,7 @@ def of_product(
 
 
 def _ndim(x: Any) -> int:
-    if isinstance(x, list | tuple):  # which `np.ndim` would convert
+    if isinstance(x, list | tuple):  # `np.ndim` would convert these to arrays.
         return 1 + _ndim(x[0]) if x else 1
     return int(getattr(x, "ndim", 0))
 

@@ -12,7 +12,7 @@ from autocast._numerics.dispatch import sums
 from autocast._numerics.dispatch.rounding import round_to
 from autocast._numerics.formats import FLOAT64, FORMATS, DType, NDArray
 
-BLOCK = 1 << 17  # values; in float32, a few of these fit in the cache
+BLOCK = 1 << 17  # A few blocks of so many float32 values fit in the cache.
 
 Place = tuple[slice, ...]
 
@@ -36,7 +36,7 @@ class Lanes:
     arrays: Sequence[NDArray]
     axes: tuple[int, ...]
     where: NDArray | None
-    dtype: DType  # to compute in
+    dtype: DType  # The work is done in this dtype.
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -62,7 +62,7 @@ class Lanes:
                 return of_block(place)
             axis = next(i for i in order if lengths[i] > 1)
             start, stop, half = place[axis].start, place[axis].stop, lengths[axis] // 2
-            middle = start + (half - half % 8 or half)  # where NumPy's pairwise sum cuts
+            middle = start + (half - half % 8 or half)  # NumPy's pairwise sum cuts here.
             first, second = (
                 halving((*place[:axis], span, *place[axis + 1 :]))
                 for span in (slice(start, middle), slice(middle, stop))

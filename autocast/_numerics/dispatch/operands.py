@@ -71,7 +71,7 @@ def as_plain(value: Any) -> NDArray:
         return np.asarray(_plain_values(value))
     value = _nest.map_leaves(_plain_values, value)
     if len({getattr(leaf, "dtype", None) for leaf in _nest.leaves(value)}) > 1:
-        value = _nest.map_leaves(_widened, value)  # ml_dtypes' formats promote with few others
+        value = _nest.map_leaves(_widened, value)  # ml_dtypes' formats promote with few others.
     return np.asarray(value)
 
 

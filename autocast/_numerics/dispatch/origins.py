@@ -49,7 +49,7 @@ class Origin:
 
     def values(self) -> Any:
         if callable(source := self._source):
-            with errstate(all="ignore"):  # the narrow run has reported its errors
+            with errstate(all="ignore"):  # The narrow run has reported its errors.
                 source = self._source = source().astype(self.dtype, copy=False)
             self.steps = 0
         return source
@@ -117,7 +117,7 @@ def derive(
     viewed = [pair for pair in operands if pair[0] is not result and _overlap(pair[0], result)]
     if compute is None:
         for array, _ in viewed:
-            array._before_export()  # since a write through the result would go unnoticed
+            array._before_export()  # A write through the result would go unnoticed.
         return
     dtype = max((x.dtype for x in known), key=lambda dtype: dtype.itemsize)
     held, steps = sum(x.held for x in known), 1 + max(x.steps for x in known)

@@ -149,7 +149,7 @@ def in_parts(
 ) -> Any:
     """Return ``apply(args, kwargs)``, which is `operation` on plain arrays, or NotImplemented."""
     is_large = any(type(x) is np.ndarray and x.size > BLOCK for x in (*args, *kwargs.values()))
-    if not is_large or OBSERVER.get() is not None:  # which judges a result as a whole
+    if not is_large or OBSERVER.get() is not None:  # An audit judges a result as a whole.
         return NotImplemented
     if operation.name in _OTHERS:
         return _OTHERS[operation.name](apply, args, kwargs)

@@ -16,7 +16,7 @@ class Plan(NamedTuple):
     """How one operation is done. A dtype of None leaves the matter to NumPy."""
 
     name: str
-    promoted: DType | None = None  # of the operands
+    promoted: DType | None = None  # The operands promote to this.
     compute: DType | None = None
     result: DType | None = None  # None also where `out` alone decides
 

@@ -17,7 +17,7 @@ from autocast._numerics.formats import FLOAT32, FORMATS, DType, NDArray
 from autocast._numerics.kernels import reference
 from autocast._numerics.kernels.backend import NATIVE, native
 
-_LARGE = 1 << 14  # values; below this, widening everything is the quicker way
+_LARGE = 1 << 14  # With fewer values, it is quicker to widen everything.
 _TERM = r"[a-zA-Z]*(?:\.{3}[a-zA-Z]*)?"
 _EINSUM = re.compile(f"{_TERM},{_TERM}(?:->{_TERM})?")
 
@@ -54,7 +54,7 @@ def matmul(
     A gradient `rounds` a plain operand, as `may_round` has it, where its forward pass might have.
     """
     rounds = rounds or may_round(final)
-    final = final if OBSERVER.get() is None else wide  # which judges a result as a whole
+    final = final if OBSERVER.get() is None else wide  # An audit judges a result as a whole.
     if NATIVE and wide == FLOAT32 and (is_narrow(a) or is_narrow(b)):
         product = native.product(name, a, b, final, rounds)
         if product is not NotImplemented:
@@ -178,10 +178,10 @@ def _tensordot(a: NDArray, b: NDArray, axes: Any = 2) -> Any:
         (left, right), result = of_tensordot(axes, a.ndim, b.ndim)
     except (TypeError, ValueError):
         return NotImplemented
-    order: Any = right  # of a's axes, if all are summed
+    order: Any = right  # If all of a's axes are summed, this is an order of them.
     if not result and a.transpose(order).shape == b.shape:
         every: Any = [*range(a.ndim)]
-        return np.einsum(a, every, b, order, [])  # which sums in blocks, and reshapes nothing
+        return np.einsum(a, every, b, order, [])  # This sums in blocks, and reshapes nothing.
     return contract(a, left, b, right, result)
 
 

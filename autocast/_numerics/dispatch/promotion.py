@@ -19,7 +19,7 @@ _HAVE_DTYPES = (Value, np.ndarray, np.generic)
 
 
 class Promotion(NamedTuple):
-    dtype: DType | None  # of a float result; None if no operand is narrow
+    dtype: DType | None  # A float result has this dtype. It is None if no operand is narrow.
     is_widened: bool = False  # whether it is wide for another reason than the narrow operands'
 
 

@@ -29,7 +29,7 @@ _TRANSPOSES = {
     np.moveaxis,
     np.rollaxis,
 }
-_SMALL = 1 << 16  # values, which are quicker to decode all than to pick from
+_SMALL = 1 << 16  # It is quicker to decode so few values than to pick from them.
 _GATHERED = 1 << 11  # values that are picked at a time, each of which may need a block
 
 
@@ -99,7 +99,7 @@ class QuantizedArray(Value):
 
     _blocks: NDArray  # uint8, in C order and read-only; the last axis has a row's bytes
     _format: BlockFormat
-    _order: tuple[int, ...]  # which axis of the blocks each of its own axes is
+    _order: tuple[int, ...]  # This gives the blocks' axis for each of its own.
     _shape: tuple[int, ...]
     _reversed: "QuantizedArray | None"  # `T`, once it has been asked for
     _layout: Any  # how the C extension reads it: see `_layout_of`
@@ -176,7 +176,7 @@ class QuantizedArray(Value):
 
     def _materialize(self, unrounded: bool = False) -> Any:
         values = self.dequantize() if unrounded else as_read(self.dequantize())
-        values.flags.writeable = False  # so that a write through a view of it raises
+        values.flags.writeable = False  # A write through a view of it must raise.
         return values
 
     _decoded = _materialize

@@ -97,7 +97,7 @@ def _contract(
     final: DType,
 ) -> NDArray:
     """Return a sum of products, computed in `wide`, in `final`. During an audit, it stays wide."""
-    final = final if OBSERVER.get() is None else wide  # which judges a result as a whole
+    final = final if OBSERVER.get() is None else wide  # An audit judges a result as a whole.
     product = _on_kernel(name, factors, terms, result, final) if wide == FLOAT32 else NotImplemented
     if product is NotImplemented:
         product = round_to(_by_panels(name, factors, terms, result, wide), final, name)

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 K = TypeVar("K")
 
-_MOST_LOST = 0.01  # of a tensor's norm, to underflow
+_MOST_LOST = 0.01  # At most this share of a tensor's norm may be lost to underflow.
 _PART = 1 << 20  # values that are widened at a time
 _LEAVE_OUT = "leave it out with a pattern, as in {'*.mask': None, '*.weight': 'q8_0'}"
 

@@ -31,7 +31,8 @@ def _clip(operation: Operation) -> Any:
     bounds: dict[str, Any] = {
         name: options.pop(name) for name in ("a_min", "a_max", "min", "max") if name in options
     }
-    implementation_of(np.clip)(np.empty(0), **dict.fromkeys(bounds, 0))  # which checks their names
+    # NumPy checks the names of the bounds.
+    implementation_of(np.clip)(np.empty(0), **dict.fromkeys(bounds, 0))
     low, high = (bounds.get(f"a_{name}", bounds.get(name)) for name in ("min", "max"))
     ufunc = [[UMATH.clip, np.maximum], [np.minimum, np.positive]][low is None][high is None]
     return ufunc(options.pop("a"), *(x for x in (low, high) if x is not None), **options)

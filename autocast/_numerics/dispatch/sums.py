@@ -21,7 +21,7 @@ from autocast._numerics.formats import FLOAT32, FLOAT64, NDArray
 # Adding up to this many float32 values one by one loses less than one rounding to float16 does.
 LONG = 4096
 
-_LEAST_SAFE = 2.0**-48  # below this, squares may have been subnormal in float32
+_LEAST_SAFE = 2.0**-48  # Below this, squares may have been subnormal in float32.
 
 
 # These add pairwise along contiguous memory. "reduce" is `np.add`'s, like the next two.

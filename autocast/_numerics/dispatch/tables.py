@@ -22,7 +22,7 @@ _CHEAP = frozenset(
     absolute ceil conjugate fabs floor negative positive reciprocal rint square trunc _ones_like
     """.split()
 )
-_UNUSUAL = 32 << 16  # in an entry, STATUS_UNUSUAL of status.h
+_UNUSUAL = 32 << 16  # This is STATUS_UNUSUAL of status.h, in its place in an entry.
 # Only whole and half powers have tables, or an exponent that varies would make one in each call.
 _EXPONENTS = frozenset(n / 2 for n in range(-16, 17))
 
@@ -39,7 +39,7 @@ def _of_scipy(ufunc: np.ufunc, dtype: np.dtype[Any]) -> bytes | None:
     return np.where(is_unusual | (entries >> 16 != 0), np.uint32(_UNUSUAL), entries).tobytes()
 
 
-@functools.lru_cache(64)  # of 256 KB each
+@functools.lru_cache(64)  # Each table takes 256 KB.
 def table_of(ufunc: np.ufunc, scalar_type: type[Any], *exponent: float) -> bytes | None:
     name, dtype = ufunc.__name__, FORMATS[scalar_type].storage
     if getattr(UMATH, name, None) is ufunc:

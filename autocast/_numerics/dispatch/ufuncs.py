@@ -63,7 +63,7 @@ def _evaluate(
             rounded.append(plan.deliver(result, out, where))
         elif where is True:
             rounded.append(plan.leave(result))
-        else:  # the rest is uninitialised, and must not be seen to overflow
+        else:  # The rest is uninitialised, and must not be seen to overflow.
             rounded.append(plan.leave(np.where(where, result, np.zeros((), result.dtype))))
     return tuple(rounded)
 
@@ -83,7 +83,7 @@ def _call(
             return (plan.deliver(product, outs[0]),)
     narrow = promoted if promoted is not None and promoted.type in NARROW else None
     if role is Role.PREDICATE or (role is Role.COMPARISON and narrow is None):
-        enter = widen  # and NumPy compares arrays exactly
+        enter = widen  # NumPy then compares arrays exactly.
     elif role in (Role.COMPARISON, Role.STEP) and narrow is not None:
         enter = functools.partial(comparable, dtype=narrow)
         if role is Role.STEP:
@@ -121,7 +121,7 @@ def _at_rows(
 def _at(ufunc: np.ufunc, promoted: DType | None, target: Any, indices: Any, *others: Any) -> None:
     operands, role = [*map(_as_operand, others)], role_of(ufunc)
     if isinstance(target, np.ndarray):
-        require_writeable(target)  # ufunc.at does not look
+        require_writeable(target)  # `ufunc.at` does not check this.
     if not is_narrow(target):
         ufunc.at(target, indices, *map(widen, operands))
         return

@@ -31,7 +31,7 @@ Operator = Callable[[Any, npt.ArrayLike], NDArray]
 InPlace = Callable[[Any, npt.ArrayLike], Any]
 
 _ARRAY_PROTOCOLS = ("__array__", "__array_ufunc__", "__array_function__", "__array_priority__")
-USUAL_POWERS = {2: np.square, 0.5: np.sqrt, -1: np.reciprocal}  # as in ndarray's `**`
+USUAL_POWERS = {2: np.square, 0.5: np.sqrt, -1: np.reciprocal}  # ndarray's `**` uses these too.
 
 
 def _is_foreign(cls: type) -> bool:
@@ -41,7 +41,7 @@ def _is_foreign(cls: type) -> bool:
     if not issubclass(cls, np.ndarray):
         return any(hasattr(cls, name) for name in _ARRAY_PROTOCOLS)
     if isinstance(priority := cls.__array_priority__, int | float) and priority < 0:
-        return False  # it yields to plain arrays, as a memory map does
+        return False  # It yields to plain arrays, as a memory map does.
     return any(getattr(cls, name) is not getattr(np.ndarray, name) for name in _ARRAY_PROTOCOLS)
 
 
@@ -137,15 +137,14 @@ class Value:
 
     __slots__ = ()
 
-    _dispatch: ClassVar[Function]  # dispatcher.py sets this, and NumPy's two protocols
+    _dispatch: ClassVar[Function]  # dispatcher.py sets this, and NumPy's two protocols.
     __array_ufunc__: ClassVar[Function]
     __array_function__: ClassVar[Function]
 
     _is_scalar: Any = False  # whether NumPy would have a scalar in its place
     _is_quantized: Any = False  # whether it is a QuantizedArray, traced or not
-    _rebinds: Any = (
-        False  # whether ``x += y`` makes a new value: of a scalar, or a variable's slice
-    )
+    # For a scalar, or a variable's slice, ``x += y`` makes a new value.
+    _rebinds: Any = False
 
     @property
     def shape(self) -> tuple[int, ...]:

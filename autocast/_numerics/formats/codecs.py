@@ -149,7 +149,8 @@ def encode_iq4_nl(x: NDArray) -> Encoded:
     """Try several scales, fit each to the codes that it gives, and keep the best fit."""
     extremes = _extremes(x)
     units = np.where(extremes == 0, 0, x / extremes)
-    coarse = np.floor(units * 128 + 128.5) / 128 - 1  # for which C has the levels in a table
+    # C has the levels for these values in a table.
+    coarse = np.floor(units * 128 + 128.5) / 128 - 1
     best, scales = np.zeros((2, len(x), 1), FLOAT32)
     for trial in _IQ4_TRIALS:
         levels = IQ4_LEVELS[_nearest(IQ4_LEVELS, coarse * trial)]

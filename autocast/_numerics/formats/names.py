@@ -62,7 +62,8 @@ def as_dtype(dtype: Any) -> DType:
         return dtype.storage
     if isinstance(dtype, str | BlockFormat):
         dtype = _dtype_named(str(dtype))
-    elif isinstance(dtype, type) and not np.dtype(dtype).hasobject:  # as any class would be
+    # NumPy makes the object dtype of any class that it does not know.
+    elif isinstance(dtype, type) and not np.dtype(dtype).hasobject:
         dtype = np.dtype(dtype)
     if not isinstance(dtype, np.dtype):
         raise TypeError(

@@ -52,7 +52,7 @@ def _swells(format: Format, shape: tuple[int, ...], axis: int) -> bool:
 class Weights:
     """A checked ``weights=``. Equal arguments mostly give one object, which caches can key by."""
 
-    given: Any  # in names alone
+    given: Any  # This is the argument, with each format as its name.
     rules: tuple[tuple[str | None, Format | None], ...]  # A bare name has the pattern None.
 
     def __post_init__(self) -> None:

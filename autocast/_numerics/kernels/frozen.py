@@ -53,6 +53,6 @@ def in_c_order(array: NDArray) -> NDArray:
 def checksum(array: NDArray) -> int:
     """Return a number that any change to the values is all but sure to change."""
     if isinstance(array.base, np.ndarray) and array.base.nbytes < array.nbytes:
-        array = array.base  # of a broadcast, or of windows
+        array = array.base  # A broadcast, or a view of windows, repeats the values of its base.
     memory = array.ravel("K").view(np.uint8).data
     return native.checksum(memory) if NATIVE else zlib.crc32(memory)

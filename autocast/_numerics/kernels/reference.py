@@ -28,7 +28,7 @@ def convert(array: NDArray, dtype: DType, saturate: bool) -> tuple[NDArray, bool
     exact = holds(dtype, values.dtype)
     with errstate(all="ignore"):
         if values.dtype.itemsize < 4 and dtype.itemsize < 4:
-            values = values.astype(FLOAT32)  # ml_dtypes cannot cast between all of its formats
+            values = values.astype(FLOAT32)  # ml_dtypes cannot cast between all of its formats.
         if saturate and not exact:
             limit = FORMATS[dtype.type].max
             values = np.where(np.isfinite(values), np.clip(values, -limit, limit), values)
@@ -101,7 +101,7 @@ def product(
                 total += np.matmul(*factors)
             else:
                 np.matmul(*factors, out=total)
-            del factors  # before the next are made
+            del factors  # These are freed before the next are made.
         if total is not place:
             place[...] = cast(total, final)
     return result.squeeze((-2,) * (a.ndim == 1) + (-1,) * (b.ndim == 1))
