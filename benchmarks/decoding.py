@@ -14,7 +14,7 @@ TOKEN = 464  # "The"
 CONTEXT = 64  # a sequence starts again, from its prompt, after this many tokens
 
 
-def stepper(generate, prompt):
+def token_by_token(generate, prompt):
     """Return a function that decodes one token for each call."""
     count = CONTEXT if len(prompt) == 1 else 1024 - len(prompt)  # a long prompt is read once
     sequences = (itertools.islice(generate(prompt), count) for _ in itertools.count())
@@ -162,6 +162,6 @@ def row(dtype, model, scale=1):
         if peer:
             generators[name] = make(weights, config, dtype)
     prompt = [TOKEN] * (1 if scale == 1 else CONTEXT * scale)
-    sides = {name: stepper(generate, prompt) for name, generate in generators.items()}
+    sides = {name: token_by_token(generate, prompt) for name, generate in generators.items()}
     reads = sum(2 * array.size for name, array in weights.items() if name != "wpe.weight")
     return Row(sides, reads=reads)

@@ -15,11 +15,11 @@ def bandwidth():
     """Return the bytes a second at which NumPy or its BLAS, on all threads, read 1 GB."""
     matrix, threads = np.ones((1 << 16, 1 << 12), np.float32), autocast.get_num_threads()
     with ThreadPoolExecutor(threads) as pool:
-        readers = {
+        passes = {
             "blas": lambda: matrix @ matrix[0],
             "numpy": lambda: list(pool.map(np.max, np.array_split(matrix.view("u4"), threads))),
         }
-        return matrix.nbytes / min(timing.medians(readers, 5).values())
+        return matrix.nbytes / min(timing.medians(passes, 5).values())
 
 
 def describe():

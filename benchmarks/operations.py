@@ -99,12 +99,12 @@ def cast(dtype, down, scale=1):
         "float32": wide.copy,
         "plain": lambda: x.astype(target),
     }
-    ways = (
+    functions = (
         peers.torch and operator.methodcaller("to", getattr(peers.torch, target)),
         lambda x: x.astype(target),
         lambda x: peers.tf.cast(x, target),
     )
-    return Row(sides | peers.sides(source, [wide], *ways), "torch")
+    return Row(sides | peers.sides(source, [wide], *functions), "torch")
 
 
 def stochastic(dtype, scale=1):
@@ -119,13 +119,13 @@ def stochastic(dtype, scale=1):
 def elementwise(dtype, name, size, scale=1):
     x = abs(normal(size * scale)) if name == "log" else normal(size * scale)
     arrays = [x, x[::-1].copy()] if name in ("add", "maximum") else [x]
-    ways = [
+    functions = [
         peers.torch and getattr(peers.torch, name),
         peers.jax and getattr(peers.jax.lax if name == "erf" else peers.jnp, name),
         peers.keras and getattr(peers.tf.math, name.replace("sum", "reduce_sum")),
     ]
     function = getattr(scipy.special if name == "erf" else np, name)
-    return Row(numpy_sides(dtype, arrays, function) | peers.sides(dtype, arrays, *ways))
+    return Row(numpy_sides(dtype, arrays, function) | peers.sides(dtype, arrays, *functions))
 
 
 def of_variable(dtype, work, array, *others):

@@ -93,11 +93,11 @@ def gpt2_table(options):
         model = gpt2.GPT2(as_loaded(weights, name), config)
         if is_prompt:
             return in_bfloat16(lambda: next(model.generate(prompt)))
-        return in_bfloat16(decoding.stepper(model.generate, prompt[:1]))
+        return in_bfloat16(decoding.token_by_token(model.generate, prompt[:1]))
 
     def theirs(name, is_prompt):
         ids, cached = (prompt, 0) if is_prompt else (prompt[:1], decoding.CONTEXT // 2)
-        return in_llama_cpp.reader(write, name, ids, cached)
+        return in_llama_cpp.forward_pass(write, name, ids, cached)
 
     for title, is_prompt in (("one token", False), (f"a prompt of {PROMPT}", True)):
         sides = (functools.partial(side, is_prompt=is_prompt) for side in (ours, theirs))

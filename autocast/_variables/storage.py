@@ -26,7 +26,7 @@ from autocast._variables.selections import selected
 WHOLE = object()
 
 # The arguments of the calls of `setitem`, and then of `setattr`, that make up a write.
-_Plan = tuple[list[tuple[Any, Any, Any]], list[tuple[Any, str, Any]]]
+_Assignments = tuple[list[tuple[Any, Any, Any]], list[tuple[Any, str, Any]]]
 
 _view = np.ndarray.view
 
@@ -213,14 +213,14 @@ class Storage:
         offset = part.__array_interface__["data"][0] - master.__array_interface__["data"][0]
         return np.ndarray(part.shape, part.dtype, self._lend(), offset, part.strides)
 
-    def _prepare(self, key: Any, values: NDArray, plan: _Plan) -> None:
-        """Add a write to `plan`, and do all of it that does not change the value."""
+    def _prepare(self, key: Any, values: NDArray, assignments: _Assignments) -> None:
+        """Add a write to `assignments`, and do all of it that does not change the value."""
         self.latest = self.chosen = None
         self.casts, self._snapshot, self.settled = (), None, None
         while self._slices:
             if (held := self._slices.pop()()) is not None and (origin := origin_of(held)):
                 origin.detach()
-        items, fields = plan
+        items, fields = assignments
         if key is WHOLE:
             master = np.asarray(values, order="C")
         else:
@@ -243,20 +243,20 @@ class Storage:
             self.latest, self.chosen, self.casts = None, None, ()
 
 
-def _carry_out(plan: _Plan) -> None:
+def _carry_out(assignments: _Assignments) -> None:
     """Write in one loop in C, where no signal's handler can run. To do it twice does no harm."""
-    items, fields = plan
+    items, fields = assignments
     list(chain(starmap(operator.setitem, items), starmap(setattr, fields)))
 
 
 def _write(writes: Mapping[Storage, tuple[Any, NDArray]]) -> None:
-    plan: _Plan = ([], [])
-    ticket = id(plan)
+    assignments: _Assignments = ([], [])
+    ticket = id(assignments)
     try:
         for storage, (key, values) in writes.items():
-            storage._prepare(key, values, plan)
-        _UNDER_WAY[ticket] = plan
-        _carry_out(plan)
+            storage._prepare(key, values, assignments)
+        _UNDER_WAY[ticket] = assignments
+        _carry_out(assignments)
     except BaseException:
         for storage in writes:
             storage.settled = storage._master.view()
@@ -290,14 +290,14 @@ def commit(
 
 # A WeakSet's callback is in Python, and would swallow a Ctrl-C that came while it ran.
 _ALL: set[weakref.ref[Storage]] = set()
-_UNDER_WAY: dict[int, _Plan] = {}
+_UNDER_WAY: dict[int, _Assignments] = {}
 
 
 def _recover_in_child() -> None:
     """Finish the writes, and free the locks, of the threads that a forked child does not have."""
-    for plan in _UNDER_WAY.values():
+    for assignments in _UNDER_WAY.values():
         with contextlib.suppress(Exception):  # A bad key or shape, which the parent reports.
-            _carry_out(plan)
+            _carry_out(assignments)
     _UNDER_WAY.clear()
     for reference in _ALL.copy():
         if (storage := reference()) is not None:

@@ -12,7 +12,7 @@ import numpy as np
 from autocast._interrupts import uninterrupted
 from autocast._numerics.dispatch.rounding import report_overflow
 from autocast._numerics.formats import DType, NDArray
-from autocast._numerics.kernels.threads import Share
+from autocast._numerics.kernels.threads import LimitShare
 from autocast.distribute._collectives import (
     END_OF_STEP,
     Collectives,
@@ -36,7 +36,7 @@ class _Step:
         self.results: dict[int, Any] = {}  # A replica adds its entry when it ends.
         self._size = size
         self._process = os.getpid()
-        self._share = Share(size)
+        self._share = LimitShare(size)
         self._changed = threading.Condition()
         # The last replica releases this. A signal could leave a Condition locked, but not this.
         self._running = threading.Lock()

@@ -341,7 +341,7 @@ class Layer(BaseLayer, InputChecks):
             watching = _strays.watching(self, frame.usage, (inputs, args, kwargs))
         else:
             frame = CallFrame(self, outer, outer.usage, self, outer.sources)
-            watching, self._runtime.watched.strays = _NO_CONTEXT, []  # That is the outermost's job.
+            watching, self._runtime.history.strays = _NO_CONTEXT, []  # That is the outermost's job.
         frame.usage.called[id(self)], observer = self, OBSERVER.get()
         with (
             observer.within(self.name) if observer else _NO_CONTEXT,

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from autocast.layers._strays import Watched
+from autocast.layers._strays import CallHistory
 
 
 class _LatestCall(threading.local):
@@ -20,10 +20,10 @@ class Runtime:
     It is the layer's own, and in no table, because a loss may refer to the layer.
     """
 
-    __slots__ = ("build_lock", "latest", "watched")
+    __slots__ = ("build_lock", "history", "latest")
 
     def __init__(self) -> None:
-        self.build_lock, self.latest, self.watched = threading.RLock(), _LatestCall(), Watched()
+        self.build_lock, self.latest, self.history = threading.RLock(), _LatestCall(), CallHistory()
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return Runtime, ()

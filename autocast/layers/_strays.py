@@ -25,7 +25,7 @@ _MAKE_ONCE = "make it once, in __init__ or build, and keep it in an attribute"
 
 
 @dataclasses.dataclass
-class Watched:
+class CallHistory:
     """What a layer has learned from the calls in which it was the outermost."""
 
     # The ids of its layers and variables, when they were last listed.
@@ -103,11 +103,11 @@ def _lost_among(used: list[Any], held: set[int]) -> list[Any]:
 def _strays_in(usage: Usage, root: Any, arguments: Any) -> list[Any]:
     """Return the strays of a call. What the caller has passed in is the caller's."""
     made = [x for key, x in usage.made.items() if key in usage.called and _is_lost(x, (), True)]
-    known, used = root._runtime.watched.held, usage.called | usage.variables
+    known, used = root._runtime.history.held, usage.called | usage.variables
     unknown = [x for key, x in used.items() if key not in known and key not in usage.made]
     if not (made or unknown):
         return []
-    root._runtime.watched.held = held = _ids_within(root)
+    root._runtime.history.held = held = _ids_within(root)
     for layer in made:
         if _is_lost(layer, held, is_new=True):
             raise ValueError(
@@ -138,9 +138,9 @@ def watching(root: Any, usage: Usage, arguments: Any) -> Iterator[None]:
     Watching variables turns the fast paths off. So with no gradient to take, it ends with the first
     call that makes no weights and has no strays.
     """
-    watched, trace = root._runtime.watched, open_trace()
-    earlier, known = watched.new_names, watched.held  # Another replica may be about to change them.
-    is_settled = earlier == set() and not watched.strays
+    history, trace = root._runtime.history, open_trace()
+    earlier, known = history.new_names, history.held  # Another replica may be about to change them.
+    is_settled = earlier == set() and not history.strays
     before = None if is_settled else root._listing()
     if trace is not None and not isinstance(trace._watches, _NotingWatch):
         trace._watches = _NotingWatch(trace._watches)
@@ -149,20 +149,20 @@ def watching(root: Any, usage: Usage, arguments: Any) -> Iterator[None]:
     else:
         with setting(TRACER, _Reads()):
             yield
-    watched.strays = _strays_in(usage, root, arguments)
+    history.strays = _strays_in(usage, root, arguments)
     if before is not None:
-        watched.new_names = _new_names(root, before, earlier)
-    elif watched.held is not known:  # It has met something new, so the next call is compared.
+        history.new_names = _new_names(root, before, earlier)
+    elif history.held is not known:  # It has met something new, so the next call is compared.
         made = (layer._listing().entries.items() for layer in usage.made.values())
         used = usage.variables | {key: v for entries in made for key, (_, v, _) in entries}
-        new = (used.keys() & watched.held) - known
-        watched.new_names = {used[key].name for key in new}
+        new = (used.keys() & history.held) - known
+        history.new_names = {used[key].name for key in new}
 
 
 def refuse_strays(root: Any, listing: Listing) -> None:
     """Raise if a list of weights lacks what the last call of the layer, or of one within, used."""
-    root._runtime.watched.held = {*listing.layers, *listing.entries}
-    strays = [x for layer in listing.layers.values() for x in layer._runtime.watched.strays]
+    root._runtime.history.held = {*listing.layers, *listing.entries}
+    strays = [x for layer in listing.layers.values() for x in layer._runtime.history.strays]
     for x in _lost_among(strays, _ids_within(root)) if strays else ():
         kind, mend = "layer", "set its trainable to False"
         if isinstance(x, Variable):

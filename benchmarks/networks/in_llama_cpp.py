@@ -81,7 +81,7 @@ def quantized(path, format):
     return copy
 
 
-def reader(write, format, ids, cached):
+def forward_pass(write, format, ids, cached):
     """Return a function that reads `ids` after `cached` others, with what `write(path)` writes."""
     with tempfile.TemporaryDirectory() as folder:
         write(path := Path(folder, "model.gguf"))
@@ -105,4 +105,4 @@ def reader(write, format, ids, cached):
 def side(network, format="bfloat16"):
     ids, _, _, *cache = network.inputs
     write = functools.partial(_write_decoder, weights=network.weights)
-    return reader(write, format, ids[0], cache[0].shape[2] if cache else 0)
+    return forward_pass(write, format, ids[0], cache[0].shape[2] if cache else 0)

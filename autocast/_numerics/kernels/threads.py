@@ -41,7 +41,7 @@ def configure(threads: int, within_affinity: bool, blas_threads: int) -> None:
 _setting: _Setting
 _this_thread = _ThisThread()
 _changing = threading.RLock()  # It is held while limits are changed, and across a fork.
-_lowerer: "Share | None" = None  # This one has lowered the limits that hold for all threads.
+_lowerer: "LimitShare | None" = None  # This one has lowered the limits that hold for all threads.
 
 configure(
     min(_environment_limit(), os.cpu_count() or 1, cpu_quota() or _MAX_THREADS), True, _MAX_THREADS
@@ -100,7 +100,7 @@ def limit_threads(count: int) -> None:
         blas.set_limits({library: min(count, library.num_threads) for library in blas.libraries()})
 
 
-class Share:
+class LimitShare:
     """An equal part of the calling thread's limits, for each of some threads that it starts.
 
     The caller calls `lower`, and later `restore`. Each of the threads calls `adopt`.

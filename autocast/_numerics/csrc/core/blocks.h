@@ -4,7 +4,7 @@
 
 #include "core/format.h"
 
-#pragma GCC visibility push(hidden) /* so that a loop needs no load to find them */
+#pragma GCC visibility push(hidden) /* A loop then needs no load to find them. */
 
 /* The value of each code. A load from these costs the vector units nothing. */
 extern float float16_values[1 << 16], mxfp4_scales[1 << 8];

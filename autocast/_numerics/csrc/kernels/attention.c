@@ -17,35 +17,35 @@ typedef struct {
     ptrdiff_t heads, group, queries, keys;
     ptrdiff_t height, blocks; /* of the queries */
     ptrdiff_t per_task;       /* blocks, of any heads */
-} Plan;
+} Split;
 
 /* Some queries of one head, and the keys that any of them sees. */
 typedef struct {
     ptrdiff_t batch, head, first, count, first_key, keys;
 } Block;
 
-static Plan plan_of(const Attention *job)
+static Split split_of(const Attention *job)
 {
-    Plan plan = {job, job->query.shape[1], job->query.shape[1] / job->key.shape[1],
-                 job->query.shape[2], job->key.shape[2]};
-    const ptrdiff_t fitting = MOST_SCORES / plan.keys / isa->tile_rows * isa->tile_rows;
+    Split split = {job, job->query.shape[1], job->query.shape[1] / job->key.shape[1],
+                   job->query.shape[2], job->key.shape[2]};
+    const ptrdiff_t fitting = MOST_SCORES / split.keys / isa->tile_rows * isa->tile_rows;
     /* Where each query sees other keys, shorter blocks waste fewer scores. */
     const ptrdiff_t most =
-        job->after < plan.keys && plan.keys < 512 ? MOST_QUERIES / 2 : MOST_QUERIES;
-    plan.height = even_part(plan.queries, lesser(most, greater(fitting, 4 * isa->tile_rows)), 1);
-    plan.blocks = divide_up(plan.queries, plan.height);
-    plan.per_task = greater(1, 32 * BLOCK / (plan.height * plan.keys * job->query.shape[3]));
-    return plan;
+        job->after < split.keys && split.keys < 512 ? MOST_QUERIES / 2 : MOST_QUERIES;
+    split.height = even_part(split.queries, lesser(most, greater(fitting, 4 * isa->tile_rows)), 1);
+    split.blocks = divide_up(split.queries, split.height);
+    split.per_task = greater(1, 32 * BLOCK / (split.height * split.keys * job->query.shape[3]));
+    return split;
 }
 
-static Block block_of(const Plan *plan, ptrdiff_t index)
+static Block block_of(const Split *split, ptrdiff_t index)
 {
-    const ptrdiff_t first = index % plan->blocks * plan->height, pair = index / plan->blocks;
-    Block b = {pair / plan->heads, pair % plan->heads, first,
-               lesser(plan->height, plan->queries - first)};
+    const ptrdiff_t first = index % split->blocks * split->height, pair = index / split->blocks;
+    Block b = {pair / split->heads, pair % split->heads, first,
+               lesser(split->height, split->queries - first)};
     /* At least one key, so that every product has a depth. */
-    b.first_key = lesser(greater(0, first - plan->given->before), plan->keys - 1);
-    b.keys = greater(1, lesser(plan->keys, first + b.count + plan->given->after) - b.first_key);
+    b.first_key = lesser(greater(0, first - split->given->before), split->keys - 1);
+    b.keys = greater(1, lesser(split->keys, first + b.count + split->given->after) - b.first_key);
     return b;
 }
 
@@ -61,9 +61,9 @@ static Matrix by_query(const View *view, Block b)
     return places_of(view, b.batch, b.head, b.first, b.count);
 }
 
-static Matrix by_key(const Plan *plan, const View *view, Block b)
+static Matrix by_key(const Split *split, const View *view, Block b)
 {
-    return places_of(view, b.batch, b.head / plan->group, b.first_key, b.keys);
+    return places_of(view, b.batch, b.head / split->group, b.first_key, b.keys);
 }
 
 static Matrix as_matrix(Sums sums, Block b)
@@ -79,10 +79,10 @@ static void load_row(const View *view, Block b, ptrdiff_t query, float *values)
 }
 
 /* Sets how much each query attends to each key. `spare` has room for a row. */
-static int find_shares(const Plan *plan, Block b, Sums shares, float *spare)
+static int find_shares(const Split *split, Block b, Sums shares, float *spare)
 {
-    const Attention *job = plan->given;
-    const Matrix query = by_query(&job->query, b), key = transposed(by_key(plan, &job->key, b));
+    const Attention *job = split->given;
+    const Matrix query = by_query(&job->query, b), key = transposed(by_key(split, &job->key, b));
     int status = multiply(&query, &key, shares);
     const ptrdiff_t padded = round_up(b.keys, isa->lanes);
     const Patch scores = {(char *)shares.values, KIND_FLOAT32, 4 * shares.stride};
@@ -130,22 +130,23 @@ static float *allocate(int count, const ptrdiff_t shapes[][2], Sums *sums)
 
 static int attention_task(const void *data, ptrdiff_t index)
 {
-    const Plan *plan = data;
-    const Attention *job = plan->given;
+    const Split *split = data;
+    const Attention *job = split->given;
     enum { SHARES, SPARE, RESULT, COUNT };
     const ptrdiff_t shapes[][2] = {
-        {plan->height, plan->keys}, {1, plan->keys}, {plan->height, job->value.shape[3]}};
+        {split->height, split->keys}, {1, split->keys}, {split->height, job->value.shape[3]}};
     Sums sums[COUNT];
     float *memory = allocate(COUNT, shapes, sums);
     if (!memory)
         return STATUS_NO_MEMORY;
     int status = 0;
-    const ptrdiff_t all = job->query.shape[0] * plan->heads * plan->blocks;
-    for (ptrdiff_t i = index * plan->per_task; i < lesser((index + 1) * plan->per_task, all); i++) {
-        const Block b = block_of(plan, i);
-        const Matrix shares = as_matrix(sums[SHARES], b), value = by_key(plan, &job->value, b);
+    const ptrdiff_t all = job->query.shape[0] * split->heads * split->blocks;
+    const ptrdiff_t end = lesser((index + 1) * split->per_task, all);
+    for (ptrdiff_t i = index * split->per_task; i < end; i++) {
+        const Block b = block_of(split, i);
+        const Matrix shares = as_matrix(sums[SHARES], b), value = by_key(split, &job->value, b);
         const Matrix result = by_query(&job->result, b);
-        status |= of_products(find_shares(plan, b, sums[SHARES], sums[SPARE].values));
+        status |= of_products(find_shares(split, b, sums[SHARES], sums[SPARE].values));
         status |= of_products(multiply(&shares, &value, sums[RESULT]));
         status |= round_into(&result, sums[RESULT]);
     }
@@ -155,9 +156,9 @@ static int attention_task(const void *data, ptrdiff_t index)
 
 int attention_run(const Attention *job)
 {
-    const Plan plan = plan_of(job);
-    const ptrdiff_t all = job->query.shape[0] * plan.heads * plan.blocks;
-    return pool_run(attention_task, &plan, divide_up(all, plan.per_task), true);
+    const Split split = split_of(job);
+    const ptrdiff_t all = job->query.shape[0] * split.heads * split.blocks;
+    return pool_run(attention_task, &split, divide_up(all, split.per_task), true);
 }
 
 /* sums[the block's keys] += a.T @ b */
@@ -170,28 +171,28 @@ static int add_by_key(Matrix a, const Matrix *b, Sums sums, Block block)
 /* A task has one head of the keys and values, whose gradients it adds up over their queries. */
 static int gradient_task(const void *data, ptrdiff_t index)
 {
-    const Plan *plan = data;
-    const Attention *job = plan->given;
-    const ptrdiff_t features = job->key.shape[3], blocks = plan->group * plan->blocks;
+    const Split *split = data;
+    const Attention *job = split->given;
+    const ptrdiff_t features = job->key.shape[3], blocks = split->group * split->blocks;
     enum { SHARES, OF_SCORES, SPARE, OF_QUERY, OF_KEY, OF_VALUE, COUNT };
     const ptrdiff_t shapes[][2] = {
-        {plan->height, plan->keys}, {plan->height, plan->keys}, {1, plan->keys},
-        {plan->height, features},   {plan->keys, features},     {plan->keys, job->value.shape[3]}};
+        {split->height, split->keys}, {split->height, split->keys}, {1, split->keys},
+        {split->height, features}, {split->keys, features}, {split->keys, job->value.shape[3]}};
     Sums sums[COUNT];
     float *memory = allocate(COUNT, shapes, sums);
     if (!memory)
         return STATUS_NO_MEMORY;
     for (int i = OF_KEY; i <= OF_VALUE; i++)
-        memset(sums[i].values, 0, (size_t)(plan->keys * sums[i].stride) * sizeof(float));
+        memset(sums[i].values, 0, (size_t)(split->keys * sums[i].stride) * sizeof(float));
     int status = 0, rounding = 0;
     for (ptrdiff_t i = index * blocks; i < (index + 1) * blocks; i++) {
-        const Block b = block_of(plan, i);
+        const Block b = block_of(split, i);
         const Matrix g = by_query(&job->result, b), query = by_query(&job->query, b);
-        const Matrix key = by_key(plan, &job->key, b);
-        const Matrix value = transposed(by_key(plan, &job->value, b));
+        const Matrix key = by_key(split, &job->key, b);
+        const Matrix value = transposed(by_key(split, &job->value, b));
         const Matrix of_scores = as_matrix(sums[OF_SCORES], b);
         const Matrix of_query = by_query(&job->of_query, b);
-        status |= find_shares(plan, b, sums[SHARES], sums[SPARE].values);
+        status |= find_shares(split, b, sums[SHARES], sums[SPARE].values);
         status |= add_by_key(as_matrix(sums[SHARES], b), &g, sums[OF_VALUE], b);
         status |= multiply(&g, &value, sums[OF_SCORES]);
         for (ptrdiff_t at = 0; at < b.count * sums[SHARES].stride; at += sums[SHARES].stride)
@@ -201,10 +202,10 @@ static int gradient_task(const void *data, ptrdiff_t index)
         status |= multiply(&of_scores, &key, sums[OF_QUERY]);
         rounding |= round_into(&of_query, sums[OF_QUERY]);
     }
-    Block all = block_of(plan, index * blocks);
-    all.first_key = 0, all.keys = plan->keys;
-    const Matrix of_key = by_key(plan, &job->of_key, all);
-    const Matrix of_value = by_key(plan, &job->of_value, all);
+    Block all = block_of(split, index * blocks);
+    all.first_key = 0, all.keys = split->keys;
+    const Matrix of_key = by_key(split, &job->of_key, all);
+    const Matrix of_value = by_key(split, &job->of_value, all);
     rounding |= round_into(&of_key, sums[OF_KEY]) | round_into(&of_value, sums[OF_VALUE]);
     free(memory);
     return of_products(status) | rounding;
@@ -212,6 +213,6 @@ static int gradient_task(const void *data, ptrdiff_t index)
 
 int attention_gradient_run(const Attention *job)
 {
-    const Plan plan = plan_of(job);
-    return pool_run(gradient_task, &plan, job->key.shape[0] * job->key.shape[1], true);
+    const Split split = split_of(job);
+    return pool_run(gradient_task, &split, job->key.shape[0] * job->key.shape[1], true);
 }

@@ -182,18 +182,18 @@ bool can_encode(BlockKind kind) { return encoders[kind] != NULL; }
 /* Returns the sum of the squares. */
 static double measure(const float *x, ptrdiff_t count, float *largest)
 {
-    enum { WAYS = 8 };
-    double squares[WAYS] = {0}, total = 0;
+    enum { SUMS = 8 };
+    double squares[SUMS] = {0}, total = 0;
     int32_t top = 0;
-    for (ptrdiff_t i = 0; i < count; i += WAYS)
-        for (int way = 0; way < WAYS; way++)
-            squares[way] += (double)x[i + way] * x[i + way];
+    for (ptrdiff_t i = 0; i < count; i += SUMS)
+        for (int j = 0; j < SUMS; j++)
+            squares[j] += (double)x[i + j] * x[i + j];
     for (ptrdiff_t i = 0; i < count; i++) {
         const int32_t size = (int32_t)(bits_of(x[i]) & ~FLOAT32_SIGN);
         top = size > top ? size : top;
     }
-    for (int way = 0; way < WAYS; way++)
-        total += squares[way];
+    for (int j = 0; j < SUMS; j++)
+        total += squares[j];
     *largest = float_of((uint32_t)top);
     return total;
 }

@@ -8,16 +8,16 @@ typedef struct {
     const Formula *formula;
     int blocks[MAX_VALUES];      /* the block of scratch memory that holds each value */
     int destination[MAX_VALUES]; /* a float32 output that a step writes straight to, or -1 */
-} Plan;
+} Slots;
 
 /* A block is used again once its value is no longer needed, so that few have to stay in cache. */
-static void assign_blocks(Plan *plan)
+static void assign_blocks(Slots *slots)
 {
-    const Formula *job = plan->formula;
+    const Formula *job = slots->formula;
     const int values = job->input_count + job->step_count;
     int last_use[MAX_VALUES] = {0}, busy_until[MAX_VALUES] = {0};
     for (int value = 0; value < values; value++) {
-        plan->destination[value] = -1;
+        slots->destination[value] = -1;
         last_use[value] = (int)greater(value, job->input_count);
     }
     for (int s = 0; s < job->step_count; s++)
@@ -26,14 +26,14 @@ static void assign_blocks(Plan *plan)
     for (int i = 0; i < job->output_count; i++) {
         last_use[job->outputs[i]] = values;
         if (!is_narrow(job->views[job->input_count + i].format))
-            plan->destination[job->outputs[i]] = job->input_count + i;
+            slots->destination[job->outputs[i]] = job->input_count + i;
     }
     for (int value = 0; value < values; value++) {
         int block = 0;
         while (busy_until[block] > value)
             block++;
         busy_until[block] = last_use[value] + 1;
-        plan->blocks[value] = block;
+        slots->blocks[value] = block;
     }
 }
 
@@ -57,8 +57,8 @@ static int run_step(const Step *step, char *const *values, const ptrdiff_t *stri
 
 static int formula_task(const void *data, ptrdiff_t index)
 {
-    const Plan *plan = data;
-    const Formula *job = plan->formula;
+    const Slots *slots = data;
+    const Formula *job = slots->formula;
     /* They have gaps, or NumPy 2.0 would take neighbours to overlap, and use other loops. */
     float(*blocks)[BLOCK + 16] = scratch(SCRATCH_FORMULA, MAX_VALUES * sizeof *blocks);
     if (!blocks)
@@ -74,20 +74,20 @@ static int formula_task(const void *data, ptrdiff_t index)
         for (; value < job->input_count; value++) {
             const View *input = &job->views[value];
             values[value] =
-                (char *)view_operand(input, start, count, blocks[plan->blocks[value]], &status);
+                (char *)view_operand(input, start, count, blocks[slots->blocks[value]], &status);
             strides[value] = is_constant(input) ? 0 : sizeof(float);
         }
         status_clear();
         for (const Step *step = job->steps; step < job->steps + job->step_count; step++, value++) {
-            const int output = plan->destination[value];
-            float *result = output < 0 ? blocks[plan->blocks[value]]
+            const int output = slots->destination[value];
+            float *result = output < 0 ? blocks[slots->blocks[value]]
                                        : (float *)job->views[output].data + start;
             status |= run_step(step, values, strides, count, result);
             values[value] = (char *)result;
             strides[value] = sizeof(float);
         }
         for (int i = 0; i < job->output_count; i++)
-            if (plan->destination[job->outputs[i]] != job->input_count + i)
+            if (slots->destination[job->outputs[i]] != job->input_count + i)
                 status |= view_store(&job->views[job->input_count + i], start, count,
                                      values[job->outputs[i]], false);
     }
@@ -96,10 +96,10 @@ static int formula_task(const void *data, ptrdiff_t index)
 
 int formula_run(Formula *job)
 {
-    Plan plan = {.formula = job};
-    assign_blocks(&plan);
+    Slots slots = {.formula = job};
+    assign_blocks(&slots);
     const ptrdiff_t size = view_size(job->views);
     for (int i = 0; i < job->input_count + job->output_count; i++)
         view_simplify(&job->views[i]);
-    return pool_run(formula_task, &plan, divide_up(size, TASK_VALUES), true);
+    return pool_run(formula_task, &slots, divide_up(size, TASK_VALUES), true);
 }

@@ -52,7 +52,8 @@ ALWAYS_INLINE Matrix part_of(Matrix m, ptrdiff_t row, ptrdiff_t rows, ptrdiff_t 
     return m;
 }
 
-ALWAYS_INLINE Matrix transposed(Matrix m) /* which has no `whole` */
+/* The Matrix must have no `whole`. */
+ALWAYS_INLINE Matrix transposed(Matrix m)
 {
     return (Matrix){m.data, m.format, m.columns, m.rows, m.column_stride, m.row_stride};
 }

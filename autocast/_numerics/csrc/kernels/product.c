@@ -199,7 +199,7 @@ static void plan_streamed(Product *job, const Matrix *b)
         job->width = even_part(job->n, STREAMED_COLUMNS, 4 * SLACK);
         choose_slabs(job, 4, greater(64 * job->m, task_values / job->width));
         if (job->depth * job->width > task_values && pool_threads() > 1)
-            shrink_tiles(job, 2 * pool_threads(), 512); /* which here changes no sum */
+            shrink_tiles(job, 2 * pool_threads(), 512); /* Here that changes no sum. */
     } else {
         /* As many for each thread, since the width changes no sum. */
         const ptrdiff_t widest = lesser(BLOCK, greater(128, task_values / job->k));

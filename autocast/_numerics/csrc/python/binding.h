@@ -112,7 +112,7 @@ typedef struct {
     Loop loop;
     bool folds, has_bounds;
     float initial;
-} Rule;
+} UfuncRule;
 
 #define FOR_EACH_NAME(X)                                                                    \
     X(__call__) X(__name__) X(_storage) X(_variable) X(axis) X(ddof) X(dtype) X(keepdims) X(out) \
@@ -159,7 +159,7 @@ extern struct Known {
     PyObject *promote_types;             /* of promotion.py */
     PyObject *table_of, *power_table;    /* of tables.py */
     PyObject *is_library, *is_called_by_library; /* of disguise.py */
-    PyObject *rules;                     /* maps a ufunc to the bytes of its Rule */
+    PyObject *rules;                     /* maps a ufunc to the bytes of its UfuncRule */
     Py_ssize_t most_steps, most_held, small; /* the limits of origins.py */
     Py_ssize_t long_sum, large_slice;        /* those of sums.py and storage.py */
     PyArray_Descr *float32, *boolean, *intp;
@@ -168,7 +168,7 @@ extern struct Known {
 int init_rules(void);
 PyObject *register_rules(PyObject *module, PyObject *args);
 PyObject *register_variables(PyObject *module, PyObject *args);
-bool find_rule(PyObject *ufunc, Rule *rule);
+bool find_rule(PyObject *ufunc, UfuncRule *rule);
 /* The loop that takes float32 and gives `output`; its function is NULL if there is none. */
 Loop find_loop(PyUFuncObject *ufunc, int output);
 bool is_name(PyObject *object, PyObject *name);

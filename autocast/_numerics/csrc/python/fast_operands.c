@@ -88,9 +88,9 @@ static bool promote(Operands *operands, Role role, const View *views)
     for (int i = 0; i < operands->count; i++) {
         const Operand *operand = &operands->each[i];
         if (!operand->is_ours && !views[i].ndim && (scope || views[i].format->kind == KIND_FLOAT64))
-            continue; /* a number */
+            continue; /* It is a number. */
         if (operand->is_quantized && !scope)
-            continue; /* which then counts as one */
+            continue; /* With no narrow scope, it counts as a number too. */
         PyArray_Descr *dtype = operand->is_quantized ? scope : PyArray_DESCR(operand->values);
         if ((operand->is_quantized || is_narrow(views[i].format)) &&
             (!narrow_count || narrow[0]->type_num != dtype->type_num))
@@ -281,7 +281,7 @@ bool prepare_test(Operands *operands, Role role, View *views)
         const Kind kind = views[i].format->kind;
         double value;
         if (operand->is_variable && operands->has_plain)
-            return false; /* which compares the master */
+            return false; /* Python compares the master. */
         if (role == PREDICATE && kind == KIND_FLOAT64)
             return false; /* 1e-300 is true, and would not be as a float32 */
         if (role == PREDICATE || operand->is_ours || (kind < KIND_FLOAT64 && operands->has_plain))

@@ -23,14 +23,14 @@ static bool arrange(View *view, const char *bytes, Py_ssize_t count)
     return true;
 }
 
-/* Calls plan(setting, a.ndim, b.ndim), which gives a Contraction of products.py, or None. */
-static PyObject *contract(PyObject *plan, PyObject *setting, PyObject *const *inputs)
+/* contraction_of(setting, a.ndim, b.ndim) gives a Contraction of products.py, or None. */
+static PyObject *contract(PyObject *contraction_of, PyObject *setting, PyObject *const *inputs)
 {
     Operands operands;
     View views[2];
     PyObject *found = NULL, *result = NULL, *order;
     if (read_operands(&operands, inputs, 2, PRODUCT, views))
-        found = PyObject_CallFunction(plan, "Oii", setting, views[0].ndim, views[1].ndim);
+        found = PyObject_CallFunction(contraction_of, "Oii", setting, views[0].ndim, views[1].ndim);
     const char *left, *right;
     Py_ssize_t counts[2];
     Groups groups;
@@ -48,7 +48,7 @@ static PyObject *contract(PyObject *plan, PyObject *setting, PyObject *const *in
 }
 
 /* (subscripts, a, b, optimize=...) */
-PyObject *fast_einsum(PyObject *plan, Call call)
+PyObject *fast_einsum(PyObject *contraction_of, Call call)
 {
     const bool is_usual =
         !call.keywords || (PyTuple_GET_SIZE(call.keywords) == 1 &&
@@ -56,7 +56,7 @@ PyObject *fast_einsum(PyObject *plan, Call call)
                            PyBool_Check(call.args[call.count]));
     if (call.count != 3 || !is_usual || !PyUnicode_CheckExact(call.args[0]))
         Py_RETURN_NOTIMPLEMENTED;
-    return contract(plan, call.args[0], call.args + 1);
+    return contract(contraction_of, call.args[0], call.args + 1);
 }
 
 /* A new reference to integers in lists and tuples, all in tuples so that they hash, or NULL. */
@@ -78,14 +78,14 @@ static PyObject *hashable(PyObject *axes, int depth)
 }
 
 /* (a, b) or (a, b, axes) */
-PyObject *fast_contract(PyObject *plan, Call call)
+PyObject *fast_contract(PyObject *contraction_of, Call call)
 {
     const Py_ssize_t named = call.keywords ? PyTuple_GET_SIZE(call.keywords) : 0;
     if (call.count < 2 || call.count + named > 3 ||
         (named && !is_name(PyTuple_GET_ITEM(call.keywords, 0), names.axes)))
         Py_RETURN_NOTIMPLEMENTED;
     PyObject *axes = call.count + named == 3 ? hashable(call.args[2], 2) : Py_NewRef(Py_None);
-    PyObject *result = axes ? contract(plan, axes, call.args) : decline();
+    PyObject *result = axes ? contract(contraction_of, axes, call.args) : decline();
     Py_XDECREF(axes);
     return result;
 }

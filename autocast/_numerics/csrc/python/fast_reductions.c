@@ -21,7 +21,7 @@ static PyObject *with_options(PyObject *result, const Operands *operands, PyObje
 
 PyObject *reduce(PyObject *ufunc, Statistic statistic, PyObject *input, const Options *options)
 {
-    Rule rule;
+    UfuncRule rule;
     if (!find_rule(ufunc, &rule) || !rule.folds)
         Py_RETURN_NOTIMPLEMENTED;
     Reduction job = {rule.loop, rule.initial, statistic, options->ddof, known.long_sum};

@@ -14,7 +14,7 @@ static PyArrayObject *output_of(PyObject *out, Role role)
 }
 
 /* Applies the rules that are particular to arithmetic. Returns false if they need Python. */
-static bool prepare_arithmetic(Operands *operands, const Rule *rule, PyArray_Descr *asked,
+static bool prepare_arithmetic(Operands *operands, const UfuncRule *rule, PyArray_Descr *asked,
                                View *views)
 {
     if (!rule->has_bounds && are_single_values(operands, views)) {
@@ -31,7 +31,7 @@ static bool prepare_arithmetic(Operands *operands, const Rule *rule, PyArray_Des
 }
 
 /* A new reference to the table that gives a call's results, or NULL. */
-static PyObject *table_for(PyObject *ufunc, const Rule *rule, const Operands *operands,
+static PyObject *table_for(PyObject *ufunc, const UfuncRule *rule, const Operands *operands,
                            const View *views, PyArray_Descr *dtype)
 {
     const Format *format = views->format;
@@ -45,7 +45,7 @@ static PyObject *table_for(PyObject *ufunc, const Rule *rule, const Operands *op
                                                  : NULL;
 }
 
-static PyObject *compute(PyObject *ufunc, const Rule *rule, const Operands *operands,
+static PyObject *compute(PyObject *ufunc, const UfuncRule *rule, const Operands *operands,
                          Elementwise *job, Result *result, PyArrayObject *out, PyObject *where)
 {
     if ((job->is_masked = where != NULL)) {
@@ -78,7 +78,7 @@ static PyObject *compute(PyObject *ufunc, const Rule *rule, const Operands *oper
 static PyObject *apply(PyObject *ufunc, PyObject *const *inputs, Py_ssize_t count,
                        const Options *options)
 {
-    Rule rule = {ARITHMETIC}; /* with no loop, for another library's ufunc */
+    UfuncRule rule = {ARITHMETIC}; /* with no loop, for another library's ufunc */
     if (!(find_rule(ufunc, &rule) || (Py_IS_TYPE(ufunc, &PyUFunc_Type) && count == 1)) ||
         count != ((PyUFuncObject *)ufunc)->nin)
         Py_RETURN_NOTIMPLEMENTED;

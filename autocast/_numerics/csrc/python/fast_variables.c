@@ -1,5 +1,5 @@
-/* Reads of an AutoCastVariable that wraps a plain Variable. Subclasses of either may read in their
-   own ways, and so go to Python. The fields are those of storage.py and views.py. */
+/* Reads of an AutoCastVariable that wraps a plain Variable. Subclasses of either may override
+   reading, and so go to Python. The fields are those of storage.py and views.py. */
 #include "core/isa.h"
 #include "python/fast_path.h"
 

@@ -15,7 +15,7 @@ static bool read_step(PyObject *row, int value, Step *step)
     if (!PyTuple_CheckExact(row) || PyTuple_GET_SIZE(row) < 1)
         return false;
     PyObject *ufunc = PyTuple_GET_ITEM(row, 0);
-    Rule rule = {.role = ARITHMETIC, .loop = {isa->choose}};
+    UfuncRule rule = {.role = ARITHMETIC, .loop = {isa->choose}};
     if (ufunc != Py_None && (!find_rule(ufunc, &rule) || rule.role == PRODUCT))
         return false;
     step->loop = rule.loop;

@@ -89,7 +89,7 @@ PyObject *run_rows(PyObject *Py_UNUSED(module), PyObject *args)
     if ((job.g.data != NULL) != (use.takes != NO_VALUES) ||
         !has_size(&job.g, job.count * values_in(use.takes, job.length)) ||
         !has_size(&job.labels, job.count) || (job.labels.data != NULL) != use.has_labels ||
-        (use.has_labels && job.length > 1 << 24) || /* which a float32 could not count to */
+        (use.has_labels && job.length > 1 << 24) || /* A float32 cannot count further. */
         !has_size(&job.weight, job.length) || !has_size(&job.bias, job.length))
         Py_RETURN_NOTIMPLEMENTED;
 

@@ -28,7 +28,7 @@ static bool arrange(Reduction *job, unsigned folded)
     int order[MAX_DIMS], kept = -1;
     for (int axis = 0; axis < input->ndim; axis++)
         order[axis] = axis;
-    if (job->statistic != POSITION) /* which counts in C order */
+    if (job->statistic != POSITION) /* A position counts in C order. */
         order_axes(input, 1, order);
     job->outer = job->length = job->inner = 1;
     for (int i = 0; i < input->ndim; i++) {

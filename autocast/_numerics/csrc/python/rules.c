@@ -53,7 +53,7 @@ void note_widening(void)
 {
     if (!narrow_scope())
         return;
-    PyObject *frame = value_of(known.scope); /* which replicas share */
+    PyObject *frame = value_of(known.scope); /* Replicas share this. */
     Py_BEGIN_CRITICAL_SECTION(frame);
     Py_XSETREF(SLOT(frame, known.frame_widened), Py_NewRef(Py_True));
     Py_END_CRITICAL_SECTION();
@@ -67,7 +67,7 @@ PyArray_Descr *narrow_format(PyObject *object)
     return format && is_narrow(format) ? (PyArray_Descr *)dtype : NULL;
 }
 
-bool find_rule(PyObject *ufunc, Rule *rule)
+bool find_rule(PyObject *ufunc, UfuncRule *rule)
 {
     PyObject *entry = Py_IS_TYPE(ufunc, &PyUFunc_Type) ? PyDict_GetItem(known.rules, ufunc) : NULL;
     if (entry)
@@ -97,7 +97,7 @@ static int add_rule(PyObject *row)
     int has_bounds;
     if (!PyArg_ParseTuple(row, "O!sOp", &PyUFunc_Type, &ufunc, &role, &initial, &has_bounds))
         return -1;
-    Rule rule = {.folds = initial != Py_None, .has_bounds = has_bounds};
+    UfuncRule rule = {.folds = initial != Py_None, .has_bounds = has_bounds};
     while (strcmp(role, role_names[rule.role]) != 0)
         if (++rule.role == ROLE_COUNT)
             return 0; /* a role for the general path */

@@ -11,7 +11,7 @@ const InstructionSet isa_avx2 = {.name = "avx2"};
 #include <immintrin.h>
 
 #define TARGET __attribute__((target("avx2,f16c,fma")))
-enum { LANES = 8, TILE_ROWS = 6 }; /* whose sums take 12 of the 16 registers */
+enum { LANES = 8, TILE_ROWS = 6 }; /* A tile's sums take 12 of the 16 registers. */
 
 #include "isa/loops/types.h"
 
@@ -132,6 +132,7 @@ static bool supported(void)
            __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
 }
 
+/* The integer loops need nothing beyond AVX2 itself. */
 static bool always(void) { return true; }
 static const IntegerLoops integer_loops = {always, by_integers};
 

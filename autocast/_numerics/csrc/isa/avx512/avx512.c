@@ -8,7 +8,7 @@ const InstructionSet isa_avx512 = {.name = "avx512"}, isa_avx512bf16 = {.name = 
 #include <immintrin.h>
 
 #define TARGET __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,f16c,fma")))
-enum { LANES = 16, TILE_ROWS = 12 }; /* whose sums take 24 of the 32 registers */
+enum { LANES = 16, TILE_ROWS = 12 }; /* A tile's sums take 24 of the 32 registers. */
 
 #include "isa/loops/types.h"
 

@@ -1,6 +1,6 @@
 /* Decodes blocks, and multiplies one row by them where they lie. */
 
-INLINE void decode_groups(BlockKind kind, Reader *read, const uint8_t *blocks, ptrdiff_t first,
+INLINE void decode_groups(BlockKind kind, GroupOf *group_of, const uint8_t *blocks, ptrdiff_t first,
                           ptrdiff_t count, ptrdiff_t ahead, float *values)
 {
     float scales[16];
@@ -9,7 +9,7 @@ INLINE void decode_groups(BlockKind kind, Reader *read, const uint8_t *blocks, p
         const int g = (int)(i % groups_in(kind));
         prefetch((const char *)block, ahead + g * (block_bytes(kind) / groups_in(kind)));
         Vector decoded[VECTORS];
-        const Group group = read(block, g, (Scales){&scales, g > 0 && i > (size_t)first});
+        const Group group = group_of(block, g, (Scales){&scales, g > 0 && i > (size_t)first});
         values_of(trait_of(kind), group, decoded);
         UNROLL
         for (int v = 0; v < VECTORS; v++)
@@ -51,10 +51,10 @@ INLINE void advance(BlockKind kind, Lines *lines, bool have_gaps)
         lines->ahead += (uintptr_t)(streams * bytes);
     }
     lines->block += bytes;
-    __asm__("" : "+r"(lines->block), "+r"(lines->ahead)); /* or GCC adds counters, and spills */
+    __asm__("" : "+r"(lines->block), "+r"(lines->ahead)); /* Else GCC adds counters and spills. */
 }
 
-#define READ_LINE(s, g) read(lines.block + s * lines.stride, g, (Scales){scales + s, g > 0})
+#define READ_LINE(s, g) group_of(lines.block + s * lines.stride, g, (Scales){scales + s, g > 0})
 
 /* Blocks along the sum */
 
@@ -77,12 +77,12 @@ INLINE void add_group_dot(Trait trait, Group group, const float *a, Vector sums[
 }
 
 /* The row of `a` must be filled up with zeros to whole blocks. */
-INLINE void by_block_columns(BlockKind kind, Reader *read, const Tile *tile)
+INLINE void by_block_columns(BlockKind kind, GroupOf *group_of, const Tile *tile)
 {
     const Tile t = *tile;
     Lines lines;
     float scales[STREAMS][16];
-    const float gain = gain_in(trait_of(kind), read((void *)t.b, 0, (Scales){scales, false}));
+    const float gain = gain_in(trait_of(kind), group_of((void *)t.b, 0, (Scales){scales, false}));
     const bool have_gaps = t.b_stride > divide_up(t.k, block_size(kind)) * block_bytes(kind);
     for (ptrdiff_t j = 0; j < t.n; j += lines.count) {
         lines = lines_from(kind, &t, j, t.n - j);
@@ -115,12 +115,12 @@ INLINE void add_group(Trait trait, Group group, Vector a, Vector sums[VECTORS])
 }
 
 /* The row of `c` must have room for whole blocks. */
-INLINE void by_block_rows(BlockKind kind, Reader *read, const Tile *tile)
+INLINE void by_block_rows(BlockKind kind, GroupOf *group_of, const Tile *tile)
 {
     const Tile t = *tile;
     Lines lines;
     float scales[STREAMS][16];
-    const float gain = gain_in(trait_of(kind), read((void *)t.b, 0, (Scales){scales, false}));
+    const float gain = gain_in(trait_of(kind), group_of((void *)t.b, 0, (Scales){scales, false}));
     const bool have_gaps = t.b_stride > divide_up(t.n, block_size(kind)) * block_bytes(kind);
     for (ptrdiff_t p = 0; p < t.k; p += lines.count) {
         lines = lines_from(kind, &t, p, t.k - p);

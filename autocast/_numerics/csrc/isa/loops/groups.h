@@ -109,7 +109,7 @@ INLINE Group under_scales_and_minima(const uint8_t *b, int g, const uint8_t *nib
 }
 
 /* Each gives group `g` of the block at `b`. */
-typedef Group Reader(const uint8_t *b, int g, Scales s);
+typedef Group GroupOf(const uint8_t *b, int g, Scales s);
 #define GROUP_OF(name) INLINE Group group_of_##name(const uint8_t *b, int g, Scales s)
 
 GROUP_OF(q8_0) { return (Group){.scale = half_at(b), .bytes = b + 2}; }

@@ -41,7 +41,7 @@ typedef struct {
 } IntegerWork;
 _Static_assert(sizeof(IntegerWork) <= INTEGER_WORK_BYTES, "the work does not fit");
 
-INLINE void unpack_square(BlockKind kind, Reader *read, const uint8_t *block, int g,
+INLINE void unpack_square(BlockKind kind, GroupOf *group_of, const uint8_t *block, int g,
                           ptrdiff_t stride, ptrdiff_t lines, ptrdiff_t ahead, Square *square)
 {
     if (lines < GROUP)
@@ -49,7 +49,7 @@ INLINE void unpack_square(BlockKind kind, Reader *read, const uint8_t *block, in
     for (ptrdiff_t i = 0; i < lines; i++, block += stride) {
         prefetch((const char *)block, ahead);
         float scales[16];
-        const Group group = read(block, g, (Scales){&scales, false});
+        const Group group = group_of(block, g, (Scales){&scales, false});
         const char *bytes = group.bytes ? (const char *)group.bytes : (const char *)&group.codes;
         UNROLL
         for (int first = 0; first < GROUP; first += PANEL) {
@@ -189,7 +189,7 @@ INLINE void add_square(Layout layout, int vectors, const Rounded *a, const Squar
                 sums[j + n][v] = multiply_add(part, a->units[v], sum);
             }
         }
-        __asm__ volatile("" ::: "memory"); /* or GCC loads all of `a` first, and spills it */
+        __asm__ volatile("" ::: "memory"); /* Else GCC loads all of `a` first, and spills it. */
     }
 }
 
@@ -300,7 +300,7 @@ TARGET static bool by_integers(const Tile *t, BlockKind kind, bool along_sum, bo
     const ptrdiff_t groups = divide_up(t->k, GROUP), panels = divide_up(t->m, PANEL);
     const ptrdiff_t bytes = block_bytes(kind), per_block = groups_in(kind);
 
-    Rounded *rounded = (Rounded *)t->a; /* which are smaller than what they replace */
+    Rounded *rounded = (Rounded *)t->a; /* These are smaller than what they replace. */
     for (ptrdiff_t i = 0; along_sum && i < panels * groups; i++) {
         find_units(2, t->a + i * GROUP * PANEL, NULL, limit, work->units);
         round_group(2, t->a + i * GROUP * PANEL, NULL, *work->units, &work->rounded);

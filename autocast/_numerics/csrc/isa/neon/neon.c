@@ -7,7 +7,7 @@ const InstructionSet isa_neon = {.name = "neon"};
 #include <arm_neon.h>
 
 #define TARGET
-enum { LANES = 4, TILE_ROWS = 10 }; /* whose sums take 20 of the 32 registers */
+enum { LANES = 4, TILE_ROWS = 10 }; /* A tile's sums take 20 of the 32 registers. */
 
 #include "isa/loops/types.h"
 
