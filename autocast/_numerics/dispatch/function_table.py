@@ -34,6 +34,7 @@ class Kind(enum.Enum):
 
 
 COMPUTING = (Kind.COMPUTE, Kind.PRODUCT, Kind.THROUGH, Kind.JOIN)  # These promote their operands.
+MOVING_PAD_MODES = ("constant", "edge", "wrap", "reflect", "symmetric")  # These do no arithmetic.
 
 _TABLE = {
     Kind.COMPUTE: {

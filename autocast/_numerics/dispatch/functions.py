@@ -15,6 +15,7 @@ from autocast._numerics.dispatch import sums
 from autocast._numerics.dispatch.blocks import in_blocks, is_large
 from autocast._numerics.dispatch.function_table import (
     ELEMENTWISE,
+    MOVING_PAD_MODES,
     TABLES,
     Kind,
     arguments_of,
@@ -157,7 +158,7 @@ def _pad(function: Function, args: Args, kwargs: Kwargs, promoted: DType | None)
     """`np.pad`, which in its usual modes only moves values."""
     arguments = arguments_of(function, args, kwargs)
     array, mode = arguments["array"], arguments.get("mode", "constant")
-    is_move = mode in ("constant", "edge", "wrap", "reflect", "symmetric")
+    is_move = mode in MOVING_PAD_MODES
     if not (is_move and is_narrow(array) and array.dtype == promoted) or "reflect_type" in kwargs:
         return _compute(function, args, kwargs, promoted)
     if "constant_values" in kwargs:

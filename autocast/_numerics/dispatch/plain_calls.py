@@ -14,7 +14,11 @@ import numpy as np
 from autocast._context import errstate
 from autocast._numerics.dispatch import sums
 from autocast._numerics.dispatch.array import new_array
-from autocast._numerics.dispatch.function_table import free_positions, implementation_of
+from autocast._numerics.dispatch.function_table import (
+    MOVING_PAD_MODES,
+    free_positions,
+    implementation_of,
+)
 from autocast._numerics.dispatch.lanes import BLOCK
 from autocast._numerics.dispatch.rounding import round_to
 from autocast._numerics.dispatch.ufunc_table import UMATH
@@ -26,7 +30,6 @@ _WIDENED = """
     amax amin argmax argmin argpartition argsort count_nonzero cumprod max min nonzero
     partition ptp sort
 """
-_MOVING_MODES = ("constant", "edge", "wrap", "reflect", "symmetric")
 
 
 def _without_out(function: Function, body: Function) -> Function:
@@ -96,7 +99,8 @@ def _trace(x: NDArray, *args: Any, **kwargs: Any) -> Any:
 
 def _pad(x: NDArray, *args: Any, **kwargs: Any) -> Any:
     mode = args[1] if len(args) > 1 else kwargs.get("mode", "constant")
-    if type(mode) is not str or mode not in _MOVING_MODES or kwargs.keys() - {"mode", "pad_width"}:
+    is_move = type(mode) is str and mode in MOVING_PAD_MODES
+    if not is_move or kwargs.keys() - {"mode", "pad_width"}:
         return NotImplemented
     return _on_bits(implementation_of(np.pad), x, *args, **kwargs)
 

@@ -12,9 +12,9 @@ import numpy as np
 
 from autocast._context import errstate
 from autocast._numerics.dispatch.ufunc_table import UMATH, Role, role_of
-from autocast._numerics.formats import FLOAT32, FORMATS
+from autocast._numerics.formats import FORMATS
 from autocast._numerics.kernels.backend import native
-from autocast._numerics.kernels.conversion import convert
+from autocast._numerics.kernels.conversion import to_float32
 
 # A vector loop does these sooner than a table could.
 _CHEAP = frozenset(
@@ -32,7 +32,7 @@ def _of_scipy(ufunc: np.ufunc, dtype: np.dtype[Any]) -> bytes | None:
     with sys.modules["scipy.special"].errstate(all="ignore"), errstate(all="ignore"):
         if (table := native.table(ufunc, dtype)) is None:
             return None
-        x = convert(np.arange(1 << 16, dtype=np.uint16).view(dtype), FLOAT32)[0]
+        x = to_float32(np.arange(1 << 16, dtype=np.uint16).view(dtype))
         y = ufunc(x)
     is_unusual = np.isfinite(x) & (~np.isfinite(y) | ((y == 0) & (x != 0)))
     entries = np.frombuffer(table, np.uint32)
