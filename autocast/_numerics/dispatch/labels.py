@@ -24,7 +24,9 @@ def of_einsum(subscripts: str, ndims: Sequence[int]) -> tuple[list[Labels], Labe
         output = "..." + "".join(sorted(x for x in inputs if x.isalpha() and inputs.count(x) == 1))
     broadcast = {x for term in terms for x in term if isinstance(x, int)}
     if broadcast and "..." not in output:
-        raise ValueError(f"the output of {subscripts!r} has no place for the axes of '...'")
+        raise ValueError(
+            f"the output of {subscripts!r} has no place for the axes of '...': add '...' to it"
+        )
     return terms, _spelled_out(output, len(output.replace(".", "")) + len(broadcast))
 
 
