@@ -5,9 +5,6 @@ array like any other. So no type shows that ``w.assign(w - step)`` would round t
 """
 
 import contextlib
-import dis
-import functools
-from types import CodeType
 from typing import Any
 
 import numpy as np
@@ -71,13 +68,3 @@ def refuse_rounded(variable: Any, key: Any, new: NDArray) -> None:
             "-= for an update, compute it from the variable's numpy(), or accept the rounding by "
             "assigning outside the scope."
         )
-
-
-@functools.lru_cache(256)
-def is_indexed_to_update(code: CodeType, offset: int) -> bool:
-    """Return whether the index at this place in `code` is that of a statement like ``v[key] += x``.
-
-    Only there does Python copy the operands of an index, to use them again for the assignment.
-    """
-    *_, before, _ = (x for x in dis.get_instructions(code) if x.offset <= offset)
-    return before.opname == "DUP_TOP_TWO" or (before.opname == "COPY" and before.arg != 1)

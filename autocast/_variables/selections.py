@@ -1,5 +1,8 @@
 """What an index into a variable gives: a copy, to which no write can be lost."""
 
+import dis
+import functools
+from types import CodeType
 from typing import Any
 
 import numpy as np
@@ -10,6 +13,16 @@ from autocast._numerics.dispatch.operands import plain
 from autocast._numerics.dispatch.plan import require_writeable
 from autocast._numerics.dispatch.value import Function, require_assigned_back
 from autocast._numerics.formats import NARROW, NDArray
+
+
+@functools.lru_cache(256)
+def is_indexed_to_update(code: CodeType, offset: int) -> bool:
+    """Return whether the index at this place in `code` is that of a statement like ``v[key] += x``.
+
+    Only there does Python copy the operands of an index, to use them again for the assignment.
+    """
+    *_, before, _ = (x for x in dis.get_instructions(code) if x.offset <= offset)
+    return before.opname == "DUP_TOP_TWO" or (before.opname == "COPY" and before.arg != 1)
 
 
 def _entered(x: Any) -> Any:

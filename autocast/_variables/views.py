@@ -17,7 +17,7 @@ from autocast._numerics.dispatch.operation import Operation
 from autocast._numerics.dispatch.quantized import picks_rows
 from autocast._numerics.dispatch.value import Readable, read
 from autocast._numerics.formats import NARROW, DType, NDArray, public_dtype
-from autocast._variables.held import is_indexed_to_update
+from autocast._variables.selections import is_indexed_to_update
 
 if TYPE_CHECKING:
     from autocast._numerics.dispatch.signatures import Ints, Order
