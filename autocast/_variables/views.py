@@ -101,7 +101,7 @@ class Viewable(Readable):
             raise ValueError(f"mT needs at least two axes, but the shape is {self.shape}")
         return self.transpose(*range(self.ndim - 2), -1, -2)
 
-    def transpose(self, *axes: Any) -> VariableView:
+    def transpose(self, *axes: Ints | None) -> VariableView:
         """Return a live, read-only view with the axes permuted.
 
         Each use of the view reads the variable as it is then, in the scope that is open then.

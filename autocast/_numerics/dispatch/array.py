@@ -2,11 +2,12 @@
 
 import inspect
 import operator
+import os
 import pickle
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
@@ -137,7 +138,7 @@ class Array(Value):
     def flat(self, values: Any) -> None:
         self.flat[:] = values
 
-    def dump(self, file: Any) -> None:
+    def dump(self, file: str | os.PathLike[str] | IO[bytes]) -> None:
         """Write a pickle to a file, or to a path."""
         (file.write if hasattr(file, "write") else Path(file).write_bytes)(pickle.dumps(self))
 
