@@ -17,7 +17,7 @@ from autocast._numerics.dispatch.operation import Operation
 from autocast._numerics.dispatch.quantized import picks_rows
 from autocast._numerics.dispatch.value import Readable, read
 from autocast._numerics.formats import NARROW, DType, NDArray, public_dtype
-from autocast._variables.held import is_indexed_to_update
+from autocast._variables.selections import is_indexed_to_update
 
 if TYPE_CHECKING:
     from autocast._numerics.dispatch.signatures import Ints, Order
@@ -101,7 +101,7 @@ class Viewable(Readable):
             raise ValueError(f"mT needs at least two axes, but the shape is {self.shape}")
         return self.transpose(*range(self.ndim - 2), -1, -2)
 
-    def transpose(self, *axes: Any) -> VariableView:
+    def transpose(self, *axes: Ints | None) -> VariableView:
         """Return a live, read-only view with the axes permuted.
 
         Each use of the view reads the variable as it is then, in the scope that is open then.
@@ -197,7 +197,7 @@ class VariableView(Viewable):
     def _materialize(self, unrounded: bool = False) -> Any:
         value = self._arrange(self._source._materialize(unrounded))
         if self._method == "reshape":
-            value.flags.writeable = False  # it may have had to copy
+            value.flags.writeable = False  # It may be a copy, to which a write would be lost.
         return value
 
     def read_value(self) -> NDArray:

@@ -24,7 +24,9 @@ def of_einsum(subscripts: str, ndims: Sequence[int]) -> tuple[list[Labels], Labe
         output = "..." + "".join(sorted(x for x in inputs if x.isalpha() and inputs.count(x) == 1))
     broadcast = {x for term in terms for x in term if isinstance(x, int)}
     if broadcast and "..." not in output:
-        raise ValueError(f"the output of {subscripts!r} has no place for the axes of '...'")
+        raise ValueError(
+            f"the output of {subscripts!r} has no place for the axes of '...': add '...' to it"
+        )
     return terms, _spelled_out(output, len(output.replace(".", "")) + len(broadcast))
 
 
@@ -87,7 +89,7 @@ def of_product(
 
 
 def _ndim(x: Any) -> int:
-    if isinstance(x, list | tuple):  # which `np.ndim` would convert
+    if isinstance(x, list | tuple):  # `np.ndim` would convert these to arrays.
         return 1 + _ndim(x[0]) if x else 1
     return int(getattr(x, "ndim", 0))
 

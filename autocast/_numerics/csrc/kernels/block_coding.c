@@ -24,9 +24,8 @@ static float extreme_of(const float *x, float largest)
 /* Returns the scale as it is stored. */
 static float store_scale(float scale, uint8_t *block)
 {
-    static const Encoding float16 = {10, 15, 0x7bff, 0x7e00, 0x7c00, true};
     uint32_t overflow = 0;
-    const uint16_t code = (uint16_t)encode(float16, 2, false, scale, &overflow);
+    const uint16_t code = (uint16_t)encode(float16_encoding, 2, false, scale, &overflow);
     memcpy(block, &code, sizeof code);
     return float16_values[code];
 }
@@ -183,18 +182,18 @@ bool can_encode(BlockKind kind) { return encoders[kind] != NULL; }
 /* Returns the sum of the squares. */
 static double measure(const float *x, ptrdiff_t count, float *largest)
 {
-    enum { WAYS = 8 };
-    double squares[WAYS] = {0}, total = 0;
+    enum { SUMS = 8 };
+    double squares[SUMS] = {0}, total = 0;
     int32_t top = 0;
-    for (ptrdiff_t i = 0; i < count; i += WAYS)
-        for (int way = 0; way < WAYS; way++)
-            squares[way] += (double)x[i + way] * x[i + way];
+    for (ptrdiff_t i = 0; i < count; i += SUMS)
+        for (int j = 0; j < SUMS; j++)
+            squares[j] += (double)x[i + j] * x[i + j];
     for (ptrdiff_t i = 0; i < count; i++) {
         const int32_t size = (int32_t)(bits_of(x[i]) & ~FLOAT32_SIGN);
         top = size > top ? size : top;
     }
-    for (int way = 0; way < WAYS; way++)
-        total += squares[way];
+    for (int j = 0; j < SUMS; j++)
+        total += squares[j];
     *largest = float_of((uint32_t)top);
     return total;
 }
