@@ -9,6 +9,7 @@ The model's own weights are constants in 16 or 4 bits. Only the adapters have fl
 
 import argparse
 import time
+import zlib
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -20,6 +21,7 @@ from autocast import nn, train
 
 RANK, SCALE = 8, 2.0
 ROWS = 256  # of logits at a time, each of which has a float32 for every token in the vocabulary
+SETTINGS = ("model", "dtype", "weights", "steps", "sequences", "tokens", "rate")  # of one run
 
 
 class AdaptedGPT2:
@@ -100,51 +102,75 @@ def fine_tune(model, ids, options):
     """Yield each step's number and loss, from where the checkpoint ends."""
     optimizer = optimizer_for(options.steps, options.rate)
     state = {"adapters": model.adapters, "optimizer": optimizer.state(model.adapters)}
+    settings = {name: str(getattr(options, name)) for name in SETTINGS}
+    settings["text"] = f"of {len(ids)} tokens with the checksum {zlib.crc32(ids):x}"
     if options.checkpoint and options.checkpoint.exists():
+        saved = autocast.load_metadata(options.checkpoint)
+        if other := [f"--{k} {saved.get(k)}" for k in settings if saved.get(k) != settings[k]]:
+            raise ValueError(
+                f"{options.checkpoint} is of a run with {', '.join(other)}: repeat its options, or "
+                "name another checkpoint"
+            )
         autocast.restore(options.checkpoint, state)
     done = optimizer.iterations + optimizer.skipped_steps
     for step in range(done, options.steps)[: options.stop_after]:
         batch = batch_of(ids, step, options.sequences, options.tokens)
         loss = take_step(model, optimizer, batch, options.dtype)
+        if not np.isfinite(loss):
+            raise ValueError(f"the loss is {loss} at step {step}: start again with a lower --rate")
         if options.checkpoint:
-            autocast.save(options.checkpoint, state)
+            autocast.save(options.checkpoint, state, metadata=settings)
         yield step, loss
 
 
-def positive(text):
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError(f"expected 1 or more, got {text}")
-    return int(text)
+def positive(kind):
+    def number(text):
+        if not 0 < kind(text) < np.inf:
+            raise argparse.ArgumentTypeError(f"expected a number above 0, got {text}")
+        return kind(text)
+
+    return number
 
 
 def make_parser():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    count = positive(int)
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a Hub name or a folder")
     parser.add_argument("--text", type=Path, help="a UTF-8 file; by default Python's reference")
     parser.add_argument("--dtype", default="bfloat16", choices=["float32", "float16", "bfloat16"])
     parser.add_argument("--weights", help="a format for the frozen matrices, such as q4_0")
-    parser.add_argument("--steps", type=positive, default=60, help="in the whole run")
-    parser.add_argument("--sequences", type=positive, default=1, help="in a batch")
-    parser.add_argument("--tokens", type=positive, default=232, help="in a sequence")
-    parser.add_argument("--rate", type=float, default=2e-3, help="the highest learning rate")
+    parser.add_argument("--steps", type=count, default=60, help="in the whole run")
+    parser.add_argument("--sequences", type=count, default=1, help="in a batch")
+    parser.add_argument("--tokens", type=count, default=232, help="in a sequence")
+    parser.add_argument("--rate", type=positive(float), default=2e-3, help="the peak learning rate")
     parser.add_argument("--checkpoint", type=Path, help="a file to go on from, and to write")
-    parser.add_argument("--stop-after", type=positive, help="how many steps to take this time")
+    parser.add_argument("--stop-after", type=count, help="how many steps to take this time")
     return parser
 
 
 def prepare(options):
     """Return the model, the tokens to train on, and a batch that is held out."""
-    text = options.text.read_text("utf-8-sig") if options.text else "".join(topics.values())
+    try:
+        text = options.text.read_text("utf-8-sig") if options.text else "".join(topics.values())
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{options.text} is not UTF-8 ({error}): save it as that") from None
     formats = options.weights and {"*.c_*.weight": options.weights}  # all but the embeddings
     weights, config, tokenizer = load_model(find_model(options.model), options.dtype, formats)
     ids, length = np.array(tokenizer.encode(text).ids), options.tokens + 1
-    if options.tokens > (most := min(config["n_positions"], len(ids) // 2 - 1)):
-        raise ValueError(f"--tokens is {options.tokens}, but this model and text allow {most}")
+    if options.tokens > config["n_positions"]:
+        raise ValueError(f"--tokens is {options.tokens}: this model takes {config['n_positions']}")
+    if len(ids) < 2 * length:
+        raise ValueError(
+            f"the text has {len(ids)} tokens, but a batch and a held-out one need {2 * length}: "
+            "give a longer text, or fewer --tokens"
+        )
     return AdaptedGPT2(weights, config), ids[:-length], ids[None, -length:]
 
 
 def main(arguments=None):
     options = (parser := make_parser()).parse_args(arguments)
+    if options.stop_after and not options.checkpoint:
+        parser.error("--stop-after would lose the run: give a --checkpoint too")
     try:
         model, ids, held_out = prepare(options)
         evaluate = autocast.enable_auto_cast_variables(options.dtype)(model.loss)

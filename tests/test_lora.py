@@ -50,6 +50,8 @@ def test_a_run_that_stops_and_resumes_has_the_same_bits(dtype, format, tmp_path)
     checkpoint = "--checkpoint", str(tmp_path / "run")
     (_, first), (resumed, rest) = run(*checkpoint, "--stop-after", "5"), run(*checkpoint)
     assert (len(first), first + rest) == (5, losses)
+    with pytest.raises(ValueError, match="is of a run with --steps 12: repeat"):
+        run(*checkpoint, "--steps", "20")
     assert losses[-1][1] < losses[0][1]
     for name, adapter in whole.adapters.items():
         for part, variable in adapter.items():

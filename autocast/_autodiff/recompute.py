@@ -25,7 +25,7 @@ from autocast._numerics.dispatch.operands import as_plain
 from autocast._numerics.dispatch.quantized import QuantizedArray
 from autocast._numerics.kernels.frozen import checksum, is_frozen
 from autocast._objects import Wrapper
-from autocast._variables.journal import FirstRun, Repeat
+from autocast._variables.journal import Noting, Repeating
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -44,7 +44,7 @@ def _fingerprint(value: Any) -> object:
     return repr(value) if isinstance(value, int | float | np.generic | list | slice) else None
 
 
-class _Run:
+class _Steps:
     """Sums up each operation, so that two runs can be compared.
 
     Results alone would not do. With weights of zero, any operands give the same result.
@@ -64,12 +64,12 @@ class _Run:
         return name, len(pullbacks), noted
 
 
-class _SecondRun(_Run):
+class _SecondRun(_Steps):
     """Collects the pullbacks of the steps that the first run took."""
 
     drops_pullbacks = False
 
-    def __init__(self, fn: Callable[..., Any], steps: list[_Step], reads: Repeat) -> None:
+    def __init__(self, fn: Callable[..., Any], steps: list[_Step], reads: Repeating) -> None:
         super().__init__()
         self._fn, self._expected, self._reads = fn, iter(steps), reads
         self._pullbacks: list[Pullback] = []
@@ -101,13 +101,13 @@ class _SecondRun(_Run):
         )
 
 
-class _Call(_Run):
+class _FirstRun(_Steps):
     """The first run of a function, and what is needed for a second."""
 
     def __init__(self, trace: Trace, fn: Callable[..., Any], args: Any, kwargs: Any) -> None:
         super().__init__()
         self._trace, self._fn, self._reopened = trace, fn, trace.bookmark()
-        self._arguments, self._reads = Arguments(fn, args, kwargs), FirstRun()
+        self._arguments, self._reads = Arguments(fn, args, kwargs), Noting()
         self._context, self._outer = contextvars.copy_context(), RECOMPUTATION.get()
         self._steps: list[_Step] = []
         self._count = 0
@@ -131,7 +131,7 @@ class _Call(_Run):
             self._outer.note(value)
 
     def exchange(self, name: str, value: Any, pullbacks: list[Pullback]) -> list[Pullback]:
-        if not self._reads.is_open:  # in a task that has outlived the call
+        if not self._reads.is_open:  # This is a task that has outlived the call.
             return pullbacks
         self._steps.append(self._step(name, value, pullbacks))
         self._count += len(pullbacks)
@@ -147,7 +147,7 @@ class _Call(_Run):
         return self._pullbacks.pop()(gradient)
 
     def _run_again(self) -> list[Pullback]:
-        second = _SecondRun(self._fn, self._steps, reads := Repeat(self._reads))
+        second = _SecondRun(self._fn, self._steps, reads := Repeating(self._reads))
         with (
             self._reopened(),
             without_warnings(),  # The first run has given them.
@@ -164,7 +164,7 @@ def _call(fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     # An audit would count each operation twice.
     if (trace := trace_served()) is None or OBSERVER.get() is not None:
         return fn(*args, **kwargs)
-    return _Call(trace, fn, args, kwargs).run(args, kwargs)
+    return _FirstRun(trace, fn, args, kwargs).run(args, kwargs)
 
 
 class _Recomputed(Wrapper):

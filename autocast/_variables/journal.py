@@ -15,8 +15,8 @@ T = TypeVar("T")
 _Version = tuple[Any, int]  # a variable's `ref`, and how often the run has written to it
 
 
-class _Run:
-    """A run's hook. Threads and tasks that outlive the run still have it, so it can be closed."""
+class _Journal:
+    """Threads and tasks that outlive a run still have its journal, so that can be closed."""
 
     def __init__(self) -> None:
         self.is_open = True
@@ -29,7 +29,7 @@ class _Run:
         return (key := variable.ref()), self.writes[key]
 
 
-class FirstRun(_Run):
+class Noting(_Journal):
     """Reads and writes as the run around it does, if there is one, and takes notes."""
 
     def __init__(self) -> None:
@@ -63,10 +63,10 @@ class FirstRun(_Run):
         return self._outer.original(value) if self._outer else value
 
 
-class Repeat(_Run):
+class Repeating(_Journal):
     """Variables that the `first` run did not know, such as those made in this one, act as usual."""
 
-    def __init__(self, first: FirstRun) -> None:
+    def __init__(self, first: Noting) -> None:
         super().__init__()
         self._first = first
         self._storages: dict[_Version, Storage] = {}

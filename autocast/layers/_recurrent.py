@@ -123,7 +123,8 @@ class Recurrent(Layer):
         """
         if not self.stateful:
             raise ValueError(f"layer {self.name!r} keeps no states: make it with stateful=True")
-        self.states = _nest.map_leaves(lambda x: x if x is None else np.copy(x), states)
+        if not is_repeating():
+            self.states = _nest.map_leaves(lambda x: x if x is None else np.copy(x), states)
 
     def call(
         self,
@@ -147,7 +148,7 @@ class Recurrent(Layer):
         if keeps_states and first is None:
             first = recalled(id(self), lambda: self.states)
         outputs, states = self.cell._run(self, inputs, first, mask, training, self.return_sequences)
-        if keeps_states and OBSERVER.get() is None and not is_repeating():
+        if keeps_states and OBSERVER.get() is None:
             self.reset_states(stop_gradient(states))
         return [outputs, *states] if self.return_state else outputs
 

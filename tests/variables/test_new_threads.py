@@ -77,7 +77,7 @@ def test_a_pools_thread_keeps_nothing_of_the_place_where_it_started():
                 assert seen
                 seen.append(pool.submit(state).result())
             if place is gradient:  # which follows that one task, and no later one
-                assert seen.pop(0)[0] == ["autocast_tracer"]
+                assert sorted(seen.pop(0)[0]) == ["autocast_journal", "autocast_tracer"]
             assert seen == [expected] * len(seen), (place, seen)
         """
     )
