@@ -20,7 +20,7 @@ from autocast.layers._core import project
 from autocast.layers._dropout import checked_rate, dropped, survivors
 from autocast.layers._layer import Layer
 from autocast.layers._precision import in_dtype, in_float32
-from autocast.layers._random import RandomStream, checked_seed
+from autocast.layers._random import checked_seed, stream_for
 from autocast.layers._types import Integers, KernelOptions, LayerOptions
 
 if TYPE_CHECKING:
@@ -51,7 +51,7 @@ class _BaseAttention(Layer):
         self.dropout, self.seed = checked_rate("dropout", dropout), checked_seed(seed)
 
     def build(self, input_shape: Nest) -> None:
-        self._random = RandomStream(self.seed)
+        self._random = stream_for(self)
 
     def _scores(self, query: Any, key: Any, *weights: Any) -> Any:
         raise NotImplementedError

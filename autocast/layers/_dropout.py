@@ -16,7 +16,7 @@ from autocast.layers import _shapes, activations
 from autocast.layers._input_dtypes import output_dtype
 from autocast.layers._layer import Layer
 from autocast.layers._precision import as_value, in_dtype, in_float32
-from autocast.layers._random import RandomStream, checked_seed
+from autocast.layers._random import checked_seed, stream_for
 from autocast.layers._types import DataFormat, LayerOptions, ShapeLike
 from autocast.layers._windows import Spatial
 
@@ -47,7 +47,7 @@ class _Noise(Layer):
         self.seed = checked_seed(seed)
 
     def build(self, input_shape: Nest) -> None:
-        self._random = RandomStream(self.seed)
+        self._random = stream_for(self)
 
     def _noisy(self, x: NDArray, rng: np.random.Generator) -> NDArray:
         raise NotImplementedError

@@ -48,3 +48,8 @@ class RandomStream:
         replica, key = REPLICA.get(), self.state.numpy().tolist()
         self.state.assign_add([0, 1])
         return np.random.default_rng([*key, replica.replica_id_in_sync_group if replica else 0])
+
+
+def stream_for(layer: Any) -> RandomStream:
+    """Return a new stream, or the one that `load_weights` gave a layer before it was built."""
+    return getattr(layer, "_random", None) or RandomStream(layer.seed)

@@ -101,7 +101,8 @@ class BaseOptimizer:
             If the gradients' paths or shapes differ from the variables', if no trainable variable
             has a gradient, or in a strategy's scope but outside its `run`.
         RuntimeError
-            For a `LossScaleOptimizer`, if the step's scalings and unscalings do not pair up.
+            For a `LossScaleOptimizer`, if the step's scalings and unscalings do not pair up; or
+            in a `train_step` that `fit` runs, if it has never scaled a loss.
         """
         if variables is not None:
             grads_and_vars = _gradients.matched(grads_and_vars, variables)
@@ -136,8 +137,8 @@ class BaseOptimizer:
                 if all(gradient is None for gradient, _ in pairs):
                     raise ValueError(
                         f"got no gradient for a trainable one of {len(pairs)} variables: compute "
-                        "the loss from them, and build a model before asking for its "
-                        "trainable_variables"
+                        "the loss from them, call the model inside the function that is "
+                        "differentiated, and build it before asking for its trainable_variables"
                     )
                 claimed = [self._iterations, *(variable for _, variable in pairs)]
                 return claiming(claimed, lambda: update(pairs), writes=True)

@@ -33,6 +33,7 @@ from autocast.train import (
     _targets,
     _weights_file,
 )
+from autocast.train._base_optimizer import BaseOptimizer
 from autocast.train._loop import Loop
 from autocast.train._objective import Objective
 from autocast.train._optimizer import Optimizer
@@ -54,6 +55,16 @@ _Metric = _Loss | Metric | type[Metric]
 _Losses = _Loss | Sequence[_Loss | None] | Mapping[str, _Loss | None] | None
 _OfOutput = _Metric | Sequence[_Metric] | None
 _Metrics = _OfOutput | Sequence[_OfOutput] | Mapping[str, _OfOutput]
+
+# What to do in place of the attributes that a `train_step` written for Keras reads.
+_INSTEAD = {
+    "compiled_loss": "call compute_loss(x, y, y_pred, sample_weight)",
+    "compiled_metrics": "call compute_loss(x, y, y_pred, sample_weight), which updates them",
+    "metrics": (
+        "compute_loss updates and logs the compiled metrics, so a step may return {}. Keep others "
+        "in attributes, and return their results"
+    ),
+}
 
 
 class Model(Layer):
@@ -80,15 +91,40 @@ class Model(Layer):
         super().__init__(**options)
         self.optimizer: Optimizer | LossScaleOptimizer | Any = None  # It is None until `compile`.
         self.history: History | None = None
-        self.stop_training = self._skipped_validation = False
+        self.stop_training = self._skipped_validation = self._has_stepped = False
         self._objective: Objective | None = None
         self._steps_per_execution = 1
         self._shuffler = _data.Shuffler()
         self._waiting: dict[str, SavedOptimizer] = {}  # what was loaded before its optimizer came
         self._loaded_from: str | None = None
 
+    if not TYPE_CHECKING:  # A type checker would take every name for an attribute.
+
+        def __getattr__(self, name):
+            if name in _INSTEAD and not hasattr(type(self), name):
+                raise AttributeError(f"{type(self).__name__} has no {name}: {_INSTEAD[name]}")
+            return super().__getattribute__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if isinstance(value, (BaseOptimizer, *_nest.CONTAINERS)):
+            _weights_file.restore_waiting(self, vars(self).get("_waiting", {}))
+
     def call(self, inputs: Any, /, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError(f"{type(self).__name__} must define call(self, inputs)")
+
+    def _overrides(self, method: str) -> bool:
+        return getattr(getattr(self, method), "__func__", None) is not getattr(Model, method)
+
+    def _has_call(self) -> bool:
+        return self._overrides("call") or self._overrides("__call__")
+
+    def _require_test_step(self) -> None:
+        if not (self._has_call() or self._overrides("test_step")):
+            raise NotImplementedError(
+                f"{type(self).__name__} must define call(self, inputs) or test_step(self, data), "
+                "to be evaluated or validated"
+            )
 
     def _build_for(self, specs: Any) -> None:
         self._build_once(specs)
@@ -105,6 +141,16 @@ class Model(Layer):
     def _is_complete(self) -> bool:
         # `built` is not enough, because only a call that succeeds builds the layers within.
         return self._input_specs is not None
+
+    def _require_built(self, purpose: str, weight: str = "") -> None:
+        """With no `call`, check its layers; or given a `weight`'s path, the one that holds that."""
+        if self._has_call() or not (self.layers or self.weights):
+            super()._require_built(purpose)
+        # A layer that the step does not call is never built.
+        elif weight or not (self._has_stepped or self._loaded_from):
+            for path, layer in self._members(Layer):
+                if not weight or weight.startswith(f"{path}."):
+                    layer._require_built(f"{purpose} (it is {type(self).__name__}.{path})")
 
     @property
     def layers(self) -> list[Layer]:
@@ -134,6 +180,8 @@ class Model(Layer):
     def summary(self, *, print_fn: Callable[[str], object] | None = None) -> None:
         """Print each layer's output shape, policy and size. This runs the model on zeros.
 
+        A model with no `call` shows no shapes.
+
         Parameters
         ----------
         print_fn
@@ -150,7 +198,8 @@ class Model(Layer):
             return spec and _shapes.Spec((None, *spec.shape[1:])[: len(spec.shape)], spec.dtype)
 
         specs = self._declared or _nest.map_leaves(any_batch, self._input_specs)
-        for line in _overview.lines(self, _shapes.output_specs(self, specs)):
+        outputs = _shapes.output_specs(self, specs) if self._has_call() else {}
+        for line in _overview.lines(self, outputs):
             (print_fn or print)(line)
 
     # Compiling
@@ -224,7 +273,6 @@ class Model(Layer):
                 _require_made_under(strategy, f"metric {metric.name!r}", metric._strategy)
         self.optimizer, self._objective, self._steps_per_execution = optimizer, objective, steps
         self._strategy = strategy._as_current
-        _weights_file.restore_waiting(self, self._waiting)
         self._add_loss_scale()
 
     def _add_loss_scale(self) -> None:
@@ -258,9 +306,13 @@ class Model(Layer):
         """Train on one batch. `fit` calls this on each replica, and a subclass may override it.
 
         An override takes its steps as a loop of your own would. With `value_and_grad`, pass the
-        loss through `get_scaled_loss` and the gradients through `get_unscaled_gradients`. Gradients
-        are summed over the replicas, so use `compute_loss`, or divide a sum of losses by the rows
-        of the whole batch.
+        loss through `get_scaled_loss` and the gradients through `get_unscaled_gradients`. In
+        float16 that takes a `LossScaleOptimizer`, which `compile` adds only to its own optimizer.
+
+        Gradients are summed over the replicas. So use `compute_loss`, or divide the sum of the
+        rows' losses by ``distribute.get_replica_context().all_reduce("sum", len(x))``, the size of
+        the whole batch. That quotient is only this replica's part of the loss, so do not log it.
+        Log the mean of the rows' losses, or the result of a `metrics.Mean` that was given them.
 
         Metrics in the model's attributes are reset before each epoch, and in a step their `result`
         is that of all replicas. Optimizers there are saved by `save_weights`. If a step is skipped,
@@ -407,12 +459,13 @@ class Model(Layer):
             be read twice.
         FloatingPointError
             If an input overflows float16, or 100 steps in a row are skipped at the lowest loss
-            scale. Also if ten or more are skipped and none applied, and no lower scale would help.
+            scale. Also if any of the model's optimizers skips ten or more and applies none, and no
+            lower scale would help.
         """
         objective, strategy = self._compiled()
         first = _arguments.integer("initial_epoch", initial_epoch, 0)
-        for prefix, saved in self._waiting.items() if first else ():
-            saved.require_fit(_weights_file.optimizers_of(self).get(prefix))
+        if first:
+            _weights_file.require_resumable(self, self._waiting)
         todo = range(first, _arguments.integer("epochs", epochs, 0))
         data, held_out = (x, y, sample_weight), _data.validation_of(validation_data)
         if validation_split and held_out is None:
@@ -428,11 +481,12 @@ class Model(Layer):
             validation_freq = range(period, epochs + 1, period)
         validated = [epoch for epoch in todo if epoch + 1 in validation_freq] if held_out else []
         if held_out:
+            self._require_test_step()
             size = validation_batch_size or (None if _data.is_dataset(held_out[0]) else batch_size)
             validation = self._make_batches(held_out, size, validation_steps, "validation_steps")
             validation.require(len(validated))
             lacks_targets = not _data.is_dataset(held_out[0]) and held_out[1] is None
-            if y is not None and lacks_targets and not _steps.is_overridden(self, "test_step"):
+            if y is not None and lacks_targets and not self._overrides("test_step"):
                 raise ValueError("validation_data has no targets: pass (x, y)")
 
         def logs_of_file(path: str, is_validation: bool) -> dict[str, Any]:
@@ -452,7 +506,7 @@ class Model(Layer):
             step = functools.partial(skips.watch, steps.train)
             _weights_file.restore_waiting(self, self._waiting)
             may_validate = bool(validated) or loop.has_users_callbacks
-            run = Run(first, may_validate, objective, loop.callbacks, logs_of_file)
+            run = Run(first, may_validate, objective, loop.callbacks, logs_of_file, skips.active)
             for callback in loop.callbacks:
                 callback._begin_fit(run)
             self._waiting = {}
@@ -464,7 +518,7 @@ class Model(Layer):
                 if not loop.epoch("train", batches.epoch(True), step, steps.logs, per_execution):
                     break
                 _running.share_statistics(self)
-                skips.note_loss((logs := steps.logs()).get("loss", 0))
+                skips.end_epoch((logs := steps.logs()).get("loss", 0))
                 self._skipped_validation = bool(validated) and epoch not in validated
                 if epoch in validated:
                     results = _running.run_test(self, loop, objective, validation)
@@ -538,6 +592,7 @@ class Model(Layer):
             As `fit` does.
         """
         objective, strategy = self._compiled()
+        self._require_test_step()
         batches = self._make_batches((x, y, sample_weight), batch_size, steps)
         batches.require(1)
         loop = Loop(self, strategy, callbacks, verbose, epochs=1, steps=batches.steps)
@@ -604,23 +659,26 @@ class Model(Layer):
         ----------
         include_optimizer
             Also write what resuming needs: each optimizer's state, rate and loss scale, the counts
-            of `ReduceLROnPlateau`, and the random state of layers and of shuffling.
+            of `ReduceLROnPlateau` and `EarlyStopping`, and the random state of layers and of
+            shuffling. An "on_read" variable is saved as its aggregate over the replicas, so sums
+            of gradients that are under way on several resume only up to rounding.
 
         Raises
         ------
         ValueError
-            If the model is not built.
+            If the model is not built, and `fit` has taken no step.
         RuntimeError
             With `include_optimizer`, if it is not compiled.
         OSError
             If the write fails. An earlier file is then left whole.
         """
         # A step of the model's own may call its layers, and never the model itself.
-        has_own_step = _steps.is_overridden(self, "train_step")
-        is_built = has_own_step and self.layers and all(x._is_complete() for x in self.layers)
-        if not (is_built or any(layer._tables() for _, layer in self._walk())):
+        is_built = self.layers and all(layer._is_complete() for layer in self.layers)
+        is_ready = self._has_stepped or (is_built and self._overrides("train_step"))
+        if not (is_ready or any(layer._tables() for _, layer in self._walk())):
             self._require_built("save its weights")
         strategy = self._compiled()[1] if include_optimizer else self._current_strategy()
+        _weights_file.restore_waiting(self, self._waiting)  # A list or a dict may have gained one.
         with setting(STRATEGY, strategy._as_current):
             _weights_file.write(self, filepath, include_optimizer)
 
@@ -631,6 +689,9 @@ class Model(Layer):
         If the model is not compiled, the state waits for the first optimizer of its kind. That one
         gets the file's rate too, unless it has another than the saved run began with. An optimizer
         of another kind then starts afresh, and is a ValueError in a `fit` with `initial_epoch`.
+        The same holds for each optimizer in the model's attributes.
+
+        Layers with weights must be built first. In a model with no `call`, build each of them.
 
         Parameters
         ----------

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, ClassVar, Literal, NamedTuple, TypedDict
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, TypedDict
 
 import numpy as np
 import numpy.typing as npt
@@ -29,10 +29,9 @@ Check = Callable[[str, Any], Any]  # It takes a setting's name and value, and re
 
 _CLIPS = ("clipvalue", "clipnorm", "global_clipnorm")
 
-
-def is_built_in(method: object) -> bool:
-    """Go by where a method was written, since `functools.wraps` copies its ``__module__``."""
-    return str(getattr(method, "__globals__", {}).get("__name__")).startswith("autocast.")
+# The built-in `compute_step` functions. They are made of ufuncs alone, and so can be fused. With no
+# slots they are zero wherever the gradient is, and so can be given a few rows.
+BUILT_IN_FORMULAS: list[object] = []
 
 
 def within(interval: str) -> Check:
@@ -46,11 +45,11 @@ def flag(name: str, value: Any) -> bool:
 
 
 class Plateau(NamedTuple):
-    """What a `ReduceLROnPlateau` has seen. It belongs to the rate, and so is saved with that."""
+    """What a callback that waits for an improvement has seen. It is saved with the optimizer."""
 
     best: float
     wait: int
-    cooldown_counter: int
+    epochs: int  # the cooldown of a `ReduceLROnPlateau`, or the best epoch of an `EarlyStopping`
 
 
 class CommonOptions(TypedDict, total=False):
@@ -148,6 +147,16 @@ class Optimizer(BaseOptimizer):
                 f"{cls.__name__}.update_step would not be called, since a step that writes to its "
                 "variable could not be skipped: define compute_step, which returns what to subtract"
             )
+
+    if not TYPE_CHECKING:  # A type checker would take every name for an attribute.
+
+        def __getattr__(self, name):
+            if name in ("_iterations", "_own_rate", "_rate", "_scaling", "_slots"):
+                raise RuntimeError(
+                    f"{type(self).__name__}.__init__ must call super().__init__(learning_rate) "
+                    "first"
+                )
+            return super().__getattribute__(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         kind = type(self)
@@ -384,9 +393,7 @@ class Optimizer(BaseOptimizer):
         self, variable: Variable, gradient: Gradient, rate: float, initial: dict[str, float]
     ) -> _updating.Proposal:
         slots, decays = self._slots.get(variable), self._decays(variable)
-        # The built-in formulas are made of ufuncs alone, and so can be fused. With no slots they
-        # are zero wherever the gradient is, and so can be given a few rows.
-        is_ours = is_built_in(self.compute_step)
+        is_ours = getattr(self.compute_step, "__func__", None) in BUILT_IN_FORMULAS
         compute: Callable[..., Any] = self.compute_step if is_ours else self._users_step
 
         def formula(g: NDArray, w: NDArray, *state: NDArray) -> list[NDArray]:

@@ -10,6 +10,7 @@ import numpy as np
 
 from autocast._numerics.formats import NDArray
 from autocast.train._optimizer import (
+    BUILT_IN_FORMULAS,
     Check,
     CommonOptions,
     LearningRate,
@@ -205,3 +206,4 @@ class AdamW(Adam):
 
 
 BY_NAME = {cls.__name__.lower(): cls for cls in (SGD, RMSprop, Adam, AdamW)}
+BUILT_IN_FORMULAS.extend(kind.compute_step for kind in (SGD, RMSprop, Adam))

@@ -74,6 +74,16 @@ class Pairing:
         self._shown = scale
         return scale
 
+    def require_used(self) -> None:
+        """Raise if no loss has ever been scaled. A step may apply the gradients of earlier ones."""
+        if self._latest.scale is None and self._shown is None:
+            raise RuntimeError(
+                "train_step gave a LossScaleOptimizer gradients of a loss that was not scaled, so "
+                "small ones would vanish in float16: call minimize, or differentiate "
+                "get_scaled_loss(loss) and apply get_unscaled_gradients(gradients). To train with "
+                "no scale, call inner_optimizer.apply_gradients"
+            )
+
     def require_unscaled(self, loss: Any) -> None:
         own = self._own
         if depends_on(loss, own.losses) or any(loss is scaled for scaled in own.losses):

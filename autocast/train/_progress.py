@@ -6,7 +6,7 @@ from typing import Any
 
 from autocast._bars import bar_class
 from autocast.train._scaled_optimizer import LossScaleOptimizer
-from autocast.train.callbacks._base import Callback, numbers_in
+from autocast.train.callbacks._base import Callback, Run, numbers_in
 
 
 class Progress(Callback):
@@ -19,14 +19,17 @@ class Progress(Callback):
     def _open(self, stack: contextlib.ExitStack) -> None:
         stack.callback(lambda: None if self._bar is None else self._bar.close())
 
+    def _begin_fit(self, run: Run) -> None:
+        self._active_optimizers = run.active_optimizers
+
     def _describe(self, logs: Any) -> str:
         parts = [f"{name}={x:.4g}" for name, x in numbers_in(logs).items()]
         if self._is_training:
-            optimizer = self.model.optimizer
-            if is_scaled := isinstance(optimizer, LossScaleOptimizer):
-                parts.append(f"loss_scale={optimizer._scale:g}")
-            if is_scaled or optimizer.skipped_steps:
-                parts.append(f"skipped={optimizer.skipped_steps}")
+            optimizers = self._active_optimizers()
+            if scales := [f"{x._scale:g}" for x in optimizers if isinstance(x, LossScaleOptimizer)]:
+                parts.append(f"loss_scale={'/'.join(scales)}")
+            if (skipped := sum(x.skipped_steps for x in optimizers)) or scales:
+                parts.append(f"skipped={skipped}")
         return ", ".join(parts)
 
     def _begin(self, title: str) -> None:

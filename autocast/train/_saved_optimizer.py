@@ -63,7 +63,9 @@ def _plateaus_in(text: str) -> dict[str, Plateau]:
             for key, (best, *counts) in json.loads(text).items()
         }
     except (AttributeError, OverflowError, RecursionError, TypeError, ValueError):
-        raise ValueError(f"its state of ReduceLROnPlateau is {text!r:.60}") from None
+        raise ValueError(
+            f"its state of ReduceLROnPlateau or EarlyStopping is {text!r:.60}"
+        ) from None
 
 
 class SavedOptimizer:
@@ -137,6 +139,8 @@ class SavedOptimizer:
         pairs: list[tuple[Variable, Any]] = [(optimizer._iterations, self._iterations.numpy())]
         pairs += [(scale[name], x.numpy()) for name, x in self._scale.items() if name in scale]
         is_new = optimizer._first_rate != self._first_rate
+        if keeps_new_rate and not callable(optimizer._rate):  # It may have been set since.
+            is_new |= repr(optimizer.learning_rate) not in (self._first_rate, repr(self._rate))
         stays = is_new and (keeps_new_rate or callable(optimizer._rate))
         if sets_rate := self._rate is not None and not stays:
             pairs.append((optimizer._rate_variable, self._rate))
@@ -154,7 +158,7 @@ class SavedOptimizer:
                 assign_together([*others, *pairs])
                 for weight, slots in adopted:
                     optimizer._slots.put(weight, slots)
-                optimizer._plateaus = dict(self._plateaus) if sets_rate else {}
+                optimizer._plateaus = dict(self._plateaus) if sets_rate or not is_new else {}
                 if sets_rate:
                     optimizer._rate = optimizer._rate_variable
                     optimizer._first_rate = self._first_rate

@@ -19,6 +19,7 @@ from autocast.train._gradients import Pairs, divided
 from autocast.train._loss_scale import BaseLossScale
 from autocast.train._optimizer import Optimizer
 from autocast.train._pairing import Pairing
+from autocast.train.metrics import _IN_OWN_STEP
 
 P = ParamSpec("P")
 
@@ -140,6 +141,8 @@ class LossScaleOptimizer(BaseLossScale, BaseOptimizer):
         return self._step(pairs, lambda culprit: self._record(culprit, self._scale))
 
     def _apply(self, pairs: Pairs) -> bool:
+        if _IN_OWN_STEP.get():  # There `compile` may have added the scale, unknown to the user.
+            self._pairing.require_used()
         return self._pairing.apply(pairs, lambda: self._scaled_step(pairs))
 
     def _descend(self, trace: Trace, loss: Any, variables: list[Variable]) -> bool:

@@ -1,5 +1,6 @@
 """Keeps `fit` from returning as if it had trained, when its steps were skipped for good."""
 
+import collections
 import math
 from collections.abc import Callable
 from typing import Any
@@ -14,30 +15,40 @@ from autocast._variables.undoing import writes_undone
 from autocast.train._data import Batch
 from autocast.train._loop import Loop
 from autocast.train._loss_scale import not_training
+from autocast.train._weights_file import optimizers_of
 
 _FLOAT16_MAX = float(np.finfo(np.float16).max)
 _TOO_MANY = 10  # Fewer steps may all be skipped for one bad batch, or while the scale is found.
 
 
 class Skips:
-    """Watches the steps of one call of `fit`."""
+    """Watches the steps of all of a model's optimizers, in one call of `fit`."""
 
     def __init__(self, model: Any, loop: Loop) -> None:
         self._model, self._loop = model, loop
-        self._skipped, self._has_applied, self._is_loss_finite = 0, False, True
+        self._optimizers, self._is_loss_finite = optimizers_of(model), True
+        self._applied: collections.Counter[str] = collections.Counter()
+        self._skipped: collections.Counter[str] = collections.Counter()
 
     def watch(self, step: Callable[[Batch], None], batch: Batch) -> None:
         """Call `step`. A model's own may apply none and skip none, as when it adds up gradients."""
-        optimizer = self._model.optimizer
-        applied, skipped = optimizer.iterations, optimizer.skipped_steps
+        before = [(key, x, x.iterations, x.skipped_steps) for key, x in self._optimizers.items()]
         step(batch)
-        self._has_applied |= optimizer.iterations != applied
-        if optimizer.skipped_steps != skipped:
-            self._skipped += 1
+        skipping = [key for key, x, _, skipped in before if x.skipped_steps != skipped]
+        self._applied.update(key for key, x, applied, _ in before if x.iterations != applied)
+        self._skipped.update(skipping)
+        self._optimizers[""] = self._model.optimizer  # Building may have given it a loss scale.
+        if skipping:
             self._refuse_large_inputs(batch)
 
-    def note_loss(self, loss: float) -> None:
-        self._is_loss_finite = math.isfinite(loss)
+    def active(self) -> list[Any]:
+        """Return the optimizers that have applied or skipped a step, or else the compiled one."""
+        used = [x for k, x in self._optimizers.items() if self._applied[k] or self._skipped[k]]
+        return used or [self._model.optimizer]
+
+    def end_epoch(self, loss: float) -> None:
+        # The search for optimizers is too slow to repeat at each step.
+        self._optimizers, self._is_loss_finite = optimizers_of(self._model), math.isfinite(loss)
 
     def _refuse_large_inputs(self, batch: Batch) -> None:
         """A batch that overflows on its way in would be skipped at any loss scale."""
@@ -72,8 +83,10 @@ class Skips:
         return False
 
     def require_progress(self) -> None:
-        """Raise if all steps were skipped, and a lower scale would not change that."""
-        is_stuck = self._model.optimizer._scaling._count("skipped_at_floor") > 0
-        is_hopeless = is_stuck or not self._is_loss_finite
-        if not self._has_applied and self._skipped >= _TOO_MANY and is_hopeless:
-            raise not_training(f"all {self._skipped} steps of this fit", "", None)
+        """Raise if an optimizer skipped all its steps, and a lower scale would not change that."""
+        for key, optimizer in self._optimizers.items():
+            is_stuck = optimizer._scaling._count("skipped_at_floor") > 0
+            is_hopeless = is_stuck or not self._is_loss_finite
+            if not self._applied[key] and self._skipped[key] >= _TOO_MANY and is_hopeless:
+                whose = key and f"{key.partition('.')[2][:-1]!r} in "
+                raise not_training(f"all {self._skipped[key]} steps of {whose}this fit", "", None)

@@ -14,6 +14,11 @@ from autocast._variables.wrapper import unwrap
 
 _Slots = dict[str, StateVariable]
 
+# These cannot be negative. A slot of the user's may have the same name, and any values.
+_SQUARES = {"RMSprop.square"} | {
+    f"{kind}.{name}" for kind in ("Adam", "AdamW") for name in ("square", "largest_square")
+}
+
 
 def filled(variable: Variable, value: float) -> NDArray:
     """Return a slot's first values. `np.zeros` takes no memory until it is written to."""
@@ -27,7 +32,7 @@ def new_slots(optimizer: str, variable: Variable, initial: Mapping[str, float]) 
         name: StateVariable(
             filled(variable, value),
             f"{optimizer}.{name}",
-            "[0, inf]" if name in ("square", "largest_square") else None,
+            "[0, inf]" if f"{optimizer}.{name}" in _SQUARES else None,
             unwrap(variable),
         )
         for name, value in initial.items()

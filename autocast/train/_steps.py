@@ -18,13 +18,8 @@ from autocast._variables.undoing import UndoLog
 from autocast.distribute._replica import REPLICA
 from autocast.train import _data, metrics
 from autocast.train._objective import Objective, as_logged
-from autocast.train._optimizer import is_built_in
 
 _RUNNING: ContextVar["Steps | None"] = context_variable("steps", None)
-
-
-def is_overridden(model: Any, step: str) -> bool:
-    return not is_built_in(getattr(model, step))
 
 
 class Steps:
@@ -40,7 +35,7 @@ class Steps:
     ) -> None:
         self.model, self.objective, self.forward_writes = model, objective, UndoLog()
         self._on_replicas, self._name, self._class_weight = on_replicas, name, class_weight
-        self._is_overridden = is_overridden(model, name)
+        self._is_overridden = model._overrides(name)
         self._returned: dict[str, Any] = {}
 
     def reset(self) -> None:
@@ -76,6 +71,7 @@ class Steps:
 
         was_built = model._is_complete()
         claiming(model._all_state(), step, writes=True)
+        model._has_stepped = True
         if not was_built:  # Building may have added layers.
             model._add_loss_scale()
 

@@ -10,7 +10,7 @@ from typing import Any
 from autocast._checkpoint import model_files
 from autocast._checkpoint.reading import read_into
 from autocast._checkpoint.writing import save
-from autocast._context import context_variable
+from autocast._context import STRATEGY, context_variable, setting
 from autocast._interrupts import uninterrupted
 from autocast._numerics.formats import NDArray
 from autocast._variables.scope import CASTING_OFF
@@ -18,7 +18,7 @@ from autocast._variables.transactions import assign_together, claiming
 from autocast._variables.variable import Variable
 from autocast.layers._layer import Layer
 from autocast.layers._random import RandomStream
-from autocast.train import _saved_optimizer, _steps
+from autocast.train import _saved_optimizer
 from autocast.train._base_optimizer import BaseOptimizer
 from autocast.train._saved_optimizer import SavedOptimizer
 from autocast.train._scaled_optimizer import inner
@@ -50,9 +50,9 @@ def _progress(model: Any) -> dict[str, Variable]:
 
 
 def optimizers_of(model: Any) -> dict[str, Any]:
-    """Return the compiled optimizer and any that a `train_step` may use, by prefix in the file."""
+    """Return the compiled optimizer and any in the attributes, by prefix in the file."""
     found = [] if model.optimizer is None else [("", model.optimizer)]
-    for prefix, layer in model._walk() if _steps.is_overridden(model, "train_step") else ():
+    for prefix, layer in model._walk():
         found += [(f"optimizers.{prefix}{path}.", x) for path, x in layer._members(BaseOptimizer)]
     distinct: dict[int, tuple[str, Any]] = {}
     for prefix, optimizer in found:
@@ -123,6 +123,16 @@ def _read_tables(
         model._build_for(model._input_specs)
 
 
+def _make_streams(model: Any, file: model_files.Checkpoint, undo: contextlib.ExitStack) -> None:
+    """Give each random layer that is not built yet a stream for the file to fill."""
+    for prefix, layer in model._walk():
+        is_saved = f"random.{prefix}random" in file.files
+        if is_saved and not (layer.built or hasattr(layer, "_random")):
+            with setting(STRATEGY, STRATEGY.get() or layer._strategy or model._strategy):
+                layer._random = RandomStream(0)
+            undo.callback(delattr, layer, "_random")
+
+
 def read(
     model: Any, path: str | os.PathLike[str], include_optimizer: bool | None
 ) -> dict[str, SavedOptimizer]:
@@ -133,16 +143,17 @@ def read(
         weights = _weights(model)
         variables = {f"weights.{name}": variable for name, variable in weights.items()}
         if extra := [x for x in file.files if x.startswith("weights.") and x not in variables]:
-            model._require_built("load weights")
+            model._require_built("load weights", extra[0].removeprefix("weights."))
             raise ValueError(
                 f"'{path}' has {extra[0]!r}, for which {model.name!r} has no weight: load it into "
                 "a model like the one that was saved"
             )
         if include_optimizer is None:
             include_optimizer = "optimizer" in file.metadata
-        for name, variable in _progress(model).items() if include_optimizer else ():
-            if name in file.files:  # A random layer may have been added since.
-                variables[name] = variable
+        if include_optimizer:
+            _make_streams(model, file, undo)
+            # A random layer may have been added since.
+            variables |= {name: x for name, x in _progress(model).items() if name in file.files}
         pairs = read_into(file, path, variables, partial=True)
         _check_counters(path, variables, (array for _, array in pairs))
         others = [x[1] for key in file.metadata if (x := _OTHER_OPTIMIZER.fullmatch(key))]
@@ -163,6 +174,15 @@ def read(
 
         claiming(model._all_state(), assign, writes=True)
         return saved
+
+
+def require_resumable(model: Any, waiting: dict[str, SavedOptimizer]) -> None:
+    """Raise unless the model has an optimizer for each state that `read` has left over."""
+    own = optimizers_of(model) if waiting else {}
+    for prefix, saved in waiting.items():
+        # A model within may have been compiled only to train it beforehand.
+        if prefix in own or not prefix.endswith(".optimizer."):
+            saved.require_fit(own.get(prefix))
 
 
 def restore_waiting(model: Any, waiting: dict[str, SavedOptimizer]) -> None:

@@ -151,12 +151,12 @@ def test_which_rows_are_kept(tmp_path):
     assert epochs_after(first=1, epochs=3) == "12"
     assert epochs_after(epochs=2) == "01"
     assert epochs_after(append=True, epochs=3) == "01012"
-    assert epochs_after(append=True, first=1, epochs=2) == "0101"
-    path.write_bytes(path.read_bytes() + b"1")  # the start of a row that a killed run left
-    assert epochs_after(first=2, epochs=3) == "01012"
+    assert epochs_after(append=True, first=1, epochs=2) == "010121"
+    path.write_bytes(path.read_bytes() + b"2")  # the start of a row that a killed run left
+    assert epochs_after(first=2, epochs=3) == "010112"
     with pytest.raises(ZeroDivisionError):
         fit(made(), logging(lambda epoch: 1 / 0), CSVLogger(path))
-    assert len(rows(path)) == 6
+    assert len(rows(path)) == 7
 
 
 @pytest.mark.parametrize("text", [b"a,b\n1,2\n", b"epoch;loss\n0;1\n", b"epoch\nx\n", b"\xff\n"])

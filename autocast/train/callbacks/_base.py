@@ -28,6 +28,8 @@ class Run(NamedTuple):
     callbacks: list["Callback"]
     # It takes a path, and whether to use the validation data, and evaluates that file's weights.
     logs_of_file: Callable[[str, bool], dict[str, Any]]
+    # It returns the optimizers that have tried a step in this run, or else the compiled one.
+    active_optimizers: Callable[[], list[Any]]
 
 
 def numbers_in(logs: Logs) -> dict[str, float]:

@@ -18,8 +18,8 @@ from autocast.train.callbacks._monitor import Mode, Monitor
 class ModelCheckpoint(Monitor):
     """Calls `Model.save_weights` during `fit`.
 
-    Wherever it is in the list, it runs after any `ReduceLROnPlateau` and `CSVLogger`, so that a
-    resumed run finds their work for the saved epoch done.
+    Wherever it is in the list, it runs after any `ReduceLROnPlateau`, `EarlyStopping` and
+    `CSVLogger`, so that a resumed run finds their work for the saved epoch done.
 
     Parameters
     ----------

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import itertools
 import os
 import re
 from collections.abc import Iterable
@@ -15,7 +16,7 @@ from autocast._checkpoint.replacing import replacing
 from autocast.distribute._strategies import get_strategy
 from autocast.train.callbacks._base import Callback, Logs, Run, numbers_in
 
-_Row = dict[str, Any]
+_Row = list[Any]
 
 
 def _as_text(text: str) -> str:
@@ -40,8 +41,9 @@ class CSVLogger(Callback):
     later gets a new column, and a value that is missing is "NA". Text that does not start with a
     letter gets an apostrophe before it, so that a spreadsheet does not run it as a formula.
 
-    A `fit` with an `initial_epoch` keeps the file's rows of earlier epochs, and replaces the rest.
-    No row is dropped until the first epoch has ended.
+    Without `append`, a `fit` keeps the file's rows of epochs before its `initial_epoch`, and
+    replaces the rest once its first epoch has ended. The file is rewritten, all at once, only for
+    that or to add a column.
 
     Parameters
     ----------
@@ -50,7 +52,7 @@ class CSVLogger(Callback):
     separator
         One character.
     append
-        Keep the file's rows in a run from epoch 0 too.
+        Keep all of the file's rows, so that an epoch which is run again appears twice.
 
     Raises
     ------
@@ -88,39 +90,63 @@ class CSVLogger(Callback):
             raise OSError(f"cannot log to '{self.filename}', which is no regular file: name one")
         self._path.open("a").close()
         keeps_rows = self.append or self._first_epoch
-        self._columns, self._rows = self._read() if keeps_rows else (["epoch"], [])
-        while self._first_epoch and self._rows and self._rows[-1]["epoch"] >= self._first_epoch:
-            self._rows.pop()
-        self._is_written = False
+        self._columns, rows = self._read() if keeps_rows else ([], [])
+        self._rows = [row for row, epoch in rows if self.append or epoch < self._first_epoch]
+        is_empty = not self._path.stat().st_size
+        self._must_rewrite = len(self._rows) < len(rows) or not (self._columns or is_empty)
 
-    def _read(self) -> tuple[list[str], list[_Row]]:
+    def _refusal(self, fault: str, advice: str) -> ValueError:
+        return ValueError(
+            f"cannot add to '{self.filename}', which is no log of CSVLogger ({fault}): {advice}, "
+            "or name another file"
+        )
+
+    def _read(self) -> tuple[_Row, list[tuple[_Row, int]]]:
+        """Return the columns, and each row with its epoch, which is -1 if that cell is blank."""
         try:
             text = self._path.read_bytes().decode("utf-8-sig")
-            reader = csv.DictReader(io.StringIO(text, newline=""), delimiter=self.sep, restval="NA")
-            columns, rows = list(reader.fieldnames or ["epoch"]), list(reader)
-            if "epoch" not in columns or any(None in row for row in rows):
-                raise ValueError("it has no column 'epoch', or a row with too many cells")
-            if not text.endswith("\n"):  # A process was killed as it wrote this row.
-                del rows[-1:]
-            return columns, [row | {"epoch": int(row["epoch"])} for row in rows]
-        except (ValueError, csv.Error) as error:
-            raise ValueError(
-                f"cannot add to '{self.filename}', which is no log of CSVLogger with the separator "
-                f"{self.sep!r} ({error}): pass its separator, or name another file"
-            ) from None
+        except UnicodeDecodeError:
+            raise self._refusal("it is not in UTF-8", "save it in UTF-8") from None
+        reader = csv.reader(io.StringIO(text, newline=""), delimiter=self.sep, strict=True)
+        try:
+            columns, *rows = [*itertools.dropwhile(lambda row: not any(row), reader)] or [[]]
+        except csv.Error as error:
+            fault = f"{error} in line {reader.line_num}"
+            raise self._refusal(fault, "check its quotes and its separator") from None
+        if not columns:
+            return [], []
+        if "epoch" not in columns:
+            fault = f"with the separator {self.sep!r} it has no column 'epoch'"
+            raise self._refusal(fault, "pass its separator")
+        place = columns.index("epoch")
+        cells = ["".join(row[place : place + 1]).strip() for row in rows]
+        if bad := [cell for cell in cells if cell and not cell.isdecimal()]:
+            raise self._refusal(f"it has the epoch {bad[0]!r:.20}", "write its epochs as integers")
+        columns += [""] * (max(map(len, rows), default=0) - len(columns))
+        return columns, [(row, int(cell or -1)) for row, cell in zip(rows, cells, strict=True)]
 
-    def _add(self, row: _Row) -> None:
-        new = sorted(row.keys() - {*self._columns})
+    def _add(self, cells: dict[str, Any]) -> None:
+        is_first = not self._columns
+        new = sorted(cells.keys() - {*self._columns}, key=lambda name: (name != "epoch", name))
         self._columns += new
-        self._rows.append(row)
-        if self._is_written and not new:
-            self._write(self._path, "a", [row])
-        else:
-            header = dict(zip(self._columns, self._columns, strict=True))
+        self._rows.append([cells.pop(name, "NA" if name else "") for name in self._columns])
+        if self._must_rewrite or (new and not is_first):
+            width = len(self._columns)
+            rows = [
+                row + ["NA" if any(map(str, row)) else ""] * (width - len(row))
+                for row in self._rows
+            ]
             with replacing(self._path) as temporary:
-                self._write(temporary, "w", [header, *self._rows])
-            self._is_written = True
+                self._append(temporary, [self._columns, *rows])
+            self._must_rewrite = False
+        else:
+            self._append(self._path, [self._columns] * is_first + self._rows[-1:])
 
-    def _write(self, path: Path, mode: str, rows: Iterable[_Row]) -> None:
-        with open(path, mode, encoding="utf-8", errors="backslashreplace", newline="") as file:
-            csv.DictWriter(file, self._columns, "NA", delimiter=self.sep).writerows(rows)
+    def _append(self, path: Path, rows: Iterable[_Row]) -> None:
+        text = io.StringIO(newline="")
+        csv.writer(text, delimiter=self.sep).writerows(rows)
+        with open(path, "a+b") as file:
+            file.seek(max(file.tell() - 1, 0))
+            if file.read(1) not in (b"", b"\r", b"\n"):  # An editor may leave the last row unended.
+                file.write(b"\r\n")
+            file.write(text.getvalue().encode(errors="backslashreplace"))

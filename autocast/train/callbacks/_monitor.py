@@ -6,6 +6,8 @@ from typing import Literal
 from autocast import _arguments
 from autocast.train import _directions
 from autocast.train._objective import Objective
+from autocast.train._optimizer import Plateau
+from autocast.train._scaled_optimizer import inner
 from autocast.train.callbacks._base import Callback, Logs, Run, say
 
 Mode = Literal["auto", "min", "max"]
@@ -66,8 +68,36 @@ class Monitor(Callback):
         return sign * value + margin < (math.inf if math.isnan(other) else sign * other)
 
 
-class EarlyStopping(Monitor):
-    """Ends `fit` when a value has stopped improving. Each call of `fit` starts its count afresh.
+class PatientMonitor(Monitor):
+    """It keeps its counts with the optimizer, so that a resumed run goes on from them."""
+
+    _precedes_checkpoints = True
+    _kind: str  # It tells the keys of one class from those of another.
+    _key, _resumes = "", False
+
+    def _begin_fit(self, run: Run) -> None:
+        super()._begin_fit(run)
+        alike = [
+            x for x in run.callbacks if isinstance(x, PatientMonitor) and x._kind == self._kind
+        ]
+        self._key = f"{self._kind}.{alike.index(self)}.{self.monitor}"
+        self._resumes = run.initial_epoch > 0
+
+    def _take_counts(self) -> Plateau:
+        """Remove what the last run has kept, and return the counts to begin with."""
+        kept = inner(self.model.optimizer)._plateaus.pop(self._key, None)
+        return kept if kept and self._resumes else Plateau(math.nan, 0, 0)
+
+    def _keep(self, counts: Plateau) -> None:
+        inner(self.model.optimizer)._plateaus[self._key] = counts
+
+
+class EarlyStopping(PatientMonitor):
+    """Ends `fit` when a value has stopped improving.
+
+    Its `best`, `wait` and `best_epoch` are kept with the optimizer, and saved with it by
+    `Model.save_weights`. A `fit` with an `initial_epoch` goes on from them, unless it has stopped
+    the run before. Any other starts afresh.
 
     Parameters
     ----------
@@ -78,10 +108,14 @@ class EarlyStopping(Monitor):
     baseline
         An improvement restarts that count only if it also beats this value.
     restore_best_weights
-        End with the weights of `best_epoch`, whether or not the run was stopped.
+        End with the weights of `best_epoch`, whether or not the run was stopped. Those weights are
+        not saved, so every `fit` then starts afresh: a resumed run may stop later than an unbroken
+        one, and ends with the best of its own epochs. `ModelCheckpoint` can keep the best of all.
     start_from_epoch
         Earlier epochs are ignored.
     """
+
+    _kind = "stop"
 
     def __init__(
         self,
@@ -107,6 +141,10 @@ class EarlyStopping(Monitor):
 
     def on_train_begin(self, logs: Logs = None) -> None:
         self._reset()
+        counts = self._take_counts()
+        if not self.restore_best_weights:
+            self.best, self.wait, self.best_epoch = counts
+            self._keep(counts)
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         if (value := self._current(logs)) is None or epoch < self.start_from_epoch:
@@ -120,6 +158,10 @@ class EarlyStopping(Monitor):
         elif self.wait >= self.patience and epoch > 0:
             self.stopped_epoch, self.model.stop_training = epoch, True
             say(self.verbose, f"Epoch {epoch + 1}: stopping early")
+        if self.stopped_epoch:  # Whoever goes on from here wants more than one epoch.
+            self._take_counts()
+        elif not self.restore_best_weights:
+            self._keep(Plateau(self.best, self.wait, self.best_epoch))
 
     def on_train_end(self, logs: Logs = None) -> None:
         if self.best_weights is not None:

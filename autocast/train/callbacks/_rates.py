@@ -1,27 +1,41 @@
 """The callbacks that set the learning rate."""
 
 import inspect
-import math
 from collections.abc import Callable
+from typing import Any
 
 from autocast import _arguments
 from autocast.train._optimizer import Plateau
 from autocast.train._scaled_optimizer import inner
 from autocast.train.callbacks._base import Callback, Logs, Run, say
-from autocast.train.callbacks._monitor import Mode, Monitor
+from autocast.train.callbacks._monitor import Mode, PatientMonitor
 
 
-def _require_no_schedule(callback: Callback) -> None:
-    if callable(inner(callback.model.optimizer)._rate):
-        raise ValueError(
-            f"{type(callback).__name__} would replace the optimizer's schedule: give the optimizer "
-            "a number as its learning_rate, or leave out the callback"
-        )
+class _RateSetter(Callback):
+    """It logs the compiled optimizer's rate, and refuses one that it would set in vain."""
 
+    _active_optimizers: Callable[[], list[Any]] = list
 
-def _log_rate(callback: Callback, logs: Logs) -> None:
-    if logs is not None:
-        logs["lr"] = callback.model.optimizer.learning_rate
+    def _begin_fit(self, run: Run) -> None:
+        if callable(inner(self.model.optimizer)._rate):
+            raise ValueError(
+                f"{type(self).__name__} would replace the optimizer's schedule: give the optimizer "
+                "a number as its learning_rate, or leave out the callback"
+            )
+        super()._begin_fit(run)
+        self._active_optimizers = run.active_optimizers
+
+    def _log_rate(self, logs: Logs) -> None:
+        optimizer = self.model.optimizer
+        has_stepped = optimizer.iterations or optimizer.skipped_steps
+        if not has_stepped and any(x is not optimizer for x in self._active_optimizers()):
+            raise ValueError(
+                f"{type(self).__name__} sets the rate of the compiled optimizer, but train_step "
+                "used only others: pass one of those to Model.compile, give them schedules, or "
+                "set their learning_rate in a callback of your own"
+            )
+        if logs is not None:
+            logs["lr"] = optimizer.learning_rate
 
 
 def _takes_two(function: Callable[..., float]) -> bool:
@@ -32,7 +46,7 @@ def _takes_two(function: Callable[..., float]) -> bool:
     return True
 
 
-class LearningRateScheduler(Callback):
+class LearningRateScheduler(_RateSetter):
     """Sets the compiled optimizer's learning rate before each epoch, and logs it as "lr".
 
     For a rate that changes at each step, give the optimizer one of `train.schedules` instead.
@@ -47,7 +61,8 @@ class LearningRateScheduler(Callback):
     Raises
     ------
     ValueError
-        In `fit`, if the optimizer has a schedule, or a rate is negative or not finite.
+        In `fit`, if the optimizer has a schedule, or a rate is negative or not finite. Also
+        after the first epoch, if `train_step` has used only other optimizers.
     """
 
     def __init__(
@@ -58,9 +73,6 @@ class LearningRateScheduler(Callback):
         self.schedule: Callable[..., float] = schedule
         self.verbose = verbose
 
-    def _begin_fit(self, run: Run) -> None:
-        _require_no_schedule(self)
-
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
         optimizer = self.model.optimizer
         args = (epoch, optimizer.learning_rate) if _takes_two(self.schedule) else (epoch,)
@@ -69,10 +81,10 @@ class LearningRateScheduler(Callback):
         say(self.verbose, f"Epoch {epoch + 1}: the learning rate is {rate:g}")
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
-        _log_rate(self, logs)
+        self._log_rate(logs)
 
 
-class ReduceLROnPlateau(Monitor):
+class ReduceLROnPlateau(_RateSetter, PatientMonitor):
     """Lowers the compiled optimizer's learning rate when a value has stopped improving.
 
     It logs each epoch's rate as "lr". Its `best`, `wait` and `cooldown_counter` are kept with the
@@ -95,10 +107,11 @@ class ReduceLROnPlateau(Monitor):
     Raises
     ------
     ValueError
-        In `fit`, if the optimizer has a schedule.
+        In `fit`, if the optimizer has a schedule. Also after the first epoch, if `train_step` has
+        used only other optimizers.
     """
 
-    _precedes_checkpoints = True
+    _kind = "rate"
 
     def __init__(
         self,
@@ -118,25 +131,13 @@ class ReduceLROnPlateau(Monitor):
         self.cooldown = _arguments.integer("cooldown", cooldown, 0)
         self.min_lr = _arguments.number("min_lr", min_lr, "[0, inf)")
         self.wait = self.cooldown_counter = 0
-        self._key, self._resumes = self.monitor, False
-
-    def _begin_fit(self, run: Run) -> None:
-        _require_no_schedule(self)
-        super()._begin_fit(run)
-        alike = [x for x in run.callbacks if isinstance(x, ReduceLROnPlateau)]
-        self._key, self._resumes = f"{alike.index(self)}.{self.monitor}", run.initial_epoch > 0
-
-    def _keep(self) -> None:
-        state = Plateau(self.best, self.wait, self.cooldown_counter)
-        inner(self.model.optimizer)._plateaus[self._key] = state
 
     def on_train_begin(self, logs: Logs = None) -> None:
-        kept = inner(self.model.optimizer)._plateaus if self._resumes else {}
-        self.best, self.wait, self.cooldown_counter = kept.get(self._key, (math.nan, 0, 0))
-        self._keep()
+        self.best, self.wait, self.cooldown_counter = counts = self._take_counts()
+        self._keep(counts)
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
-        _log_rate(self, logs)
+        self._log_rate(logs)
         if (value := self._current(logs)) is None:
             return
         optimizer, self.cooldown_counter = self.model.optimizer, max(self.cooldown_counter - 1, 0)
@@ -148,4 +149,4 @@ class ReduceLROnPlateau(Monitor):
                 rate = max(optimizer.learning_rate * self.factor, self.min_lr)
                 optimizer.learning_rate, self.wait, self.cooldown_counter = rate, 0, self.cooldown
                 say(self.verbose, f"Epoch {epoch + 1}: lowering the learning rate to {rate:g}")
-        self._keep()
+        self._keep(Plateau(self.best, self.wait, self.cooldown_counter))
