@@ -502,7 +502,8 @@ def test_an_own_step_with_a_log_and_a_plateau(strategy, path):
 
     def run(*logger):
         np.random.seed(0)  # noqa: NPY002
-        (model := Gan()).compile(SGD(0.1), SGD(0.1))
+        (model := Gan()).compile(critic := SGD(0.001), SGD(0.1))
+        train.Model.compile(model, critic)
         plateau = train.callbacks.ReduceLROnPlateau("critic_loss", 0.5, 1, min_delta=99)
         return model.fit(x, y, 4, 3, 0, [plateau, *logger]).history["critic_loss"]
 
