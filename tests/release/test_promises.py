@@ -12,6 +12,9 @@ from autocast import layers, train
 
 CHECKPOINT = Path(__file__).with_name("weights_v1.safetensors")  # written by 0.1.0: never replace
 SAVED = Path(__file__).with_name("saved_by_0_1.safetensors")  # likewise, by `save`
+# These were written by 0.2.0: never replace them.
+TRAINING = Path(__file__).with_name("weights_v1_from_0_2.safetensors")
+STATE = Path(__file__).with_name("optimizer_state_from_0_2.safetensors")
 QUANTIZED = Path(__file__).with_name("quantized_v1.safetensors")  # never replace
 
 
@@ -154,3 +157,62 @@ def test_a_checkpoint_of_format_1_opens_whole(tmp_path):
     assert found.keys() == expected.keys()
     for name, array in expected.items():
         assert_same(found[name], array)
+
+
+class Summing(train.Optimizer):
+    def initial_slots(self):
+        return {"total": 0.5}
+
+    def compute_step(self, gradient, weight, slots, learning_rate):
+        slots["total"] = slots["total"] + 1
+        return learning_rate * gradient
+
+
+class TwoOptimizers(train.Model):
+    """Has the entries and the layers that are new in 0.2."""
+
+    def __init__(self):
+        super().__init__()
+        self.scale, self.both = layers.Normalization(), layers.Bidirectional(layers.GRU(1))
+        self.other = Summing(0.125)
+        self(STEPS)
+        self.compile(train.SGD(0.25), "mse")
+
+    def call(self, x):
+        return self.both(self.scale(x))
+
+    def train_step(self, data):
+        self.other.minimize(lambda: self(data[0]).sum(), self.trainable_weights)
+        return super().train_step(data) | {"flat_loss": 1.0}
+
+    def run(self, *more, **epochs):
+        watching = [
+            train.callbacks.ReduceLROnPlateau("flat_loss", factor=0.5, patience=2),
+            train.callbacks.EarlyStopping("flat_loss", patience=5),
+        ]
+        return self.fit(STEPS, np.ones((2, 2)), callbacks=[*watching, *more], verbose=0, **epochs)
+
+
+STEPS = np.arange(6.0).reshape(2, 3, 1)
+
+
+def test_the_training_state_of_0_2_opens_whole():
+    """The run had taken four epochs, and so had halved its rate once and waited since."""
+    model, stored = TwoOptimizers(), autocast.load(TRAINING)
+    model.load_weights(TRAINING)
+    weights = [x.tolist() for name, x in stored.items() if name.startswith("weights.")]
+    assert sorted(map(str, weights)) == sorted(str(x.tolist()) for x in model.get_weights())
+    assert model.scale(STEPS).ravel() == pytest.approx((np.arange(6) - 2.5) / np.arange(6).std())
+    assert (model.optimizer.learning_rate, model.other.iterations) == (0.125, 4)
+    assert all((slot == 4.5).all() for slot in model.other.variables[1:])
+    assert model.run(initial_epoch=4, epochs=9).epoch == [4, 5]
+    assert model.optimizer.learning_rate == 0.0625
+
+
+def test_an_optimizer_s_state_of_0_2_opens_whole():
+    """It is that of one step, at a rate of 0.5 and a scale of 64, with gradients of 2."""
+    weights = autocast.as_variables({"h": [{"w": np.ones(2)}]})
+    optimizer = train.LossScaleOptimizer(train.Adam(beta_1=0.5, beta_2=0.75))
+    autocast.restore(STATE, state := optimizer.state(weights))
+    assert (optimizer.iterations, optimizer.learning_rate, optimizer.loss_scale) == (1, 0.5, 64)
+    assert [state["Adam"][x]["h.0.w"].tolist() for x in ("mean", "square")] == [[1, 1]] * 2
