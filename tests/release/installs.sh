@@ -23,7 +23,9 @@ check() { # what it is, the kernels that it should get, and what to install
     if [[ $2 == native ]]; then
         "${run[@]}" -m pip install --quiet huggingface_hub tokenizers
         "${run[@]}" gpt2.py --weights q8_0 --tokens 12 | tee gpt2.log | tail -n 4
-        awk '$1 ~ /^(float32|bfloat16|q8_0)$/ && $4 > 20 && $4 < 21 { n++ } END { exit n != 3 }' gpt2.log
+        for row in 'float32 .* 20.4' 'bfloat16 .* 20.[34]' 'q8_0 .* 21.[01]'; do
+            grep --quiet "^$row" gpt2.log
+        done
     fi
     echo "$1: runs on the $2 kernels"
 }
