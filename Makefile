@@ -53,7 +53,7 @@ test-llama-cpp: .venv/has-gguf .venv/has-gpt2
 	$(BIN)/python -m benchmarks.gguf_files
 
 test-keras: .venv/has-test .venv/has-test-keras
-	PYTHONPATH=tests/train $(BIN)/python -m pytest --quiet tests/keras/test_*.py
+	$(BIN)/python -m pytest --quiet tests/keras/test_*.py
 
 test-large: .venv/has-test
 	$(BIN)/python -m pytest --quiet -m large
