@@ -172,3 +172,12 @@ def test_a_loss_scale():
 def test_no_advice_is_given_if_nothing_helps():
     (finding,) = audit(lambda x: np.sqrt(-x), X).findings
     assert finding.remaining_error is None and "full_precision" not in finding.advice
+
+
+def test_the_error_that_remains_is_that_of_the_worst_row():
+    x = RNG.normal(1, 0.2, (200, 8))
+    report = audit(lambda x: x + 40 - 40, x, dtype=BF16, tolerance=0.05)
+    with scope(F16):
+        misses = np.asarray(cast(x, F16) + 40 - 40, F64) - x
+    rows = np.linalg.norm(misses, axis=1) / np.linalg.norm(x, axis=1)
+    assert rows.max() == promised(report, "se float16")

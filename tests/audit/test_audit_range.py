@@ -195,3 +195,7 @@ def test_an_error_in_the_narrow_run_carries_the_findings():
 def test_sampling_is_no_promotion():
     rng = np.random.default_rng(0)
     assert audit(lambda p: rng.choice(2, p=p), np.array([0.5, 0.5])).findings == []
+
+
+def test_a_product_into_a_wide_array_is_no_promotion():
+    assert audit(lambda x: np.matmul(x, x.T, out=np.empty((2, 2), F32)), X).findings == []

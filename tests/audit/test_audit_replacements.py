@@ -192,3 +192,10 @@ def test_a_generator_is_found_however_far_it_is():
 
     assert audit(draw, chain).relative_error == 0
     assert rng.bit_generator.state == before
+
+
+def test_a_wide_array_in_a_variables_place_is_no_finding():
+    w = wrapper([1.0, 2.0])
+    p = {"w": w}
+    assert audit(lambda: p.update(w=p["w"] - np.float32([0.5, 0.5]))).findings == []
+    assert p["w"] is w

@@ -130,3 +130,12 @@ def test_another_thread_never_meets_a_trial():
     dtypes = set()
     assert "full_precision(cast_back=False) on square" in str(audit(fn, X))
     assert dtypes == {"float16"}
+
+
+def test_each_run_gets_its_own_copy_of_an_argument_that_is_not_cast():
+    def advance(x, places):
+        places += 1
+        return x[0, places]
+
+    places = np.array([0, 1])
+    assert (audit(advance, X, places).relative_error, places.tolist()) == (0, [0, 1])

@@ -300,3 +300,9 @@ def test_the_frontier_is_that_of_trying_every_choice(seed, count):
         chosen = frontier.choices(np.searchsorted(frontier.sizes, size, "right") - 1)
         assert sizes[tensors, chosen].sum() <= size
         assert costs[tensors, chosen].sum() == pytest.approx(all_costs[all_sizes <= size].min())
+
+
+def test_floats_that_are_no_variables_count_in_the_size():
+    w = {"w": autocast.as_variables(normal(1, 64, 64)), "fixed": normal(2, 64, 16)}
+    result = autocast.calibrate(lambda x: x @ w["w"] @ w["fixed"], w, INPUTS[:2], bits=12)
+    assert result.bits == pytest.approx(bits_of(result.weights)) and result.bits <= 12

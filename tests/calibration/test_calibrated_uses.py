@@ -170,3 +170,13 @@ def test_a_model_of_layers_is_calibrated_and_restored(tmp_path):
     autocast.restore(tmp_path / "small", model.weights)
     error = np.linalg.norm(model(inputs[-1]) - expected) / np.linalg.norm(expected)
     assert error == pytest.approx(result.error, rel=1e-3)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_blocks_run_along_the_axis_that_does_more_work(axis):
+    def both_ways(w, x):
+        matrix = w["w"].T if axis else w["w"]
+        return np.vstack([x @ matrix, x[:1] @ matrix.T])
+
+    result = calibrated(both_ways, {"w": normal(1, 64, 64)}, correlated(2, 30, 64), bits=5)
+    assert result.weights["w"].axis == axis

@@ -96,3 +96,13 @@ def test_an_adapt_that_fails_changes_nothing(last):
             layer.adapt([X, last])
     assert_same(old(X), before)
     assert not new.built
+
+
+def test_a_constant_feature_that_changes_is_not_zero():
+    np.testing.assert_allclose(adapted(np.ones((5, 1)))(np.array([[3.0]])), [[2 / 1e-7]], 1e-6)
+
+
+@pytest.mark.parametrize(("invert", "slopes"), [(False, [0.5, 0.25]), (True, [2, 4])])
+def test_the_gradient_is_the_scaling(invert, slopes):
+    layer, x = Normalization(-1, [1, 2], [4, 16], invert), autocast.Variable([[3.0, 5]])
+    assert autocast.value_and_grad(lambda: layer(x).sum(), x)()[1].tolist() == [slopes]

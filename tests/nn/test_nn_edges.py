@@ -67,6 +67,7 @@ def test_the_default_eps_goes_by_what_a_variable_reads_as():
     v = autocast.as_variables(np.full(2, 1e-8), dtype=F64)
     with scope(F32):
         np.testing.assert_allclose(nn.rms_norm(v, 2), 1e-8 / np.sqrt(2.0**-23), 1e-6)
+    np.testing.assert_allclose(nn.rms_norm(v, 2), 1e-8 / np.sqrt(1e-16 + 2.0**-52), 1e-12)
 
 
 def test_a_norm_of_values_that_lie_close_together():
@@ -330,3 +331,11 @@ def test_wide_logits_meet_the_masters_of_their_weights():
     with scope(BF16):
         found = nn.cross_entropy(x, [0], weight, reduction="sum")
     np.testing.assert_allclose(found, 1.001 * np.log(2), 1e-6)
+
+
+def test_a_convolutions_bias_keeps_a_gradient_that_bfloat16_would_round():
+    x, w = as_array(np.ones((1, 1, 257)), BF16), as_array([[[1]]], BF16)
+    bias = autocast.Variable(np.zeros(1, F32))
+    with scope(BF16):
+        _, gradient = autocast.value_and_grad(lambda: nn.conv(x, w, bias).sum(), bias)()
+    assert_same(gradient, np.float32([257]))

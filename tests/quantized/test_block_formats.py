@@ -294,3 +294,23 @@ def test_nothing_changes_it():
         with pytest.raises((TypeError, ValueError)):
             write()
     np.testing.assert_array_equal(q.dequantize(), 1)
+
+
+def test_a_large_tensor_is_checked_in_all_its_parts():
+    x = np.ones((3, 1 << 20), F32)
+    x[-1] = 1e-12  # All of this row underflows, but it is nothing beside the others.
+    assert not quantize(x, "q8_0")[-1].any()
+    x[0, 0], x[-1] = np.nan, 1
+    with pytest.raises(ValueError, match="NaN"):
+        quantize(x, "q8_0")
+
+
+def test_quantizing_again_takes_the_new_axis():
+    q = quantize(np.random.default_rng(0).normal(size=(32, 64)), "q8_0")
+    expected = gguf.quantize(np.ascontiguousarray(decoded(q).T), ggml_type("q8_0"))
+    assert_same(quantize(q, "q8_0", axis=0).to_blocks(), expected)
+
+
+def test_each_name_of_a_tied_array_gets_its_own_format():
+    x, formats = np.ones((2, 32), F32), {"a": "q8_0", "b": "q4_0"}
+    assert {k: q.format.name for k, q in quantize({"a": x, "b": x}, formats).items()} == formats

@@ -1,6 +1,7 @@
 """Variables in a scope with ``weights=``."""
 
 import pickle
+import weakref
 
 import gguf
 import numpy as np
@@ -250,3 +251,12 @@ def test_what_only_resembles_the_held_values_can_replace_the_master(name):
     for new in (np.where(abs(master) < 0.15, 0, master), master.round(1), master.clip(-2, 2)):
         with scope(F32, weights=name):
             assert_same(wrapper(master).assign(new).numpy(), new)
+
+
+def test_clear_cache_frees_what_is_held():
+    w = wrapper(X)
+    with scope(F32, weights="q8_0"):
+        cached = weakref.ref(w.read_value())
+    assert cached() is not None
+    w.clear_cache()
+    assert cached() is None

@@ -216,3 +216,14 @@ def test_functions_for_networks_take_it(name):
     with scope(BF16):
         found = autocast.nn.conv(x := as_array(x, BF16), kernel)
     assert_rounded(found, autocast.nn.conv(astype(x, F64), decoded(kernel)), BF16, 1e-4)
+
+
+@pytest.mark.parametrize("dtype", [None, BF16])
+def test_a_write_to_a_reshaped_view_raises(dtype):
+    with scope(dtype), pytest.raises(ValueError, match="read-only"):
+        made("q8_0", (3, 32), 1).reshape(-1)[0] = 1
+
+
+def test_a_long_product_in_float64_sums_over_all_rows():
+    q, x = made("q8_0", (9000, 64), 1), np.random.default_rng(0).normal(size=(2, 9000))
+    np.testing.assert_allclose(x @ q, x @ decoded(q).astype(F64), 1e-9)

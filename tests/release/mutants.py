@@ -1,185 +1,63 @@
-"""Plants faults in the core, one at a time, in a copy of the tree. The tests must catch each.
+"""Plants faults in a copy of the tree, one at a time. The tests must catch each.
 
-Arguments choose the faults whose descriptions contain them.
+Each file in `faults/` has a table, FAULTS. Its keys are files of the package. Each value has the
+tests that should mind, and then the file's faults as (description, text, replacement).
 """
 
+import argparse
+import importlib.util
 import os
 import re
+import runpy
 import shutil
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
 ROOT = Path(__file__).parents[2]
 
-# For each file: the tests that should mind, and its faults as (description, text, replacement).
-FAULTS = {
-    "_variables/scope.py": (
-        "variables/test_scope.py",
-        ("leaving keeps the scope", "close = exits.__next__", "close = int"),
-        ("leaving pops any frame", "if frame.owner is owner:", "if True:"),
-        ("scopes do not nest", "self._owner, SCOPE.get()", "self._owner, SCOPE.get().outer"),
-        ("leaving swallows errors", "dropped, owner))", "dropped, owner))\n    return True"),
-        ("integers cast", "return None, False", "return dtype and as_dtype(dtype), False"),
-        ("any scope is narrow", "as_dtype(dtype).type in NARROW", "True"),
-    ),
-    "_variables/lending.py": (
-        "variables/test_full_precision.py",
-        ("full_precision undoes other writes", "[changed] = copy[changed]", "[...] = copy"),
-        ("full_precision keeps arguments", "= _widened(array), plain", "= array, plain"),
-        ("an argument is copied twice", "if key not in self._copies:", "if True:"),
-        ("a copied dict keeps its changes", "copy in others:", "copy in ():"),
-        ("a resumed copy is stale", "copy[...] = _widened(original)", "pass"),
-    ),
-    "_variables/full_precision.py": (
-        "variables/test_full_precision.py",
-        ("full_precision loses writes", ", finish, lender)", ", finish)"),
-        ("full_precision always casts back", " if cast_back else None", ""),
-        (
-            "full_precision keeps the scope",
-            "Invocation(CASTING_OFF._frame(),",
-            "Invocation(CASTING_OFF._frame().outer,",
-        ),
-        (
-            "full_precision drops its option",
-            "(full_precision, cast_back=cast_back)",
-            "(full_precision)",
-        ),
-    ),
-    "_variables/decorating.py": (
-        "variables/test_scope.py variables/test_full_precision.py",
-        ("a generator's scope leaks", "SCOPE.set(callers)", "pass"),
-        ("a generator forgets its scopes", "self.frame = SCOPE.get()", "pass"),
-        (
-            "yielded values are not cast back",
-            "self._steps(body, self.finish)",
-            "self._steps(body, _unchanged)",
-        ),
-        (
-            "a coroutine's result is not cast back",
-            "self.finish(await self.wait(body))",
-            "await self.wait(body)",
-        ),
-    ),
-    "_variables/wrapper.py": (
-        "variables",
-        ("reads ignore the scope", ".read(scope.dtype)", ".read(None)"),
-        ("rows ignore the scope", "return SCOPE.get().dtype", "return None"),
-        ("wrappers stack", '["_variable"] = unwrap(variable)', '["_variable"] = variable'),
-        ("integers are wrapped", "if not is_floating(variable.dtype):", "if False:"),
-        (
-            "writes return the inner variable",
-            "self if result is self._variable else result",
-            "result",
-        ),
-        ("a copy shares its master", "copy.copy(self._variable)", "self._variable"),
-        (
-            "attributes are set on the wrapper",
-            "setattr(variable, name, value)",
-            "vars(self)[name] = value",
-        ),
-        ("protocols are borrowed", ' or (name.startswith("__") and name.endswith("__"))', ""),
-        ("a subclass's assign_sub is bypassed", "assign_add assign_sub __", "assign_add __"),
-    ),
-    "_numerics/dispatch/value.py": (
-        "variables",
-        ("reflected operands swap", "ufunc(other, self) if reflected else ", ""),
-        ("<= is <", "_operator(np.less_equal,", "_operator(np.less,"),
-    ),
-    "_numerics/dispatch/operation.py": (
-        "variables",
-        ("ufunc.at is let through", ' or self.method == "at" or ', " or "),
-    ),
-    "_numerics/dispatch/dispatcher.py": (
-        "variables values/test_disguise.py",
-        ("zeros_like is narrow", "(Kind.LIKE, Kind.SHAPE)", "(Kind.SHAPE,)"),
-        ("comparisons use the cast", "= _stores_or_compares(operation)", "= False"),
-        ("a write keeps the origin", "origins.note_write(target)", "pass"),
-        ("libraries compute narrow", "not traced and disguise.is_called_by_library()", "False"),
-    ),
-    "_variables/storage.py": (
-        "variables",
-        (
-            "casts go stale",
-            '(self, "casts", ()),',
-            "",
-        ),
-        (
-            "the cache ignores the dtype",
-            "if casts and casts[0].dtype is dtype:",
-            "if casts and dtype:",
-        ),
-        ("three casts are kept", "is not found)[:1]", "is not found)[:2]"),
-        (
-            "a snapshot changes",
-            "is_lent = self._lent is not None and self._lent() is not None",
-            "is_lent = False",
-        ),
-        ("a row is a view", "picked.copy() if is_slice else picked", "picked"),
-        ("a cached overflow is silent", "if cast.overflowed:", "if False:"),
-        ("writes take no lock", "held.extend(filter(RLock.acquire, locks))", "pass"),
-    ),
-    "_variables/factory.py": (
-        "variables/test_factory.py variables/test_objects.py",
-        (
-            "a class for each wrapper",
-            "return _WRAPPER_CLASSES[wrapped_class]",
-            "return _WRAPPER_CLASSES.pop(wrapped_class)",
-        ),
-        (
-            "the wrapped class is lost",
-            "_blank_wrapper(type(variable))",
-            "_blank_wrapper(DistributedVariable)",
-        ),
-        (
-            "a pickle loses the class",
-            "(type(self._variable),), vars",
-            "(DistributedVariable,), vars",
-        ),
-        ("a deep copy is shallow", "copy.deepcopy(vars(self), memo)", "vars(self)"),
-        ("a subclass's code sees casts", "_hiding_members(wrapped_class) | {", "{"),
-        ("a wrapper is wrapped again", "    variable = unwrap(variable)\n", ""),
-        ("tied weights come apart", "weights[i] = variable", "weights[i] = copy.copy(variable)"),
-        ("masters keep the array's dtype", "Variable(first, dtype=dtype,", "Variable(first,"),
-    ),
-    "_numerics/dispatch/casting.py": (
-        "values/test_cast.py",
-        ("saturate is ignored", "convert(array, target, saturate)", "convert(array, target)"),
-        ("stochastic saturate is ignored", "target, saturate, key)", "target, False, key)"),
-        ("overflow is silent", 'result, overflowed, "cast")', 'result, False, "cast")'),
-        ("the generator is ignored", "default_rng(rng)", "default_rng()"),
-        ("arrays share their draws", "int(rng.integers(2**64, dtype=np.uint64))", "0"),
-        ("Python floats pass through", " or isinstance(leaf, float))", ")"),
-    ),
-    "_numerics/kernels/reference.py": (
-        "values/test_cast.py test_kernels.py",
-        (
-            "the reference saturates infinity",
-            "np.where(np.isfinite(values), np.clip",
-            "np.where(True, np.clip",
-        ),
-        ("the reference takes NaN for overflow", "(could_stay & ~finite)", "(~finite)"),
-    ),
-    "_numerics/csrc/core/format.h": (
-        "values/test_cast.py",
-        ("ties go down", " - 1 + (rebiased >> dropped & 1))", " - 1)"),
-        (
-            "the largest value overflows",
-            "(int32_t)code > (int32_t)e.max_code",
-            "(int32_t)code >= (int32_t)e.max_code",
-        ),
-        ("float64 is rounded twice", "float_of(toward_zero | (back != value))", "nearest"),
-    ),
-}
+
+class Fault(NamedTuple):
+    table: str
+    file: str
+    tests: str
+    description: str
+    text: str
+    replacement: str
+
+
+def all_faults():
+    """Return the faults, with those in C last, so that no other meets their builds."""
+    faults = [
+        Fault(table.stem, file, tests, *fault)
+        for table in sorted(Path(__file__).with_name("faults").glob("*.py"))
+        for file, (tests, *own) in runpy.run_path(table)["FAULTS"].items()
+        for fault in own
+    ]
+    return sorted(faults, key=lambda fault: "csrc" in fault.file)
+
+
+def problems(faults):
+    """Yield a line for each reason why one of the faults cannot be planted or tested."""
+    for fault in faults:
+        path = ROOT / "autocast" / fault.file
+        entry = f"faults/{fault.table}.py, {fault.description!r}"
+        count = path.read_text("utf-8").count(fault.text) if path.exists() else 0
+        if count != 1:
+            yield f"{entry}: {fault.text!r} is in {fault.file} {count} times, not once"
+        for name in fault.tests.split():
+            if not (ROOT / "tests" / name).exists():
+                yield f"{entry}: there is no tests/{name}"
 
 
 def catches(copy, tests):
     """Return the first test that fails, or None."""
     paths = [f"tests/{name}" for name in tests.split()]
     command = [sys.executable, "-m", "pytest", "--quiet", "--exitfirst", "--tb=no", *paths]
-    env = os.environ | {"HYPOTHESIS_PROFILE": "unshrunk", "PYTHONDONTWRITEBYTECODE": "1"}
-    done = subprocess.run(command, cwd=copy, env=env, capture_output=True, text=True)
+    env = {"HYPOTHESIS_PROFILE": "unshrunk", "PYTHONDONTWRITEBYTECODE": "", "PYTHONPATH": str(copy)}
+    done = subprocess.run(command, cwd=copy, env=os.environ | env, capture_output=True, text=True)
     failure = re.search(r"^(?:FAILED|ERROR) \S+::(\w+)", done.stdout, re.MULTILINE)
     assert failure or done.returncode == 0, done.stdout + done.stderr  # a fault must import
     return failure and failure[1]
@@ -190,27 +68,49 @@ def build(copy):
     subprocess.run(command, cwd=copy, check=True, capture_output=True)
 
 
-def main(words):
+def rewrite(path, source):
+    path.write_text(source, "utf-8")
+    # Python would take the old bytecode for a source of the same size, written in the same second.
+    Path(importlib.util.cache_from_source(path)).unlink(missing_ok=True)
+
+
+def count_missed(faults):
     missed = 0
     with tempfile.TemporaryDirectory() as folder:
         unwanted = shutil.ignore_patterns(".*", "build", "site", "__pycache__")
         copy = shutil.copytree(ROOT, Path(folder, "tree"), ignore=unwanted)
-        for name, (tests, *faults) in FAULTS.items():
-            path = copy / "autocast" / name
-            source = path.read_text()
-            for description, text, replacement in faults:
-                assert source.count(text) == 1, f"{name} has changed: update {description!r}"
-                if words and not any(word in description for word in words):
-                    continue
-                path.write_text(source.replace(text, replacement))
-                if "csrc" in name:  # which comes last, so that no other fault meets this build
-                    build(copy)
-                failure = catches(copy, tests)
-                missed += failure is None
-                print(f"{name:36}{description:40}{failure or 'MISSED'}", flush=True)
-            path.write_text(source)
+        for fault in faults:
+            path = copy / "autocast" / fault.file
+            source = path.read_text("utf-8")
+            rewrite(path, source.replace(fault.text, fault.replacement))
+            if "csrc" in fault.file:
+                build(copy)
+            failure = catches(copy, fault.tests)
+            missed += failure is None
+            print(f"{fault.file:42}{fault.description:52}{failure or 'MISSED'}", flush=True)
+            rewrite(path, source)
     return missed
 
 
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("words", nargs="*", help="tables' names, or parts of descriptions")
+    parser.add_argument("--check", action="store_true", help="only check that the tables apply")
+    options, faults = parser.parse_args(), all_faults()
+    if found := [*problems(faults)]:
+        sys.exit("\n".join(found))
+    if words := options.words:
+        faults = [x for x in faults if any(w == x.table or w in x.description for w in words)]
+        if not faults:
+            parser.error(f"no table or description matches {words}")
+    if options.check:
+        return
+    tests = dict.fromkeys(name for fault in faults for name in fault.tests.split())
+    if failure := catches(ROOT, " ".join(tests)):
+        sys.exit(f"{failure} fails with no fault, and so would seem to catch any: mend it first")
+    if missed := count_missed(faults):
+        sys.exit(f"{missed} of {len(faults)} faults got through")
+
+
 if __name__ == "__main__":
-    sys.exit(bool(main(sys.argv[1:])))
+    main()

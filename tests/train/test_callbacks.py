@@ -165,3 +165,12 @@ def test_another_file_is_not_added_to(text, tmp_path):
     with pytest.raises(ValueError, match="no log of CSVLogger"):
         fit(made(), CSVLogger(path, append=True))
     assert path.read_bytes() == text
+
+
+def test_a_scheduler_gets_the_epoch_from_zero_and_the_rate():
+    scheduler = LearningRateScheduler(lambda epoch, rate: rate / 2**epoch)
+    assert fit(made(), scheduler, epochs=3)["lr"] == [0.1, 0.05, 0.0125]
+
+
+def test_a_reduction_stops_at_min_lr():
+    assert set(fit(made(), plateau(min_lr=0.07))["lr"]) == {0.1, 0.07}

@@ -148,3 +148,20 @@ def test_replicas(cls):
     with autocast.distribute.MirroredStrategy(2).scope():
         model = compiled(cls, "float32")
     np.testing.assert_allclose(fitted(model, 2), fitted(compiled(cls, "float32"), 2), atol=1e-6)
+
+
+def test_a_hook_may_use_one_buffer_for_every_variable():
+    class Summing(train.Optimizer):
+        buffer = np.empty(1, F32)
+
+        def initial_slots(self):
+            return {"total": 0}
+
+        def compute_step(self, gradient, weight, slots, learning_rate):
+            slots["total"] = np.add(slots["total"], gradient, out=self.buffer)
+            return slots["total"]
+
+    variables, optimizer = [Variable([0.0]), Variable([0.0])], Summing(1)
+    for _ in range(2):
+        optimizer.apply_gradients([np.float32([1]), np.float32([10])], variables)
+    assert [v.item() for v in variables] == [-(1 + 2), -(10 + 20)]

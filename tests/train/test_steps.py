@@ -156,8 +156,8 @@ def test_gradients_are_matched_to_variables_by_path():
     with pytest.raises(TypeError, match="as two arguments"):
         optimizer.apply_gradients(zip({"a": 1}, params, strict=False))
     optimizer.apply_gradients({"b": [np.ones(1) * 2], "a": np.ones(1)}, params)
-    optimizer.apply_gradients({"b": [None], "a": np.ones(1)}, params)
-    assert (params["a"][0], params["b"][0][0]) == (-2, -2)
+    optimizer.apply_gradients({"b": [None], "a": np.ones(1) * 3}, params)
+    assert (params["a"][0], params["b"][0][0]) == (-4, -2)
 
 
 @pytest.mark.parametrize("make", [lambda: SGD(1), lambda: LossScaleOptimizer(SGD(1), True, 8, 2.0)])
@@ -343,3 +343,10 @@ def test_a_scale_by_itself_counts_the_steps_of_all_threads():
 
     assert (np.array(in_threads(*[steps] * 4)) == 1).all()
     assert scaling.loss_scale == 2**20
+
+
+def test_the_scale_stops_at_a_floor_that_halving_would_pass():
+    w, optimizer = Variable(1.0), LossScaleOptimizer(SGD(1), initial_scale=8, min_scale=3)
+    for expected in (4, 3, 3):
+        assert not optimizer.minimize(lambda: w * NAN, w)
+        assert optimizer.loss_scale == expected

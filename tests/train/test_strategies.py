@@ -514,3 +514,13 @@ def test_an_own_step_with_a_log_and_a_plateau(strategy, path):
     table = np.loadtxt(path, delimiter=",", skiprows=1)
     rates = [0.001, 0.001, 0.0005]
     np.testing.assert_allclose(table.T, [range(3), expected, rates], rtol=1e-5)
+
+
+@on_several
+def test_a_loss_of_the_whole_batch_counts_once_among_replicas(strategy):
+    with strategy.scope():
+        dense = Dense(1, use_bias=False, kernel_initializer="ones")
+        model = Sequential([InputLayer((1,)), dense])
+        model.compile(SGD(1), lambda y_true, y_pred: np.mean(y_pred - y_true))
+    model.fit(np.float32([[1], [2], [6]]), np.zeros((3, 1)), verbose=0)
+    assert dense.kernel.item() == pytest.approx(1 - (1 + 2 + 6) / 3)

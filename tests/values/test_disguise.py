@@ -247,6 +247,7 @@ def test_pandas_and_masked_arrays_do_not_keep_an_array_as_their_storage():
     frame = pd.DataFrame({"a": h})
     assert frame["a"].dtype == F32 and frame["a"].sum() == pd.Series(h).sum() == 1001
     assert frame.nlargest(1, "a").shape == frame.groupby("a").size().to_frame().shape == (1, 1)
+    assert pd.cut(as_array([0, 1, 2, 3], BF16), 2).codes.tolist() == [0, 0, 1, 1]
     assert np.ma.masked_invalid(h).sum() == 1001
 
 

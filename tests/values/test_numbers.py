@@ -138,3 +138,17 @@ def test_a_cast_to_integers_saturates(x, dtype):
 
 def test_full_scale_audio_does_not_wrap():
     assert (as_array([1, -1], BF16) * 32767).astype(np.int16).tolist() == [32767, -32768]
+
+
+@pytest.mark.parametrize("dtype", [F16, BF16], ids=str)
+def test_an_infinite_number_stays_infinite(dtype):
+    x, values = as_array([-np.inf, 1, np.inf], dtype), [-np.inf, 1, np.inf]
+    assert np.clip(x, -np.inf, np.inf).tolist() == values
+    assert np.where([False, True, True], x, -np.inf).tolist() == values
+    assert np.where([True, True, False], x, [0, 0, np.inf]).tolist() == values
+    assert np.where([True, True, False], x, np.array(np.inf)).tolist() == values
+
+
+def test_single_values_add_in_float32_when_the_call_has_options():
+    large, one = as_array([256, 1], BF16)
+    assert_same(np.add(large, one, casting="same_kind"), np.float32(257))

@@ -314,3 +314,16 @@ def test_lists_of_arrays_and_numbers():
     assert_same(np.append(x, []), x)
     assert_same(np.append(x, [0.5]), astype([1, 2, 0.5], BF16))
     assert_same(x * [x[1], 0.5], astype([2, 1], BF16))
+
+
+def test_a_number_that_would_round_to_zero_is_compared_as_it_is():
+    zeros = as_array([0, -0.0], F16)
+    for tiny in (1e-12, [1e-12]):
+        assert np.less(zeros, tiny).all() and not np.equal(zeros, tiny).any()
+
+
+def test_a_product_of_narrow_operands_does_not_take_the_scopes_dtype():
+    x = as_array([[257]], F16)
+    with scope(BF16):
+        assert_same(x @ as_array([[1]], F16), astype([[257]], F16))
+        assert_same(x @ as_array([[1]], BF16), np.float32([[257]]))

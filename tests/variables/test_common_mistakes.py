@@ -75,6 +75,11 @@ def test_a_write_to_a_row_raises(dtype):
             w[0][0] = 5
         with pytest.raises(ValueError, match="read-only"):
             w[0].fill(7)
+        with pytest.raises(ValueError, match="read-only"):
+            np.add.at(w[0], [0], 1)
+        row = w[0]
+        with pytest.raises(ValueError, match="would not reach the variable"):
+            row += 1
 
 
 def test_transposes_stay_tied():

@@ -573,3 +573,9 @@ def test_an_in_place_operator_on_a_named_slice_is_refused(dtype):
         w[:1] -= step
         w[1] += step
     assert w.numpy().tolist() == [[0, 0, 0], [2, 2, 2]]
+
+
+def test_a_float64_master_is_not_narrowed_by_a_plain_operand():
+    w = wrapper([1 + 2.0**-40], F64)
+    with scope(BF16):
+        assert_same(w - np.float32([0.5]), np.float64([0.5 + 2.0**-40]))
