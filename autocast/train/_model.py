@@ -373,8 +373,8 @@ class Model(Layer):
         ------
         RuntimeError
             If the model is not compiled.
-        ValueError
-            If it has no loss, or the targets do not match the outputs.
+        TypeError, ValueError
+            If `y_pred` is missing, the model has no loss, or the targets do not match the outputs.
         """
         if y_pred is None:
             raise TypeError("compute_loss needs the outputs: call compute_loss(x, y, y_pred)")

@@ -3,14 +3,23 @@
 FAULTS = {
     "_autodiff/recompute.py": (
         "gradients/test_recompute.py",
-        ("a second run may differ", "is_frozen(array) or checksum(array)", "True"),
+        ("a second run's large arrays may differ", "else checksum(array)", "else 0"),
+        ("a second run's small arrays may differ", "array.tobytes() if", "0 if"),
+        ("a second run's settings may differ", "return repr(value) if", "return 0 if"),
         (
             "a second run may stop short",
             "next(self._expected, None)) is not None",
             "None) is not None",
         ),
         ("a second run has the later scope", "self._context.copy()", "contextvars.copy_context()"),
-        ("a second run sees a changed argument", 'copy = leaf.copy("K")', "copy = leaf"),
+    ),
+    "_autodiff/arguments.py": (
+        "gradients/test_recompute.py",
+        ("a second run sees a changed argument", 'value.copy("K") if', "value.view() if"),
+        ("a second run writes to an argument", "value.flags.writeable = False", "pass"),
+        ("a second run assigns attributes again", "arrays + self._assigned", "arrays"),
+        ("a second run sees later attributes", "type(before.get(name)) in _ARRAYS or ", ""),
+        ("a second run loses masks", "originals[id(leaves[key])] = source", "pass"),
     ),
     "_variables/journal.py": (
         "gradients/test_recompute.py",
