@@ -43,7 +43,7 @@ test-sets: .venv/has-test
 		AUTOCAST_KERNELS=$$set $(PYTEST) $(ON_EACH_SET) tests/test_kernels.py \
 			tests/test_fast_paths.py || exit; done
 
-test-peers: .venv/has-test .venv/has-gpt2
+test-peers: .venv/has-test .venv/has-gpt2 .venv/has-lint
 	$(PIP) torch==2.13.0 jax
 	$(PYTEST) -m peers
 

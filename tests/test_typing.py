@@ -11,6 +11,7 @@ from support import ROOT
 SCRIPTS = sorted((ROOT / "tests" / "typing").glob("*.py"))
 
 
+@pytest.mark.peers  # What mypy infers depends on the version of NumPy, whose stubs it reads.
 def test_mypy_accepts_the_scripts_and_the_tutorial(tmp_path):
     """A script marks each mistake with an ignore, which is an error if mypy finds none there."""
     examples = doctest.DocTestParser().get_examples((ROOT / "docs/tutorial.md").read_text("utf-8"))
