@@ -142,7 +142,9 @@ def main():
         steps = {
             side: functools.partial(make(tokens=tokens), batch) for side, make in SIDES.items()
         }
-        seconds = timing.medians(steps, 25 if tokens < 256 else 5, repeats_all=True)
+        # As in training, the step that is timed follows another.
+        rounds = 15 if tokens < 256 else 5
+        seconds = timing.medians(steps, rounds, repeats_all=True, always_warms=True)
         for side in SIDES:
             with multiprocessing.get_context("spawn").Pool(1) as pool:
                 peaks = [report.cell([x], report.BYTES) for x in pool.apply(_peaks, (side, batch))]

@@ -15,11 +15,12 @@ def _seconds(work, calls):
     return (time.perf_counter() - start) / calls
 
 
-def medians(sides, rounds, compared=None, repeats_all=False):
+def medians(sides, rounds, compared=None, repeats_all=False, always_warms=False):
     """Return the median seconds per call of each function in the dict `sides`.
 
     Sides that are not `compared`, and so enter no ratio, take part in every third round. Unless it
-    `repeats_all`, a slow peer is timed once.
+    `repeats_all`, a slow peer is timed once. Unless it `always_warms`, a long call is timed
+    straight after the pause.
     """
     calls, samples = {}, {}
     for name, work in sides.items():
@@ -35,7 +36,7 @@ def medians(sides, rounds, compared=None, repeats_all=False):
             if number % 3 and compared and name not in compared:
                 continue
             time.sleep(PAUSE)
-            if calls[name]:
+            if calls[name] or always_warms:
                 sides[name]()  # wakes the side's threads, which shows unless a call is long
             samples[name].append(_seconds(sides[name], max(1, calls[name])))
     return {name: statistics.median(times) for name, times in samples.items()}

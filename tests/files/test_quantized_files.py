@@ -1,5 +1,6 @@
 """`load` quantizes or maps as it reads, and QuantizedArrays survive `save`."""
 
+import io
 import json
 import os
 
@@ -106,7 +107,7 @@ def test_only_what_needs_no_conversion_is_mapped(path):
     nest = {"h": WEIGHT.astype(BF16), "q": made("q4_0", WEIGHT.shape), "w": SMALL, "e": SMALL[:0]}
     save(path, nest)
     loaded = load(path, dtype=BF16, mmap=True)
-    assert peak_bytes(lambda: load(path, dtype=BF16, mmap=True)) < 100_000
+    assert peak_bytes(lambda: load(path, dtype=BF16, mmap=True)) < 90_000 + io.DEFAULT_BUFFER_SIZE
     assert_same(loaded["h"], nest["h"])
     assert_same_blocks(loaded["q"], nest["q"])
     loaded["w"][0] = 0
