@@ -185,7 +185,10 @@ def test_bad_calls():
 
 def test_an_error_in_the_narrow_run_carries_the_findings():
     def fussy(x):
-        assert np.isfinite(x * x).all()
+        if not np.isfinite(
+            x * x
+        ).all():  # With `assert`, the audit would walk all of pytest's objects.
+            raise AssertionError
 
     with pytest.raises(AssertionError) as caught:
         audit(fussy, X)
