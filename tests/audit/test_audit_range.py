@@ -185,9 +185,7 @@ def test_bad_calls():
 
 def test_an_error_in_the_narrow_run_carries_the_findings():
     def fussy(x):
-        if not np.isfinite(
-            x * x
-        ).all():  # With `assert`, the audit would walk all of pytest's objects.
+        if not np.isfinite(x * x).all():  # An `assert` would lead the audit into pytest.
             raise AssertionError
 
     with pytest.raises(AssertionError) as caught:

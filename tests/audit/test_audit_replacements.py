@@ -171,7 +171,7 @@ def test_the_model_is_as_it_was(inner, seed, raises_in):
 def test_an_error_carries_the_finding():
     def failing(x):
         p["w"] = p["w"] - x
-        if x.dtype == F16:  # With `assert`, the audit would walk all of pytest's objects.
+        if x.dtype == F16:  # An `assert` would lead the audit into pytest.
             raise AssertionError
 
     p = {"w": wrapper([1.0, 2.0])}
