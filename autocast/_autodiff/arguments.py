@@ -9,9 +9,9 @@ import numpy as np
 
 from autocast import _nest
 from autocast._autodiff.tape import ALWAYS_COPIED
-from autocast._autodiff.traced import Traced, is_live, origin_in
+from autocast._autodiff.traced import Traced, is_live, with_origin_in
 from autocast._context import original
-from autocast._numerics.dispatch.array import Array, new_array, wrap
+from autocast._numerics.dispatch.array import Array
 from autocast._numerics.dispatch.operands import as_plain, is_scalar
 from autocast._objects import unwrapped
 
@@ -27,12 +27,10 @@ def _snapshot(leaf: Any) -> Any:
     if type(leaf) not in (np.ndarray, Array) or is_scalar(leaf):
         return leaf
     # As on the tape, a large array is borrowed. If it changes, the second run's check will show it.
-    value, origin = as_plain(leaf), origin_in(leaf)
+    value = as_plain(leaf)
     value = value.copy("K") if value.nbytes <= ALWAYS_COPIED else value.view()
     value.flags.writeable = False
-    if type(leaf) is np.ndarray:
-        return value
-    return wrap(value) if origin is None else new_array(value, False, origin)
+    return value if type(leaf) is np.ndarray else with_origin_in(leaf, value)
 
 
 def _put(attributes: dict[str, Any], values: dict[str, Any]) -> None:

@@ -8,9 +8,9 @@ import numpy as np
 
 from autocast import _nest
 from autocast._autodiff.recording import keep, record_jointly, shape_of
-from autocast._autodiff.traced import is_live, live_in, origin_in, value_of, values_of
+from autocast._autodiff.traced import is_live, live_in, value_of, values_of, with_origin_in
 from autocast._context import SCOPE, setting
-from autocast._numerics.dispatch.array import new_array, wrap
+from autocast._numerics.dispatch.array import wrap
 from autocast._numerics.dispatch.operands import as_plain, dtype_of, is_float, is_scalar
 from autocast._numerics.dispatch.quantized import QuantizedArray
 from autocast._numerics.dispatch.value import read, read_variable
@@ -24,9 +24,9 @@ def _read_only(leaf: Any) -> Any:
     """Return an argument as an array that will be the same in the backward pass."""
     if is_scalar(value_of(leaf)) or type(value_of(leaf)) is QuantizedArray:
         return value_of(leaf)
-    value, origin = as_plain(keep(leaf)).view(), origin_in(leaf)
+    value = as_plain(keep(leaf)).view()
     value.flags.writeable = False
-    return wrap(value) if origin is None else new_array(value, False, origin)
+    return with_origin_in(leaf, value)
 
 
 def _by_operand(name: str, args: Sequence[Any], shapes: list[Any], returned: Any) -> list[Any]:

@@ -15,14 +15,14 @@ from autocast._autodiff.callers import calling_library, is_assigning_item
 from autocast._autodiff.tape import RECOMPUTATION, Tape, taken_once
 from autocast._autodiff.threads import Helper, trace_served
 from autocast._context import TRACER, errstate
-from autocast._numerics.dispatch.array import Array
+from autocast._numerics.dispatch.array import Array, new_array, wrap
 from autocast._numerics.dispatch.function_table import Kind
 from autocast._numerics.dispatch.operands import dtype_of, is_float, is_narrow, is_scalar
 from autocast._numerics.dispatch.operation import Operation
 from autocast._numerics.dispatch.origins import Origin, origin_of, unrounded
 from autocast._numerics.dispatch.quantized import QuantizedArray
 from autocast._numerics.dispatch.value import Function, Tracked, Value
-from autocast._numerics.formats import DType
+from autocast._numerics.formats import DType, NDArray
 from autocast._variables.selections import Selection
 from autocast._variables.updates import Shape
 
@@ -135,6 +135,12 @@ def origin_in(leaf: Any) -> Origin | None:
     """Return the origin of an Array, traced or not."""
     value = value_of(leaf)
     return origin_of(value) if type(value) is Array else None
+
+
+def with_origin_in(leaf: Any, values: NDArray) -> Any:
+    """Return a plain copy or view of a leaf's values, as an Array with its origin if narrow."""
+    origin = origin_in(leaf)
+    return wrap(values) if origin is None else new_array(values, False, origin)
 
 
 def _unrounded_later(leaf: Any) -> Callable[[], Any]:

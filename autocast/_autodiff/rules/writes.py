@@ -16,8 +16,16 @@ from autocast._autodiff.recording import handles, record
 from autocast._autodiff.rules.moves import kept_key
 from autocast._autodiff.sums import may_repeat
 from autocast._autodiff.tape import taken_once
-from autocast._autodiff.traced import Traced, is_live, origin_in, value_of, values_of, would_drop
-from autocast._numerics.dispatch.array import new_array, wrap
+from autocast._autodiff.traced import (
+    Traced,
+    is_live,
+    origin_in,
+    value_of,
+    values_of,
+    with_origin_in,
+    would_drop,
+)
+from autocast._numerics.dispatch.array import wrap
 from autocast._numerics.dispatch.function_table import arguments_of
 from autocast._numerics.dispatch.operands import as_plain, is_float, is_narrow
 from autocast._numerics.dispatch.plan import require_writeable
@@ -39,8 +47,7 @@ def _require_target(target: Any) -> None:
 
 def _copy_to_write(target: Traced) -> Any:
     """Return a copy of the array that shares its origin, which a write then extends or ends."""
-    copy, origin = as_plain(target._value).copy("K"), origin_in(target)
-    return wrap(copy) if origin is None else new_array(copy, False, origin)
+    return with_origin_in(target, as_plain(target._value).copy("K"))
 
 
 def _become(target: Traced, new: Traced) -> None:
